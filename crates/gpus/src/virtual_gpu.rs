@@ -1,0 +1,89 @@
+use std::env;
+
+use vramscope_report::{Bytes, Gpu};
+
+use crate::Card;
+
+const CARD: &str = "VRAMSCOPE_GPU";
+const CAPACITY: &str = "VRAMSCOPE_CAPACITY";
+const COUNT: &str = "VRAMSCOPE_COUNT";
+
+/// The cards of a virtual machine. The runner hands this to the virtual GPU in the environment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct VirtualGpu {
+    pub card: &'static Card,
+    pub capacity: Bytes,
+    pub count: u32,
+}
+
+impl VirtualGpu {
+    /// The most cards in one machine.
+    pub const MAX_COUNT: u32 = 16;
+    /// The largest capacity that leaves room in the address space.
+    pub const MAX_CAPACITY: Bytes = Bytes::gib(8192);
+
+    pub fn to_env(self) -> [(&'static str, String); 3] {
+        [
+            (CARD, self.card.id.into()),
+            (CAPACITY, self.capacity.0.to_string()),
+            (COUNT, self.count.to_string()),
+        ]
+    }
+
+    pub fn from_env() -> Option<Self> {
+        Some(Self {
+            card: crate::find(&env::var(CARD).ok()?).ok()?,
+            capacity: env::var(CAPACITY).ok()?.parse().ok()?,
+            count: env::var(COUNT).ok()?.parse().ok()?,
+        })
+    }
+
+    /// The UUID of a card. It is the same in every process and every run.
+    pub fn uuid(index: u32) -> [u8; 16] {
+        let mut uuid = *b"\0\0\0\0vramscopevgp";
+        uuid[..4].copy_from_slice(&(index + 1).to_le_bytes());
+        uuid
+    }
+
+    /// The UUID as NVML and `CUDA_VISIBLE_DEVICES` spell it.
+    pub fn uuid_text(index: u32) -> String {
+        let hex = format!("{:032x}", u128::from_be_bytes(Self::uuid(index)));
+        format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+    }
+
+    /// The cards that a value of `CUDA_VISIBLE_DEVICES` selects, in its order.
+    ///
+    /// As in CUDA, the list ends at the first entry that names no card.
+    pub fn visible(self, list: &str) -> Vec<u32> {
+        let card = |entry: &str| match entry.parse() {
+            Ok(index) => (index < self.count).then_some(index),
+            Err(_) => {
+                (0..self.count).find(|&index| entry.len() > 4 && Self::uuid_text(index).starts_with(entry))
+            }
+        };
+        list.split(',').map(str::trim).map_while(card).collect()
+    }
+
+    pub fn describe(self) -> Gpu {
+        let name = if self.capacity == self.card.capacity {
+            self.card.name.into()
+        } else {
+            format!("card like the {}", self.card.name)
+        };
+        Gpu { id: Some(self.card.id.into()), name, capacity: self.capacity, count: self.count }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_visible_list_reorders_and_ends_at_a_bad_entry() {
+        let gpu = VirtualGpu { card: &crate::CARDS[0], capacity: Bytes::gib(1), count: 3 };
+        assert_eq!(gpu.visible("2, 0"), [2, 0]);
+        assert_eq!(gpu.visible("1,7,0"), [1]);
+        assert_eq!(gpu.visible(&VirtualGpu::uuid_text(1)[..12]), [1]);
+        assert!(gpu.visible("").is_empty() && gpu.visible("-1").is_empty());
+    }
+}

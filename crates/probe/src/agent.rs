@@ -1,0 +1,58 @@
+//! The functions that the Python agent and the virtual GPU call.
+
+use std::ffi::{CStr, c_char};
+
+use vramscope_record::Category;
+
+use crate::{
+    frames::{Build, Interpreter},
+    origins::Origins,
+    probe,
+};
+
+/// Turns on source lines. `plumbing` is a JSON list of the folders whose files are never shown.
+/// Returns false if this version of Python is not known.
+///
+/// # Safety
+/// As for [`Interpreter::attach`]; and `plumbing` must be a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramscope_probe_attach(build: &Build, plumbing: *const c_char) -> bool {
+    // SAFETY: the caller's promise.
+    let (interpreter, plumbing) = unsafe { (Interpreter::attach(*build), CStr::from_ptr(plumbing)) };
+    let (Some(interpreter), Ok(plumbing)) = (interpreter, serde_json::from_slice(plumbing.to_bytes())) else {
+        return false;
+    };
+    probe::with(|probe| probe.origins = Some(Origins::new(interpreter, plumbing)));
+    true
+}
+
+/// Journals an entry given as JSON. Returns false if it is not one.
+///
+/// # Safety
+/// `entry` must be a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramscope_probe_tell(entry: *const c_char) -> bool {
+    // SAFETY: the caller's promise.
+    let entry = serde_json::from_slice(unsafe { CStr::from_ptr(entry) }.to_bytes());
+    entry.map(|entry| probe::with(|probe| probe.tell(entry))).is_ok()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_label(address: usize, category: u16) {
+    probe::with(|probe| probe.label(address, Category::from_number(category)));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_enter(phase: u16) {
+    probe::with(|probe| probe.enter(Category::from_number(phase)));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_mark_loaded() {
+    probe::with(probe::Probe::mark_loaded);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_count_step() {
+    probe::with(probe::Probe::count_step);
+}

@@ -1,0 +1,59 @@
+//! The function that PyTorch's allocator calls.
+
+use std::{
+    ffi::{CStr, c_void},
+    mem,
+    sync::LazyLock,
+};
+
+use crate::{holdings::Totals, probe};
+
+/// `c10::Device`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Device {
+    kind: i8,
+    index: i8,
+}
+
+const CUDA: i8 = 1;
+const NAME: &CStr = c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
+
+type Report = extern "C" fn(usize, i64, u64, u64, Device);
+type Forget = extern "C" fn(usize, usize);
+
+/// PyTorch's own definition. `RTLD_NEXT` would miss it, because Python loads torch with local scope.
+static ORIGINAL: LazyLock<Option<Report>> = LazyLock::new(|| {
+    // SAFETY: both names are C strings, and the mangled name fixes the function's signature.
+    unsafe {
+        let library = libc::dlopen(c"libc10.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let function = libc::dlsym(if library.is_null() { libc::RTLD_NEXT } else { library }, NAME.as_ptr());
+        mem::transmute::<*mut c_void, Option<Report>>(function)
+    }
+});
+
+/// Tells the virtual GPU, if there is one, that a block has a new owner.
+static FORGET: LazyLock<Option<Forget>> = LazyLock::new(|| {
+    // SAFETY: the name is a C string, and the virtual GPU defines it with this signature.
+    unsafe {
+        let function = libc::dlsym(libc::RTLD_DEFAULT, c"vramscope_vgpu_forget".as_ptr());
+        mem::transmute::<*mut c_void, Option<Forget>>(function)
+    }
+});
+
+/// `c10::reportMemoryUsageToProfiler`. `size` is negative for a free.
+///
+/// This runs under the allocator's lock, so it must never wait for the GIL.
+#[unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")]
+extern "C" fn report_memory_usage(address: usize, size: i64, allocated: u64, reserved: u64, device: Device) {
+    if device.kind == CUDA {
+        let totals = Totals { allocated, reserved };
+        probe::with(|probe| probe.heard(device.index as u16, address, size, totals));
+        if let (Some(forget), Ok(size)) = (*FORGET, usize::try_from(size)) {
+            forget(address, size);
+        }
+    }
+    if let Some(original) = *ORIGINAL {
+        original(address, size, allocated, reserved, device);
+    }
+}

@@ -1,0 +1,172 @@
+//! Who holds each live block, and who held the blocks that were live at the peak.
+//!
+//! Every event takes constant time, and memory grows with the live blocks, not with the run.
+
+use rustc_hash::FxHashMap;
+use vramscope_record::{Category, Counters, MAX_DEVICES, MAX_TALLIES};
+
+/// The allocator's own totals for a device, just after an event.
+#[derive(Clone, Copy)]
+pub struct Totals {
+    pub allocated: u64,
+    pub reserved: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Holder {
+    pub device: u16,
+    pub category: Category,
+    pub origin: u32,
+}
+
+struct Block {
+    holder: Holder,
+    size: i64,
+    time: u64,
+}
+
+#[derive(Default)]
+pub struct Holdings {
+    blocks: FxHashMap<usize, Block>,
+    tallies: FxHashMap<Holder, usize>,
+}
+
+impl Holdings {
+    pub fn allocate(
+        &mut self,
+        counters: &mut Counters,
+        address: usize,
+        size: i64,
+        holder: Holder,
+        totals: Totals,
+    ) {
+        let device = usize::from(holder.device);
+        self.adjust(counters, holder, size, 0);
+        let gauge = &mut counters.summary.gauges[device];
+        gauge.allocations += 1;
+        (gauge.allocated, gauge.reserved) = (totals.allocated, totals.reserved);
+        gauge.peak_reserved = gauge.peak_reserved.max(totals.reserved);
+        if totals.allocated > gauge.peak_allocated {
+            (gauge.peak_allocated, gauge.peak_time) = (totals.allocated, gauge.allocations);
+        }
+        self.blocks.insert(address, Block { holder, size, time: gauge.allocations });
+    }
+
+    pub fn free(&mut self, counters: &mut Counters, address: usize, totals: Totals) {
+        let Some(block) = self.blocks.remove(&address) else { return };
+        self.adjust(counters, block.holder, -block.size, 0);
+        let gauge = &mut counters.summary.gauges[usize::from(block.holder.device)];
+        (gauge.allocated, gauge.reserved) = (totals.allocated, totals.reserved);
+    }
+
+    /// Says what a live block is for. If the block was live at the peak, the peak's split changes too.
+    pub fn label(&mut self, counters: &mut Counters, address: usize, category: Category) {
+        let Some(block) = self.blocks.get_mut(&address) else { return };
+        let (before, size) = (block.holder, block.size);
+        if before.category == category {
+            return;
+        }
+        block.holder.category = category;
+        let after = block.holder;
+        let peak_time = counters.summary.gauges[usize::from(before.device)].peak_time;
+        let at_peak = if block.time <= peak_time { size } else { 0 };
+        self.adjust(counters, before, -size, -at_peak);
+        self.adjust(counters, after, size, at_peak);
+    }
+
+    /// Takes the parameters and buffers that are live now as the loaded model.
+    pub fn mark_loaded(&self, counters: &mut Counters) {
+        let mut loaded = [0; MAX_DEVICES];
+        for (holder, &index) in &self.tallies {
+            if matches!(holder.category, Category::Parameters | Category::Buffers) {
+                loaded[usize::from(holder.device)] += counters.tallies[index].live();
+            }
+        }
+        for (gauge, bytes) in counters.summary.gauges.iter_mut().zip(loaded).filter(|(_, bytes)| *bytes > 0) {
+            gauge.loaded = bytes;
+        }
+    }
+
+    fn adjust(&mut self, counters: &mut Counters, holder: Holder, now: i64, at_peak: i64) {
+        let peak_time = counters.summary.gauges[usize::from(holder.device)].peak_time;
+        let index = self.tally(counters, holder);
+        counters.tallies[index].adjust(peak_time, now, at_peak);
+    }
+
+    fn tally(&mut self, counters: &mut Counters, holder: Holder) -> usize {
+        if let Some(&index) = self.tallies.get(&holder) {
+            return index;
+        }
+        // The last tallies are kept for holders with no origin, so the split outlasts the lines.
+        let index = self.tallies.len();
+        if holder.origin != 0 && index >= MAX_TALLIES - MAX_DEVICES * Category::ALL.len() {
+            return self.tally(counters, Holder { origin: 0, ..holder });
+        }
+        let tally = &mut counters.tallies[index];
+        (tally.device, tally.category, tally.origin) = (holder.device, holder.category as u16, holder.origin);
+        self.tallies.insert(holder, index);
+        index
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use vramscope_record::Writer;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_split_equals_a_copy_taken_at_the_peak(
+            events in prop::collection::vec((0..12usize, 1..100i64, 0..9u16, any::<bool>()), 1..200),
+        ) {
+            let folder = tempfile::tempdir().unwrap();
+            let mut writer = Writer::create(folder.path()).unwrap();
+            let (counters, mut holdings) = (writer.counters(), Holdings::default());
+            // Blocks are numbered in order of allocation, since addresses come round again.
+            let (mut blocks, mut live) = (Vec::<(i64, Category)>::new(), BTreeMap::<usize, usize>::new());
+            let (mut allocated, mut peak, mut at_peak) = (0, 0, Vec::new());
+
+            for (address, size, category, relabel) in events {
+                let category = Category::from_number(category);
+                match live.get(&address).copied() {
+                    Some(block) if relabel => {
+                        blocks[block].1 = category;
+                        holdings.label(counters, address, category);
+                    }
+                    Some(block) => {
+                        live.remove(&address);
+                        allocated -= blocks[block].0 as u64;
+                        holdings.free(counters, address, Totals { allocated, reserved: 0 });
+                    }
+                    None => {
+                        live.insert(address, blocks.len());
+                        blocks.push((size, category));
+                        allocated += size as u64;
+                        let holder = Holder { device: 0, category, origin: size as u32 % 3 };
+                        holdings.allocate(counters, address, size, holder, Totals { allocated, reserved: 0 });
+                        if allocated > peak {
+                            (peak, at_peak) = (allocated, live.values().copied().collect());
+                        }
+                    }
+                }
+            }
+
+            let gauge = counters.summary.gauges[0];
+            prop_assert_eq!(gauge.peak_allocated, peak);
+            for category in Category::ALL {
+                let held = at_peak.iter().map(|&block| blocks[block]).filter(|block| block.1 == category);
+                let tallies = counters.tallies[..64].iter().filter(|tally| tally.category == category as u16);
+                prop_assert_eq!(
+                    tallies.map(|tally| tally.at_peak(gauge.peak_time)).sum::<u64>(),
+                    held.map(|block| block.0 as u64).sum::<u64>()
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Hears every allocation and free of PyTorch's CUDA allocator, on virtual and real GPUs.
+//!
+//! The library is preloaded into the user's process. `libc10_cuda` reports each event to a function
+//! in `libc10` that feeds the profiler; [`allocator`] defines a function of the same name, which the
+//! loader finds first. [`agent`] is what the Python agent and the virtual GPU call.
+
+mod agent;
+mod allocator;
+mod frames;
+mod holdings;
+mod origins;
+mod probe;

@@ -1,0 +1,111 @@
+use std::{
+    fs::{self, File},
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+    process,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use bytemuck::Zeroable;
+use memmap2::MmapMut;
+
+use crate::{Counters, Entry, Summary, Tally};
+
+const COUNTERS: &str = "counters";
+const JOURNAL: &str = "journal";
+
+/// The writing end of one process's record.
+pub struct Writer {
+    counters: MmapMut,
+    journal: File,
+}
+
+impl Writer {
+    pub fn create(folder: &Path) -> io::Result<Self> {
+        // The time orders the records, and keeps apart two programs that had one process id.
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        let stem = folder.join(format!("{now:020}-{}", process::id()));
+        let journal = File::create_new(stem.with_extension(JOURNAL))?;
+        let mut file = File::create_new(stem.with_extension(COUNTERS))?;
+        // Writing the zeros claims the disk space now. A full disk would otherwise be a SIGBUS later.
+        file.write_all(&vec![0; size_of::<Counters>()])?;
+        // SAFETY: the file is new and in a private folder, and the runner only ever reads it.
+        let counters = unsafe { MmapMut::map_mut(&file)? };
+        Ok(Self { counters, journal })
+    }
+
+    pub fn counters(&mut self) -> &mut Counters {
+        bytemuck::from_bytes_mut(&mut self.counters)
+    }
+
+    pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
+        let mut line = serde_json::to_vec(entry)?;
+        line.push(b'\n');
+        self.journal.write_all(&line)
+    }
+}
+
+/// All that one process recorded.
+pub struct Record {
+    pub summary: Summary,
+    pub tallies: Vec<Tally>,
+    pub entries: Vec<Entry>,
+}
+
+/// Reads the record of every process, oldest first.
+pub fn read_all(folder: &Path) -> io::Result<Vec<Record>> {
+    counter_files(folder)?.iter().map(|path| read(path)).collect()
+}
+
+/// Reads the totals of processes that may still be running.
+pub fn read_summaries(folder: &Path) -> io::Result<Vec<Summary>> {
+    let read = |path: &PathBuf| {
+        let mut summary = Summary::zeroed();
+        File::open(path)?.read_exact(bytemuck::bytes_of_mut(&mut summary))?;
+        Ok(summary)
+    };
+    counter_files(folder)?.iter().map(read).collect()
+}
+
+fn counter_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == COUNTERS));
+    paths.sort();
+    Ok(paths)
+}
+
+fn read(path: &Path) -> io::Result<Record> {
+    let mut bytes = fs::read(path)?;
+    // A process that was killed while it made the file has counted nothing.
+    bytes.resize(size_of::<Counters>(), 0);
+    let (summary, tallies) = bytes.split_at(size_of::<Summary>());
+    let used = tallies.chunks_exact(size_of::<Tally>()).filter(|tally| tally.iter().any(|byte| *byte != 0));
+    let journal = fs::read(path.with_extension(JOURNAL))?;
+    // A line with no end was cut short by a kill.
+    let lines = journal.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
+    Ok(Record {
+        summary: bytemuck::pod_read_unaligned(summary),
+        tallies: used.map(bytemuck::pod_read_unaligned).collect(),
+        entries: lines.map(serde_json::from_slice).collect::<Result<_, _>>()?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_reads_while_its_writer_is_open_and_mid_line() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut writer = Writer::create(folder.path()).unwrap();
+        writer.counters().summary.steps = 3;
+        writer.counters().tallies[7].adjust(0, 512, 0);
+        writer.append(&Entry::Stopped).unwrap();
+        writer.journal.write_all(b"{\"event\":\"cave").unwrap();
+
+        let [record] = &read_all(folder.path()).unwrap()[..] else { panic!("expected one record") };
+        assert_eq!(record.summary.steps, 3);
+        assert_eq!(record.tallies.iter().map(Tally::live).collect::<Vec<_>>(), [512]);
+        assert_eq!(record.entries, [Entry::Stopped]);
+    }
+}

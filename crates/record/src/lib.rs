@@ -1,0 +1,19 @@
+//! What a measured process leaves on disk, and how to read it.
+//!
+//! Each process keeps two files in the folder that [`FOLDER_VARIABLE`] names: its [`Counters`], in
+//! a mapped file of fixed size, and a journal of [`Entry`] lines. Both are current after every
+//! event, so a process that is killed still reports. The files last for one run, and are no
+//! stored format.
+
+mod counters;
+mod files;
+mod journal;
+
+pub use counters::{Category, Counters, Gauge, MAX_DEVICES, MAX_TALLIES, Summary, Tally};
+pub use files::{Record, Writer, read_all, read_summaries};
+pub use journal::{Entry, Origin};
+
+/// The environment variable that names the folder for the records.
+pub const FOLDER_VARIABLE: &str = "VRAMSCOPE_RECORD";
+/// While this environment variable is set, the virtual GPU grants more memory than it has.
+pub const BOUNDLESS_VARIABLE: &str = "VRAMSCOPE_BOUNDLESS";

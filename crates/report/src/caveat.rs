@@ -1,0 +1,42 @@
+use serde::{Deserialize, Serialize};
+
+/// A reason to trust a run's figures less, or to read them with care.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Caveat {
+    pub kind: CaveatKind,
+    pub message: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+impl Caveat {
+    /// A caveat about the run as a whole.
+    pub fn new(kind: CaveatKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), file: None, line: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CaveatKind {
+    /// The program called a CUDA function that the virtual GPU does not have.
+    UncoveredCall,
+    /// A value that no kernel computed decided a shape, or reached the host as an integer or a boolean.
+    UnknownValue,
+    /// The run did not get to its end.
+    Incomplete,
+    /// Part of the measurement is missing.
+    Unmeasured,
+    /// Why the verdict is `tight`.
+    Tight,
+    /// Memory that a real card needs and that is not counted here.
+    Estimated,
+    /// The model that ran may differ from the one that was asked for.
+    Model,
+    /// The host read floats that no kernel computed, such as a loss.
+    UnknownFloat,
+    /// The program read the virtual GPU's clock.
+    VirtualTime,
+    /// The file guard or the environment limited the program.
+    Environment,
+}

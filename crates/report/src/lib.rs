@@ -1,0 +1,62 @@
+//! The report that every command produces and every renderer reads.
+//!
+//! Its JSON form is a contract: fields may be added, never renamed or removed. What is not known
+//! is left out or `null`, never 0.
+
+mod bytes;
+mod caveat;
+mod device;
+mod run;
+mod setup;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use bytes::{Bytes, ParseBytesError};
+pub use caveat::{Caveat, CaveatKind};
+pub use device::{Device, Line, OtherParts, Site, Split};
+pub use run::{Cause, Oom, Run, Source, Verdict};
+pub use setup::{Assumption, Gpu, Guard, Mode, Model, Workload};
+
+/// The version of the JSON form.
+pub const SCHEMA: u32 = 1;
+
+/// The runs of one command, and what is needed to repeat them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub schema: u32,
+    /// The command line of the user's program.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub program: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<Model>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workload: Option<Workload>,
+    pub gpu: Option<Gpu>,
+    /// Versions by package name, vramscope's and Python's among them.
+    pub versions: BTreeMap<String, String>,
+    /// The value of `PYTORCH_CUDA_ALLOC_CONF`.
+    pub allocator_settings: Option<String>,
+    pub guard: Option<Guard>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<Bytes>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub assumed: Vec<Assumption>,
+    pub runs: Vec<Run>,
+}
+
+impl Report {
+    /// A report with no runs, stamped with the current versions.
+    pub fn new() -> Self {
+        let versions = BTreeMap::from([("vramscope".into(), env!("CARGO_PKG_VERSION").into())]);
+        Self { schema: SCHEMA, versions, ..Self::default() }
+    }
+
+    /// By how much the fullest device of any run exceeds the budget.
+    pub fn over_budget(&self) -> Option<Bytes> {
+        let used = self.runs.iter().flat_map(|run| &run.devices).map(Device::footprint).max()?;
+        self.budget.filter(|budget| used > *budget).map(|budget| used.saturating_sub(budget))
+    }
+}

@@ -1,0 +1,100 @@
+//! What was run, and on what.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Bytes;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    /// The value of `--gpu` that selects this card, if it is a virtual one.
+    pub id: Option<String>,
+    pub name: String,
+    pub capacity: Bytes,
+    pub count: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    /// As the user gave it: a Hub id or a path.
+    pub name: String,
+    pub class: String,
+    /// Tied parameters count once.
+    pub parameters: u64,
+}
+
+/// The work done with a model, with every default filled in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Workload {
+    pub mode: Mode,
+    pub task: String,
+    pub dtype: String,
+    pub attention: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub new_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub optimizer: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_fraction: Option<f64>,
+    pub trust_remote_code: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    #[default]
+    Forward,
+    ForwardGrad,
+    Generate,
+    Train,
+}
+
+impl Mode {
+    pub const ALL: [Self; 4] = [Self::Forward, Self::ForwardGrad, Self::Generate, Self::Train];
+
+    /// The value of `--mode` that selects it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::ForwardGrad => "forward-grad",
+            Self::Generate => "generate",
+            Self::Train => "train",
+        }
+    }
+}
+
+/// A choice that the user left to us.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assumption {
+    /// The flag that overrides it, such as `--dtype`; or a plain noun where there is none.
+    pub name: String,
+    pub value: String,
+    pub reason: String,
+}
+
+impl Assumption {
+    pub fn new(name: &str, value: impl ToString, reason: &str) -> Self {
+        Self { name: name.into(), value: value.to_string(), reason: reason.into() }
+    }
+}
+
+/// How a dry run is kept from changing the user's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Guard {
+    /// Writes succeed, and land in a scratch layer that is thrown away.
+    Overlay,
+    /// New files land in a scratch mirror of the working directory. Overwriting fails.
+    Landlock,
+    None,
+}
+
+impl Guard {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Overlay => "overlay",
+            Self::Landlock => "landlock",
+            Self::None => "none",
+        }
+    }
+}
