@@ -39,9 +39,7 @@ impl Writer {
     }
 
     pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
-        let mut line = serde_json::to_vec(entry)?;
-        line.push(b'\n');
-        self.journal.write_all(&line)
+        self.journal.write_all((entry.to_json() + "\n").as_bytes())
     }
 }
 

@@ -63,6 +63,14 @@ pub enum Entry {
         message: String,
         out_of_memory: bool,
     },
+    /// The interpreter's torch cannot run on the virtual GPU. The message gives the fix.
+    Unusable { message: String },
     /// The process took the steps that `--steps` asks for, and is ending for that reason.
     Stopped,
+}
+
+impl Entry {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("an entry has only string keys")
+    }
 }

@@ -1,0 +1,138 @@
+//! The meeting of C and Rust: pointer arguments, and macros that define entry points.
+
+use std::{
+    ffi::{CStr, c_char},
+    ptr,
+    sync::atomic::{AtomicUsize, Ordering},
+};
+
+use crate::error::{Error, Result};
+
+/// An output argument. Only a C caller can make one, and the contract of every CUDA function is that
+/// it is null or points to a `T` that may be written.
+#[repr(transparent)]
+pub struct Out<T>(*mut T);
+
+impl<T> Out<T> {
+    pub fn set(self, value: T) -> Result {
+        if self.0.is_null() {
+            return Err(Error::InvalidValue);
+        }
+        // SAFETY: it is not null, so by the type's contract it may be written.
+        unsafe { self.0.write_unaligned(value) };
+        Ok(())
+    }
+
+    /// For an output that the caller may decline by passing null.
+    pub fn offer(self, value: T) {
+        let _ = self.set(value);
+    }
+}
+
+impl Out<i64> {
+    /// For an output whose width depends on another argument.
+    pub fn narrow(self) -> Out<i32> {
+        Out(self.0.cast())
+    }
+}
+
+/// A buffer for text, as a pair of arguments would give it.
+#[repr(transparent)]
+pub struct TextOut(*mut c_char);
+
+impl TextOut {
+    /// # Safety
+    /// `room` must be the length that the caller gave for this buffer.
+    pub unsafe fn set(self, text: &str, room: usize) -> Result {
+        if self.0.is_null() || room == 0 {
+            return Err(Error::InvalidValue);
+        }
+        let length = text.len().min(room - 1);
+        // SAFETY: `length + 1` bytes fit in the buffer.
+        unsafe {
+            ptr::copy_nonoverlapping(text.as_ptr().cast(), self.0, length);
+            self.0.add(length).write(0);
+        }
+        Ok(())
+    }
+}
+
+/// A string argument: null, or a C string that outlives the call.
+#[repr(transparent)]
+pub struct Text(*const c_char);
+
+impl Text {
+    pub fn get(&self) -> Result<&str> {
+        if self.0.is_null() {
+            return Err(Error::InvalidValue);
+        }
+        // SAFETY: it is not null, so by the type's contract it is a C string.
+        unsafe { CStr::from_ptr(self.0) }.to_str().map_err(|_| Error::InvalidValue)
+    }
+}
+
+/// An opaque pointer: a stream, an event, a descriptor.
+pub type Handle = usize;
+
+/// A handle that has never been given out. Low numbers stand for the default streams.
+pub fn new_handle() -> Handle {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(16, Ordering::Relaxed)
+}
+
+/// A handle for a whole library. It points to zeros, so that a function of the real library that is
+/// given it finds it uninitialised and fails, where a made-up pointer would crash.
+pub fn new_library_handle() -> Handle {
+    vec![0u64; 8192].leak().as_ptr() as Handle
+}
+
+/// Defines entry points whose bodies give a `Result`, which `$status` turns into the library's code.
+/// `fn a | b (...)` gives one body two names.
+macro_rules! exports {
+    ($status:path; $($(#[doc = $doc:literal])* fn $($name:ident)|+ ($($parameters:tt)*) $body:block)*) => {
+        $(exports!(@each $status; [$($name)+] ($($parameters)*) $body);)*
+    };
+    (@each $status:path; [$($name:ident)+] $parameters:tt $body:block) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name $parameters -> std::ffi::c_int {
+            let body = || -> $crate::error::Result { $body };
+            $status(body())
+        }
+    )+};
+}
+
+/// Defines entry points that ignore their arguments and evaluate `$action` with their own name.
+/// `[S D] x [dot]` stands for every pair: `Sdot` and `Ddot`.
+macro_rules! ignoring_arguments {
+    ($action:expr; $prefix:literal [$($kind:ident)+] x $names:tt) => {
+        $(ignoring_arguments!(@each $action; concat!($prefix, stringify!($kind)); $names);)+
+    };
+    ($action:expr; $prefix:literal $names:tt) => {
+        ignoring_arguments!(@each $action; $prefix; $names);
+    };
+    (@each $action:expr; $prefix:expr; [$($name:ident)+]) => {$(
+        const _: () = {
+            #[unsafe(export_name = concat!($prefix, stringify!($name)))]
+            extern "C" fn entry() -> std::ffi::c_int {
+                $action(concat!($prefix, stringify!($name)))
+            }
+        };
+    )+};
+}
+
+/// Functions that have no outputs and nothing to do.
+macro_rules! nothing_to_do {
+    ($($names:tt)+) => { ignoring_arguments!(|_| 0; $($names)+); };
+}
+
+/// Functions that would run a kernel, and have no outputs on the host.
+macro_rules! kernels {
+    ($($names:tt)+) => { ignoring_arguments!($crate::machine::launch; $($names)+); };
+}
+
+/// Functions that fail with `$status`, and say which they are.
+macro_rules! uncovered {
+    ($status:path; $($names:tt)+) => {
+        ignoring_arguments!(|name| $status($crate::probe::uncovered(name)); $($names)+);
+    };
+}

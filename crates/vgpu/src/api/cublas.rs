@@ -1,0 +1,82 @@
+//! cuBLAS and cuBLASLt. PyTorch allocates their workspaces itself, so those are counted.
+
+use std::ffi::c_int;
+
+use crate::{
+    abi::{Handle, Out, new_handle, new_library_handle},
+    error::{Error, Result},
+    machine, probe,
+};
+
+/// `cublasLtMatmulHeuristicResult_t`. All zeros is a usable algorithm that needs no workspace.
+type Heuristic = [u64; 12];
+
+fn status(result: Result) -> c_int {
+    match result {
+        Ok(()) => 0,
+        Err(Error::NotSupported) => 15,
+        Err(_) => 7,
+    }
+}
+
+exports! { status;
+    fn cublasCreate_v2 | cublasLtCreate(handle: Out<Handle>) {
+        handle.set(new_library_handle())
+    }
+
+    fn cublasLtMatmulDescCreate | cublasLtMatmulPreferenceCreate | cublasLtMatrixLayoutCreate(new: Out<Handle>) {
+        new.set(new_handle())
+    }
+
+    /// Callers save the mode only to restore it, so the default serves.
+    fn cublasGetMathMode | cublasGetPointerMode_v2(_handle: Handle, mode: Out<c_int>) {
+        mode.set(0)
+    }
+
+    fn cublasSetWorkspace_v2(_handle: Handle, workspace: usize) {
+        probe::label_workspace(workspace);
+        Ok(())
+    }
+
+    fn cublasLtMatmulAlgoGetHeuristic(
+        _handle: Handle, _operation: Handle, _a: Handle, _b: Handle, _c: Handle, _d: Handle,
+        _preference: Handle, _wanted: c_int, results: Out<Heuristic>, count: Out<c_int>
+    ) {
+        results.set(Heuristic::default()).and(count.set(1))
+    }
+
+    fn cublasLtMatmul(
+        _handle: Handle, _operation: Handle, _alpha: usize, _a: usize, _a_layout: Handle, _b: usize,
+        _b_layout: Handle, _beta: usize, _c: usize, _c_layout: Handle, _d: usize, _d_layout: Handle,
+        _algorithm: usize, workspace: usize
+    ) {
+        probe::label_workspace(workspace);
+        machine::launch("cublasLtMatmul");
+        Ok(())
+    }
+}
+
+// PyTorch has the results of dot products written to the device.
+kernels!("cublas" [GemmEx GemmBatchedEx GemmStridedBatchedEx SgemmEx Hgemm DotEx]);
+kernels!("cublas" [S D C Z] x [
+    dot_v2 dotc_v2 dotu_v2 gemm_v2 gemmBatched gemmStridedBatched gemv_v2 trsm_v2 trsmBatched
+]);
+
+nothing_to_do!("cublas" [Destroy_v2 SetMathMode SetPointerMode_v2 SetSmCountTarget SetStream_v2]);
+nothing_to_do!("cublasLt" [
+    Destroy MatmulDescDestroy MatmulDescSetAttribute MatmulPreferenceDestroy MatmulPreferenceSetAttribute
+    MatrixLayoutDestroy MatrixLayoutSetAttribute
+]);
+
+// Factorisations, and what MAGMA builds its own from.
+uncovered!(status; "cublas" [S D C Z] x [
+    gelsBatched geqrfBatched getrfBatched getrsBatched
+    asum_v2 axpy_v2 copy_v2 ger_v2 gerc_v2 geru_v2 hemm_v2 hemv_v2 her_v2 her2_v2 her2k_v2 herk_v2 nrm2_v2
+    rot_v2 rotg_v2 rotm_v2 rotmg_v2 scal_v2 swap_v2 symm_v2 symv_v2 syr_v2 syr2_v2 syr2k_v2 syrk_v2
+    trmm_v2 trmv_v2 trsv_v2
+]);
+uncovered!(status; "cublas" [Is Id Ic Iz] x [amax_v2 amin_v2]);
+uncovered!(status; "cublas" [Sc Dz] x [asum_v2 nrm2_v2]);
+uncovered!(status; "cublas" [Cs Zd] x [rot_v2 scal_v2]);
+uncovered!(status; "cublas" [Get Set] x [MatrixAsync VectorAsync]);
+uncovered!(status; "cublasLtMatmulAlgo" [Check ConfigGetAttribute ConfigSetAttribute Init]);

@@ -1,0 +1,85 @@
+use std::{cell::Cell, ffi::c_int};
+
+use super::status;
+use crate::{
+    abi::{Handle, Out, new_handle},
+    error::{Error, Result},
+    ledger::CaptureStatus,
+    machine,
+};
+
+thread_local! {
+    static CAPTURE_MODE: Cell<c_int> = const { Cell::new(0) };
+}
+
+fn capture_info(stream: Handle, state: Out<CaptureStatus>, id: Out<usize>, graph: Out<Handle>) -> Result {
+    let (now, handle) = machine::lock()?.streams.status(stream);
+    id.offer(handle);
+    graph.offer(handle);
+    state.set(now)
+}
+
+exports! { status;
+    fn cudaStreamBeginCapture(stream: Handle) {
+        machine::lock()?.change_capture(|streams| streams.begin_capture(stream, new_handle()))
+    }
+
+    fn cudaStreamEndCapture(stream: Handle, graph: Out<Handle>) {
+        let ended = machine::lock()?.change_capture(|streams| streams.end_capture(stream));
+        graph.set(ended.unwrap_or(0))?;
+        ended.map(drop)
+    }
+
+    fn cudaStreamIsCapturing | cuStreamIsCapturing(stream: Handle, state: Out<CaptureStatus>) {
+        state.set(machine::lock()?.streams.status(stream).0)
+    }
+
+    /// CUDA 12.
+    fn cudaStreamGetCaptureInfo_v2(
+        stream: Handle, state: Out<CaptureStatus>, id: Out<usize>, graph: Out<Handle>,
+        dependencies: Out<usize>, count: Out<usize>
+    ) {
+        [dependencies, count].into_iter().for_each(|none| none.offer(0));
+        capture_info(stream, state, id, graph)
+    }
+
+    /// CUDA 13 gives the plain name to the third version.
+    fn cudaStreamGetCaptureInfo | cudaStreamGetCaptureInfo_v3(
+        stream: Handle, state: Out<CaptureStatus>, id: Out<usize>, graph: Out<Handle>,
+        dependencies: Out<usize>, edges: Out<usize>, count: Out<usize>
+    ) {
+        [dependencies, edges, count].into_iter().for_each(|none| none.offer(0));
+        capture_info(stream, state, id, graph)
+    }
+
+    fn cudaThreadExchangeStreamCaptureMode(mode: Option<&mut c_int>) {
+        mode.map(|mode| *mode = CAPTURE_MODE.replace(*mode)).ok_or(Error::InvalidValue)
+    }
+
+    /// A graph is one node, whatever it holds. PyTorch warns of a graph that has none.
+    fn cudaGraphGetNodes(graph: Handle, nodes: Out<Handle>, count: Option<&mut usize>) {
+        let count = count.ok_or(Error::InvalidValue)?;
+        if *count > 0 {
+            nodes.offer(graph);
+        }
+        *count = 1;
+        Ok(())
+    }
+
+    fn cudaGraphInstantiate | cudaGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle) {
+        let handle = new_handle();
+        machine::lock()?.streams.instantiate(graph, handle)?;
+        executable.set(handle)
+    }
+
+    fn cudaGraphLaunch(executable: Handle) {
+        let mut machine = machine::lock()?;
+        machine.streams.writes(executable)?.into_iter().for_each(|range| machine.forget(range));
+        Ok(())
+    }
+
+    fn cudaGraphDestroy | cudaGraphExecDestroy(graph: Handle) {
+        machine::lock()?.streams.destroy(graph);
+        Ok(())
+    }
+}

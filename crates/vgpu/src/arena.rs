@@ -1,0 +1,66 @@
+//! The host memory behind device addresses.
+
+use std::{io, ops::Range, ptr};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use crate::ledger::GRANULE;
+
+/// One vast mapping that is never touched, but for the few bytes whose values are computed.
+pub struct Arena(MmapRaw);
+
+impl Arena {
+    const LARGEST: usize = 32 << 40;
+
+    /// Maps as much as the system allows, and `least` bytes at least.
+    pub fn map(least: usize) -> io::Result<Self> {
+        let mut size = Self::LARGEST;
+        let map = loop {
+            match MmapOptions::new().len(size).no_reserve_swap().map_anon() {
+                Ok(map) => break map,
+                Err(error) if size / 2 < least => return Err(error),
+                Err(_) => size /= 2,
+            }
+        };
+        // Neither advice changes a result. A huge page would cost 2 MiB for every scalar that is written.
+        let _ = (map.advise(Advice::NoHugePage), map.advise(Advice::DontDump));
+        Ok(Self(map.into()))
+    }
+
+    /// The addresses that may be handed out.
+    pub fn range(&self) -> Range<usize> {
+        let start = self.0.as_ptr() as usize;
+        start.next_multiple_of(GRANULE)..(start + self.0.len()) / GRANULE * GRANULE
+    }
+
+    pub fn holds(&self, range: &Range<usize>) -> bool {
+        self.range().start <= range.start && range.end <= self.range().end
+    }
+
+    pub fn zero(&self, range: Range<usize>) {
+        if self.holds(&range) {
+            // SAFETY: the range is in our mapping, to which Rust holds no references.
+            unsafe { zero(range) }
+        }
+    }
+}
+
+/// Zeroes memory. Whole pages of a large range go back to the system, which costs no RAM.
+///
+/// # Safety
+/// The range must be writable, and no Rust reference may point into it.
+pub unsafe fn zero(range: Range<usize>) {
+    /// A multiple of every page size that Linux uses.
+    const PAGES: usize = 64 << 10;
+    let pages = range.start.next_multiple_of(PAGES)..range.end / PAGES * PAGES;
+    // SAFETY: every part is within the range, which the caller lets us overwrite.
+    unsafe {
+        let fill = |part: Range<usize>| ptr::write_bytes(part.start as *mut u8, 0, part.len());
+        if pages.len() >= 4 * PAGES && libc::madvise(pages.start as _, pages.len(), libc::MADV_DONTNEED) == 0 {
+            fill(range.start..pages.start);
+            fill(pages.end..range.end);
+        } else {
+            fill(range);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Which device bytes hold what a real card would hold.
+
+use std::{collections::BTreeMap, ops::Range};
+
+/// How far some bytes can be trusted. The agent's `Level` has the same numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    /// A kernel would have written them. They read as zeros.
+    Unknown,
+    /// Computed from a stand-in.
+    Assumed,
+    Known,
+}
+
+/// The stretches that are not unknown, as the end and level of each by its start.
+#[derive(Default)]
+pub struct Knowledge(BTreeMap<usize, (usize, Level)>);
+
+impl Knowledge {
+    /// The level of the least trusted byte.
+    pub fn level(&self, range: Range<usize>) -> Level {
+        let (mut lowest, mut left) = (Level::Known, range);
+        while !left.is_empty() {
+            match self.0.range(..left.end).next_back() {
+                Some((&start, &(end, level))) if end >= left.end => {
+                    (lowest, left.end) = (lowest.min(level), start);
+                }
+                _ => return Level::Unknown,
+            }
+        }
+        lowest
+    }
+
+    /// Whether any byte is better than unknown.
+    pub fn any(&self, range: Range<usize>) -> bool {
+        self.0.range(..range.end).next_back().is_some_and(|(_, (end, _))| *end > range.start)
+    }
+
+    pub fn learn(&mut self, range: Range<usize>, level: Level) {
+        self.forget(range.clone(), |_| ());
+        if range.is_empty() || level == Level::Unknown {
+            return;
+        }
+        let (mut start, mut end) = (range.start, range.end);
+        if let Some(&(above, _)) = self.0.get(&end).filter(|above| above.1 == level) {
+            self.0.remove(&end);
+            end = above;
+        }
+        if let Some((&below, _)) = self.0.range(..start).next_back().filter(|below| *below.1 == (start, level)) {
+            start = below;
+        }
+        self.0.insert(start, (end, level));
+    }
+
+    /// Makes a range unknown, and calls `lost` with each part that was not.
+    pub fn forget(&mut self, range: Range<usize>, mut lost: impl FnMut(Range<usize>)) {
+        while let Some((&start, &(end, level))) = self.0.range(..range.end).next_back() {
+            if end <= range.start || range.is_empty() {
+                break;
+            }
+            if start < range.start {
+                self.0.insert(start, (range.start, level));
+            } else {
+                self.0.remove(&start);
+            }
+            if end > range.end {
+                self.0.insert(range.end, (end, level));
+            }
+            lost(start.max(range.start)..end.min(range.end));
+        }
+    }
+
+    /// Something may have been overwritten, and there is no telling what.
+    pub fn doubt_everything(&mut self) {
+        self.0.values_mut().for_each(|(_, level)| *level = Level::Assumed);
+    }
+}
+
+/// The bytes of a tensor: a run of bytes, repeated along each dimension.
+pub struct Strided {
+    start: usize,
+    run: usize,
+    /// The count and the stride in bytes of each dimension that leaves gaps.
+    dimensions: Vec<[usize; 2]>,
+}
+
+impl Strided {
+    /// A tensor in more pieces than this is treated as its whole span, on the safe side.
+    const MAX_RUNS: usize = 1 << 14;
+
+    pub fn new(start: usize, mut run: usize, dimensions: &[[usize; 2]]) -> Self {
+        if dimensions.iter().any(|[count, _]| *count == 0) {
+            return Self { start, run: 0, dimensions: Vec::new() };
+        }
+        let mut dimensions = dimensions.to_vec();
+        dimensions.sort_unstable_by_key(|[_, stride]| *stride);
+        dimensions.retain(|&[count, stride]| {
+            let leaves_gaps = count > 1 && stride > run;
+            if !leaves_gaps {
+                run += (count - 1) * stride;
+            }
+            leaves_gaps
+        });
+        Self { start, run, dimensions }
+    }
+
+    pub fn span(&self) -> Range<usize> {
+        let last: usize = self.dimensions.iter().map(|[count, stride]| (count - 1) * stride).sum();
+        self.start..self.start + last + self.run
+    }
+
+    /// Its pieces, unless there are too many.
+    pub fn runs(&self) -> Option<impl Iterator<Item = Range<usize>>> {
+        let total = self.dimensions.iter().try_fold(1usize, |total, [count, _]| total.checked_mul(*count))?;
+        let run = |mut index: usize| {
+            let mut start = self.start;
+            for [count, stride] in &self.dimensions {
+                (start, index) = (start + index % count * stride, index / count);
+            }
+            start..start + self.run
+        };
+        (total <= Self::MAX_RUNS).then(|| (0..total).map(run))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    const LEVELS: [Level; 3] = [Level::Unknown, Level::Assumed, Level::Known];
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn it_agrees_with_a_level_for_every_byte(
+            steps in prop::collection::vec((0..40usize, 0..24usize, 0..3usize), 1..40),
+        ) {
+            let (mut knowledge, mut bytes) = (Knowledge::default(), [Level::Unknown; 64]);
+            for (start, length, level) in steps {
+                let range = start..start + length;
+                let lowest = bytes[range.clone()].iter().copied().min().unwrap_or(Level::Known);
+                prop_assert_eq!(knowledge.level(range.clone()), lowest);
+                if level == 0 {
+                    let mut lost = 0;
+                    knowledge.forget(range.clone(), |part| lost += part.len());
+                    prop_assert_eq!(lost, bytes[range.clone()].iter().filter(|b| **b != Level::Unknown).count());
+                } else {
+                    knowledge.learn(range.clone(), LEVELS[level]);
+                }
+                bytes[range].fill(LEVELS[level]);
+            }
+        }
+
+        #[test]
+        fn runs_cover_exactly_the_elements(shape in prop::collection::vec((0..4usize, 0..9usize), 0..4)) {
+            let dimensions: Vec<_> = shape.iter().map(|&(count, stride)| [count, stride * 2]).collect();
+            let elements = dimensions.iter().fold(vec![100], |starts, &[count, stride]| {
+                starts.iter().flat_map(|start| (0..count).map(move |index| start + index * stride)).collect()
+            });
+            let expected: BTreeSet<_> = elements.iter().flat_map(|&start| start..start + 2).collect();
+            let covered: BTreeSet<_> = Strided::new(100, 2, &dimensions).runs().unwrap().flatten().collect();
+            prop_assert_eq!(covered, expected);
+        }
+    }
+}

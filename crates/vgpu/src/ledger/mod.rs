@@ -1,0 +1,13 @@
+//! The books of the virtual machine, in safe Rust that knows nothing of C.
+
+#![forbid(unsafe_code)]
+
+mod knowledge;
+mod memory;
+mod space;
+mod streams;
+
+pub use knowledge::{Knowledge, Level, Strided};
+pub use memory::Memory;
+pub use space::GRANULE;
+pub use streams::{CaptureStatus, Streams};

@@ -1,0 +1,163 @@
+//! Streams, events and graphs. All work is done the moment it is queued, so only capture has state.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+use crate::error::{Error, Result};
+
+type Handle = usize;
+/// The stretches of device memory that a graph may write, as starts and ends.
+type Writes = BTreeSet<(usize, usize)>;
+
+/// `cudaStreamCaptureStatus`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(i32)]
+pub enum CaptureStatus {
+    None,
+    Active,
+    Invalidated,
+}
+
+struct Capture {
+    /// The stream that began it, and then those that waited on its events.
+    streams: Vec<Handle>,
+    events: BTreeSet<Handle>,
+    writes: Writes,
+    invalidated: bool,
+}
+
+#[derive(Default)]
+pub struct Streams {
+    pub priorities: BTreeMap<Handle, i32>,
+    /// By the handle of the graph that each will become.
+    captures: BTreeMap<Handle, Capture>,
+    graphs: BTreeMap<Handle, Writes>,
+}
+
+impl Streams {
+    pub fn capturing(&self) -> bool {
+        !self.captures.is_empty()
+    }
+
+    /// A stream's status, and the graph that it is capturing or 0.
+    pub fn status(&self, stream: Handle) -> (CaptureStatus, Handle) {
+        match self.captures.iter().find(|(_, capture)| capture.streams.contains(&stream)) {
+            Some((&graph, capture)) if capture.invalidated => (CaptureStatus::Invalidated, graph),
+            Some((&graph, _)) => (CaptureStatus::Active, graph),
+            None => (CaptureStatus::None, 0),
+        }
+    }
+
+    pub fn begin_capture(&mut self, stream: Handle, graph: Handle) -> Result {
+        if stream == 0 {
+            return Err(Error::CaptureUnsupported);
+        }
+        if self.status(stream).0 != CaptureStatus::None {
+            return Err(Error::IllegalState);
+        }
+        let (events, writes) = Default::default();
+        self.captures.insert(graph, Capture { streams: vec![stream], events, writes, invalidated: false });
+        Ok(())
+    }
+
+    pub fn end_capture(&mut self, stream: Handle) -> Result<Handle> {
+        let graph = self.status(stream).1;
+        let capture = self.captures.remove(&graph).ok_or(Error::IllegalState)?;
+        if capture.invalidated {
+            return Err(Error::CaptureInvalidated);
+        }
+        self.graphs.insert(graph, capture.writes);
+        Ok(graph)
+    }
+
+    pub fn record(&mut self, event: Handle, stream: Handle) {
+        for capture in self.captures.values_mut() {
+            if capture.streams.contains(&stream) {
+                capture.events.insert(event);
+            } else {
+                capture.events.remove(&event);
+            }
+        }
+    }
+
+    /// A stream that waits for a captured event joins the capture.
+    pub fn wait(&mut self, stream: Handle, event: Handle) {
+        for capture in self.captures.values_mut() {
+            if capture.events.contains(&event) && !capture.streams.contains(&stream) {
+                capture.streams.push(stream);
+            }
+        }
+    }
+
+    /// The host waits for a stream or an event, or with `None` for everything. Captured work never
+    /// finishes, so waiting for it fails and spoils the capture.
+    pub fn synchronize(&mut self, on: Option<Handle>) -> Result {
+        let mut result = Ok(());
+        for capture in self.captures.values_mut() {
+            if on.is_none_or(|handle| capture.streams.contains(&handle) || capture.events.contains(&handle)) {
+                capture.invalidated = true;
+                result = Err(Error::CaptureUnsupported);
+            }
+        }
+        result
+    }
+
+    pub fn note_write(&mut self, range: &Range<usize>) {
+        for capture in self.captures.values_mut() {
+            capture.writes.insert((range.start, range.end));
+        }
+    }
+
+    pub fn instantiate(&mut self, graph: Handle, executable: Handle) -> Result {
+        let writes = self.graphs.get(&graph).ok_or(Error::InvalidValue)?.clone();
+        self.graphs.insert(executable, writes);
+        Ok(())
+    }
+
+    pub fn writes(&self, graph: Handle) -> Result<Vec<Range<usize>>> {
+        Ok(self.graphs.get(&graph).ok_or(Error::InvalidHandle)?.iter().map(|&(start, end)| start..end).collect())
+    }
+
+    pub fn destroy(&mut self, graph: Handle) {
+        self.graphs.remove(&graph);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STREAM: Handle = 10;
+    const OTHER: Handle = 11;
+    const EVENT: Handle = 20;
+    const GRAPH: Handle = 30;
+
+    #[test]
+    fn only_waiting_for_captured_work_spoils_a_capture() {
+        let mut streams = Streams::default();
+        streams.begin_capture(STREAM, GRAPH).unwrap();
+        assert_eq!(streams.synchronize(Some(OTHER)), Ok(()));
+
+        streams.record(EVENT, STREAM);
+        streams.wait(OTHER, EVENT);
+        assert_eq!(streams.status(OTHER), (CaptureStatus::Active, GRAPH));
+        assert_eq!(streams.synchronize(Some(OTHER)), Err(Error::CaptureUnsupported));
+        assert_eq!(streams.end_capture(STREAM), Err(Error::CaptureInvalidated));
+        assert_eq!(streams.synchronize(None), Ok(()));
+    }
+
+    #[test]
+    fn an_executable_graph_outlives_its_graph_and_knows_what_it_writes() {
+        let mut streams = Streams::default();
+        streams.note_write(&(0..8));
+        streams.begin_capture(STREAM, GRAPH).unwrap();
+        streams.note_write(&(8..16));
+        streams.note_write(&(32..48));
+        assert_eq!(streams.end_capture(STREAM), Ok(GRAPH));
+        streams.instantiate(GRAPH, 31).unwrap();
+        streams.destroy(GRAPH);
+        assert_eq!(streams.writes(31), Ok(vec![8..16, 32..48]));
+    }
+}

@@ -1,0 +1,147 @@
+//! The state of the virtual machine: one for each process, made when CUDA is first used.
+
+use std::{
+    cell::Cell,
+    collections::BTreeMap,
+    env,
+    ffi::c_int,
+    io::{self, Write},
+    ops::Range,
+    sync::{
+        Mutex, MutexGuard, OnceLock, PoisonError,
+        atomic::{AtomicI32, AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use memmap2::MmapMut;
+use vramscope_record::BOUNDLESS_VARIABLE;
+
+use crate::{
+    arena::Arena,
+    config,
+    error::Result,
+    ledger::{Knowledge, Level, Memory, Streams},
+};
+
+pub struct Machine {
+    pub arena: Arena,
+    pub memory: Memory,
+    pub streams: Streams,
+    /// Page-locked host memory: the end by the start, and the mapping if it is ours.
+    pub pinned: BTreeMap<usize, (usize, Option<MmapMut>)>,
+    knowledge: Knowledge,
+    /// Whether anything has been learnt since everything was last doubted.
+    confident: bool,
+}
+
+/// What the agent reads and writes around every operator, where a call would cost too much.
+#[repr(C)]
+pub struct Signals {
+    /// How many operators are running whose outputs the agent will see to.
+    watched: AtomicI32,
+    /// Goes up whenever bytes stop being unknown.
+    lessons: AtomicU32,
+    /// 1 while a graph is being captured.
+    capturing: AtomicI32,
+}
+
+#[unsafe(export_name = "vramscope_vgpu_signals")]
+static SIGNALS: Signals =
+    Signals { watched: AtomicI32::new(0), lessons: AtomicU32::new(0), capturing: AtomicI32::new(0) };
+
+static MACHINE: OnceLock<Mutex<Machine>> = OnceLock::new();
+
+thread_local! {
+    /// The ordinal of this thread's current device.
+    pub static CURRENT: Cell<c_int> = const { Cell::new(0) };
+}
+
+pub fn current_card() -> Result<u32> {
+    config::card(CURRENT.get())
+}
+
+pub fn lock() -> Result<MutexGuard<'static, Machine>> {
+    let gpu = config::gpu()?;
+    let machine = MACHINE.get_or_init(|| {
+        let arena = Arena::map(gpu.capacity.0 as usize * gpu.count as usize).unwrap_or_else(|error| give_up(error));
+        let room = gpu.capacity.saturating_sub(gpu.card.context()).0 as usize;
+        let memory = Memory::new(arena.range(), room, env::var_os(BOUNDLESS_VARIABLE).is_some());
+        let (streams, pinned, knowledge) = Default::default();
+        Mutex::new(Machine { arena, memory, streams, pinned, knowledge, confident: false })
+    });
+    Ok(machine.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// The machine, if CUDA has been used.
+pub fn peek() -> Option<MutexGuard<'static, Machine>> {
+    MACHINE.get().map(|machine| machine.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Ends the process: an error code would pass for a card that is full.
+fn give_up(error: io::Error) -> ! {
+    let _ = writeln!(
+        io::stderr(),
+        "vramscope: cannot map addresses for the virtual GPU: {error}. It needs as many addresses as the \
+         card has bytes, but no RAM. Lift the limit with `ulimit -v unlimited`, and see that \
+         vm.overcommit_memory is not 2."
+    );
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(1) }
+}
+
+/// Stands for running a kernel. One that the agent does not watch, such as Triton's or an
+/// extension's, could have written anywhere.
+pub fn launch(_name: &str) -> c_int {
+    if SIGNALS.watched.load(Relaxed) == 0
+        && let Some(mut machine) = peek().filter(|machine| machine.confident)
+    {
+        machine.knowledge.doubt_everything();
+        machine.confident = false;
+    }
+    0
+}
+
+impl Machine {
+    pub fn level(&self, range: Range<usize>) -> Level {
+        self.knowledge.level(range)
+    }
+
+    pub fn knows_any(&self, range: Range<usize>) -> bool {
+        self.knowledge.any(range)
+    }
+
+    /// Says how far to trust bytes that were just written.
+    pub fn learn(&mut self, range: Range<usize>, level: Level) {
+        // Captured work runs later, on other inputs.
+        if level == Level::Unknown || self.streams.capturing() {
+            self.arena.zero(range.clone());
+            return self.forget(range);
+        }
+        self.knowledge.learn(range, level);
+        self.confident = true;
+        SIGNALS.lessons.fetch_add(1, Relaxed);
+    }
+
+    /// Makes bytes unknown. They become zeros, so that no result depends on what was there before.
+    pub fn forget(&mut self, range: Range<usize>) {
+        self.streams.note_write(&range);
+        self.knowledge.forget(range, |lost| self.arena.zero(lost));
+    }
+
+    pub fn free(&mut self, address: usize) -> Result {
+        let range = self.memory.free(address)?;
+        self.forget(range);
+        Ok(())
+    }
+
+    /// Begins or ends a capture, and lets the agent know.
+    pub fn change_capture<T>(&mut self, change: impl FnOnce(&mut Streams) -> T) -> T {
+        let result = change(&mut self.streams);
+        SIGNALS.capturing.store(self.streams.capturing().into(), Relaxed);
+        result
+    }
+
+    pub fn is_pinned(&self, address: usize) -> bool {
+        self.pinned.range(..=address).next_back().is_some_and(|(_, (end, _))| address < *end)
+    }
+}

@@ -1,0 +1,65 @@
+//! Speaks to the probe, which keeps the record. Without a probe these do nothing.
+
+use std::{
+    collections::BTreeSet,
+    ffi::{CStr, CString, c_char, c_void},
+    io::{self, Write},
+    mem,
+    sync::{LazyLock, Mutex, Once, PoisonError},
+};
+
+use vramscope_record::{Category, Entry};
+use vramscope_report::CaveatKind;
+
+use crate::error::{Error, Result};
+
+type Tell = extern "C" fn(*const c_char) -> bool;
+type Label = extern "C" fn(usize, u16);
+
+fn symbol(name: &CStr) -> *mut c_void {
+    // SAFETY: `name` is a C string.
+    unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
+}
+
+static TELL: LazyLock<Option<Tell>> = LazyLock::new(|| {
+    // SAFETY: the probe defines the function with this signature, and null is `None`.
+    unsafe { mem::transmute::<*mut c_void, Option<Tell>>(symbol(c"vramscope_probe_tell")) }
+});
+
+static LABEL: LazyLock<Option<Label>> = LazyLock::new(|| {
+    // SAFETY: the probe defines the function with this signature, and null is `None`.
+    unsafe { mem::transmute::<*mut c_void, Option<Label>>(symbol(c"vramscope_probe_label")) }
+});
+
+fn tell(entry: &Entry) {
+    if let (Some(tell), Ok(entry)) = (*TELL, CString::new(entry.to_json())) {
+        tell(entry.as_ptr());
+    }
+}
+
+pub fn caveat(kind: CaveatKind, message: impl Into<String>) {
+    tell(&Entry::Caveat { kind, message: message.into(), origin: 0 });
+}
+
+/// The card has refused memory. PyTorch's allocator will give its cache back and ask again.
+pub fn refused() {
+    static SAID: Once = Once::new();
+    SAID.call_once(|| tell(&Entry::CacheFreed));
+}
+
+pub fn label_workspace(address: usize) {
+    if let Some(label) = *LABEL {
+        label(address, Category::Workspaces as u16);
+    }
+}
+
+/// Fails a call by name. The error that the program sees has only a number, so the name is printed too.
+pub fn uncovered(name: &str) -> Result {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let message = format!("The virtual GPU does not cover {name}, so the call failed.");
+    if SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into()) {
+        let _ = writeln!(io::stderr(), "vramscope: {message}");
+    }
+    caveat(CaveatKind::UncoveredCall, message);
+    Err(Error::NotSupported)
+}

@@ -1,0 +1,55 @@
+"""Whether this interpreter's packages can do the job, and how to mend them if not."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from types import ModuleType
+
+OLDEST_TORCH = (2, 6)
+CUDA_SERIES = ("12", "13")
+PACKAGES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "triton")
+
+
+def install_command(*arguments: str) -> str:
+    return f"`{shlex.join([sys.executable, '-m', 'pip', 'install', *arguments])}`"
+
+
+def missing(package: str) -> str:
+    return f"{sys.executable} has no {package}. Install it: {install_command(package)}. No GPU is needed."
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and minor numbers of a version."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def torch_problem(torch: ModuleType, virtual: bool) -> str | None:
+    """Why this torch cannot run on the virtual GPU."""
+    if not virtual:
+        return None
+    reinstall = install_command("--upgrade", "--force-reinstall", "torch")
+    if torch.version.cuda is None:
+        build = "a ROCm build of" if getattr(torch.version, "hip", None) else "a CPU-only"
+        return f"{sys.executable} has {build} torch. Install the CUDA build: {reinstall}. No GPU is needed."
+    if release(torch.__version__) < OLDEST_TORCH or torch.version.cuda.split(".")[0] not in CUDA_SERIES:
+        return (
+            f"{sys.executable} has torch {torch.__version__} for CUDA {torch.version.cuda}, and the virtual "
+            f"GPU needs 2.6 or later, for CUDA 12 or 13. Upgrade it: {reinstall}."
+        )
+    return None
+
+
+def versions() -> dict[str, str]:
+    """The versions of Python, of CUDA, and of the imported packages that decide memory."""
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in PACKAGES}
+    found["python"] = sys.version.split()[0]
+    if torch := sys.modules.get("torch"):
+        found["cuda"] = torch.version.cuda
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def allocator_settings() -> str | None:
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")

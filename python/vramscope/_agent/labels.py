@@ -1,0 +1,193 @@
+"""Tells the probe what each block of memory is for.
+
+A new block belongs to the phase that the program is in. Parameters, gradients and optimizer state are
+labelled afterwards, by address, which corrects the split at a peak that they were part of.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.nn.modules import module as module_hooks
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from . import probe, steps
+from .imports import when_imported
+from .probe import Category
+
+
+def label(values: Iterable[object], category: Category) -> None:
+    """Label the CUDA tensors among `values`."""
+    with torch._C.DisableTorchFunction():
+        for value in values:
+            if isinstance(value, list | tuple):
+                label(value, category)
+            elif not isinstance(value, torch.Tensor) or not value.is_cuda:
+                continue
+            elif flatten := getattr(value, "__tensor_flatten__", None):
+                label([getattr(value, name) for name in flatten()[0]], category)
+            elif value.layout is torch.strided and not torch._C._dispatch_isTensorSubclassLike(value):
+                probe.label(value.untyped_storage().data_ptr(), category)
+
+
+def label_parameters(parameters: list[Any]) -> None:
+    label(parameters, Category.PARAMETERS)
+    label([each.grad for each in parameters if each is not None and each.is_leaf], Category.GRADIENTS)
+
+
+class Labeller:
+    def __init__(self) -> None:
+        #: The probe must not be touched before CUDA is, or children forked meanwhile could not record.
+        self.active = False
+        self.loading = True
+        # By id, since a module may define equality.
+        self.modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.stepping: int | None = None
+        self.forward_hook: RemovableHandle | None = None
+
+    def meet(self, modules: Iterable[torch.nn.Module]) -> None:
+        self.modules.update({id(module): module for module in modules})
+
+    def label_modules(self, modules: Iterable[torch.nn.Module]) -> None:
+        if not self.active:
+            return
+        modules = list(modules)
+        label([list(module._buffers.values()) for module in modules], Category.BUFFERS)
+        label_parameters([each for module in modules for each in module._parameters.values()])
+        if self.loading:
+            probe.mark_loaded()
+
+    def label_everything(self) -> None:
+        if not self.active:
+            return
+        self.label_modules(self.modules.values())
+        for optimizer in list(self.optimizers.values()):
+            label_parameters([each for group in optimizer.param_groups for each in group["params"]])
+            states = [list(state.values()) for state in optimizer.state.values() if isinstance(state, dict)]
+            label(states, Category.OPTIMIZER)
+
+    def enter(self, phase: Category) -> None:
+        if self.active:
+            probe.enter(phase)
+
+    def await_forward(self) -> None:
+        """Hear the next forward pass. The hook then goes, since any hook sends modules down a slower path."""
+        if self.forward_hook is None:
+            self.forward_hook = module_hooks.register_module_forward_pre_hook(self.on_forward)
+
+    def on_forward(self, module: torch.nn.Module, _inputs: object) -> None:
+        if torch.compiler.is_compiling() or not self.active:
+            return
+        hook, self.forward_hook = self.forward_hook, None
+        if hook is not None:
+            hook.remove()
+        if self.loading or id(module) not in self.modules:
+            self.meet(module.modules())
+            self.label_everything()
+        self.loading = False
+        self.enter(Category.ACTIVATIONS)
+
+    def on_new_module(self, module: torch.nn.Module, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.modules[id(module)] = module
+
+    def on_moved(self, module: torch.nn.Module, *_: object) -> None:
+        self.meet(module.modules())
+        self.label_modules(module.modules())
+
+    def before_backward(self, *_: object) -> None:
+        self.loading = False
+        self.enter(Category.ACTIVATIONS)
+
+    def after_backward(self, *_: object) -> None:
+        # Checkpointing runs a backward pass inside the outer one for every layer.
+        if torch._C._current_graph_task_id() != -1:
+            return
+        self.label_everything()
+        if self.stepping is not None:
+            self.enter(Category.OPTIMIZER_TEMPORARIES)
+            self.await_forward()
+
+    def before_step(self, optimizer: Any, *_: object) -> None:
+        self.optimizers[id(optimizer)] = optimizer
+        if self.stepping not in self.optimizers:
+            self.stepping = id(optimizer)
+        self.loading = False
+        self.enter(Category.OPTIMIZER_TEMPORARIES)
+        # The step may run a closure.
+        self.await_forward()
+
+    def after_step(self, optimizer: Any, *_: object) -> None:
+        if self.stepping != id(optimizer):
+            return
+        self.stepping = None
+        self.label_everything()
+        self.enter(Category.OTHER)
+        self.await_forward()
+        steps.count(recording=self.active)
+
+
+_labeller = Labeller()
+label_everything = _labeller.label_everything
+
+
+def _surround(
+    owner: object, name: str, after: Callable[..., None], before: Callable[..., None] | None = None
+) -> None:
+    """Call `before` and `after` with the arguments of every call to a function, even one that fails."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        if before is not None:
+            before(*args)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            after(*args)
+
+    setattr(owner, name, surrounded)
+
+
+def _labelling_cache(update: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(update)
+    def labelled(*args: Any, **kwargs: Any) -> Any:
+        keys_and_values = update(*args, **kwargs)
+        # With gradients on, autograd holds these for the backward pass, as it does any activation.
+        if not torch.compiler.is_compiling() and not torch.is_grad_enabled() and _labeller.active:
+            label([keys_and_values], Category.KV_CACHE)
+        return keys_and_values
+
+    return labelled
+
+
+def _watch_caches(cache_utils: ModuleType) -> None:
+    for kind in vars(cache_utils).values():
+        if isinstance(kind, type) and issubclass(kind, cache_utils.Cache) and "update" in vars(kind):
+            kind.update = _labelling_cache(kind.update)
+
+
+def install() -> None:
+    module_hooks.register_module_parameter_registration_hook(_labeller.on_new_module)
+    _surround(torch.nn.Module, "__setstate__", _labeller.on_new_module)
+    for name in ("to", "cuda", "to_empty"):
+        _surround(torch.nn.Module, name, _labeller.on_moved)
+    _surround(torch.autograd, "_engine_run_backward", _labeller.after_backward, _labeller.before_backward)
+    register_optimizer_step_pre_hook(_labeller.before_step)
+    register_optimizer_step_post_hook(_labeller.after_step)
+    when_imported("transformers.cache_utils", _watch_caches)
+
+
+def begin() -> None:
+    """CUDA is in use from here on."""
+    _labeller.active = True
+    _labeller.await_forward()

@@ -1,0 +1,69 @@
+"""The preloaded probe, which hears every allocation and keeps this process's record."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import sys
+import sysconfig
+import types
+from enum import IntEnum
+
+
+class Category(IntEnum):
+    """What a block of memory is for. The record crate's `Category` has the same numbers."""
+
+    OTHER = 0
+    PARAMETERS = 1
+    GRADIENTS = 2
+    OPTIMIZER = 3
+    ACTIVATIONS = 4
+    KV_CACHE = 5
+    BUFFERS = 6
+    OPTIMIZER_TEMPORARIES = 7
+    WORKSPACES = 8
+
+
+class _Build(ctypes.Structure):
+    _fields_ = (("minor", ctypes.c_uint32), ("file_name", ctypes.c_size_t), ("bytecode", ctypes.c_size_t))
+
+
+# These calls are short and never wait for the GIL, so they keep it.
+_library = ctypes.PyDLL(None)
+_library.vramscope_probe_tell.restype = _library.vramscope_probe_attach.restype = ctypes.c_bool
+
+label = _library.vramscope_probe_label
+label.argtypes = (ctypes.c_size_t, ctypes.c_uint16)
+enter = _library.vramscope_probe_enter
+mark_loaded = _library.vramscope_probe_mark_loaded
+count_step = _library.vramscope_probe_count_step
+
+
+def tell(event: str, **fields: object) -> None:
+    """Add one of the record crate's `Entry` values to the journal."""
+    entry = json.dumps({"event": event, **fields}, ensure_ascii=False).encode(errors="replace")
+    if not _library.vramscope_probe_tell(entry):
+        raise ValueError(f"not a journal entry: {entry!r}")
+
+
+def caveat(kind: str, message: str) -> None:
+    tell("caveat", kind=kind, message=message)
+
+
+def attach() -> None:
+    """Let the probe read this interpreter's stacks, so that it knows which line allocates."""
+    plumbing = [os.path.dirname(__file__), os.path.dirname(os.__file__), *sys.modules["torch"].__path__]
+    folders = json.dumps([folder + os.sep for folder in plumbing]).encode()
+    build = _describe_build()
+    if build is None or not _library.vramscope_probe_attach(ctypes.byref(build), folders):
+        caveat("unmeasured", f"Source lines are not known in this build of Python {sys.version.split()[0]}.")
+
+
+def _describe_build() -> _Build | None:
+    unusual = sysconfig.get_config_var("Py_GIL_DISABLED") or hasattr(sys, "gettotalrefcount")
+    if sys.implementation.name != "cpython" or unusual:
+        return None
+    code, size = attach.__code__, types.CodeType.__basicsize__
+    words = list((ctypes.c_size_t * (size // 8)).from_address(id(code)))
+    return _Build(sys.version_info.minor, words.index(id(code.co_filename)) * 8, size)

@@ -1,0 +1,83 @@
+"""The bytes of device tensors. Device memory is host memory, so a CPU tensor can lie over them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from array import array
+
+import torch
+from torch import Tensor
+
+#: The levels of trust, which the vgpu crate's `Level` explains. An enum would slow every operator.
+UNKNOWN, ASSUMED, KNOWN = range(3)
+
+#: The most elements that are computed. Integers and booleans are masks, indices and tokens.
+MAX_ELEMENTS = {
+    **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), 1 << 23),
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), 1 << 18),
+}
+
+
+class _Signals(ctypes.Structure):
+    _fields_ = (("watched", ctypes.c_int32), ("lessons", ctypes.c_uint32), ("capturing", ctypes.c_int32))
+
+
+_library = ctypes.PyDLL(None)
+signals = _Signals.in_dll(_library, "vramscope_vgpu_signals")
+
+_REGION = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)
+_level, _mark = _library.vramscope_vgpu_level, _library.vramscope_vgpu_mark
+_level.argtypes, _level.restype = _REGION, ctypes.c_uint8
+_mark.argtypes = (*_REGION, ctypes.c_uint8)
+
+answer_reads = _library.vramscope_vgpu_answer_reads
+answer_reads.argtypes = (ctypes.c_bool, ctypes.c_int64)
+
+# `data_ptr` would copy a lazily cloned tensor, which allocates.
+_address = getattr(torch._C.TensorBase, "const_data_ptr", torch._C.TensorBase.data_ptr)
+
+
+def _region(tensor: Tensor) -> tuple[int, int, bytes | None, int]:
+    address = _address(tensor)
+    if tensor.is_contiguous():
+        return address, tensor.nbytes, None, 0
+    width = tensor.element_size()
+    pairs = [each for pair in zip(tensor.shape, tensor.stride(), strict=True) for each in pair]
+    pairs[1::2] = [stride * width for stride in pairs[1::2]]
+    return address, width, array("Q", pairs).tobytes(), tensor.dim()
+
+
+def is_small(tensor: Tensor) -> bool:
+    return tensor.numel() <= MAX_ELEMENTS.get(tensor.dtype, -1)
+
+
+def level(tensor: Tensor) -> int:
+    """The level of a CUDA tensor's least trusted byte."""
+    return int(_level(*_region(tensor)))
+
+
+def forget(tensor: Tensor) -> None:
+    _mark(*_region(tensor), UNKNOWN)
+
+
+def view(tensor: Tensor) -> Tensor:
+    """A CPU tensor over the bytes of a CUDA tensor. Unknown bytes read as zeros."""
+    if tensor.numel() == 0:
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
+    start, everything = _whole_device(tensor.dtype)
+    return everything.as_strided(tensor.shape, tensor.stride(), (_address(tensor) - start) // tensor.itemsize)
+
+
+def write(tensor: Tensor, values: Tensor, trust: int) -> None:
+    view(tensor).copy_(values)
+    _mark(*_region(tensor), trust)
+
+
+@functools.cache
+def _whole_device(dtype: torch.dtype) -> tuple[int, Tensor]:
+    bounds = (ctypes.c_size_t * 2)()
+    _library.vramscope_vgpu_addresses(bounds)
+    start, end = bounds
+    with torch.inference_mode(False):
+        return start, torch.frombuffer((ctypes.c_char * (end - start)).from_address(start), dtype=dtype)

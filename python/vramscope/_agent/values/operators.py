@@ -1,0 +1,108 @@
+"""Hooks every CUDA operator.
+
+The hook is a kernel at the `BackendSelect` key, just above the device's own. Under a `TorchDispatchMode`
+PyTorch would take other paths, and allocate differently.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from . import compute, memory, reads, stand_ins
+from .memory import ASSUMED, UNKNOWN, signals
+from .signature import Arguments, Signature
+
+_C: Any = torch._C
+_set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
+
+#: Operators that change a tensor's shape or owner, and none of its values.
+_NO_VALUES = {"resize_", "set_", "record_stream", "is_set_to", "_resize_output_", "is_pinned"}
+
+#: For each set of keys seen: the keys below the hook, and whether they lead to a dense CUDA kernel.
+_routes: dict[int, tuple[Any, bool]] = {}
+#: The hooks last as long as this does.
+_libraries: list[Any] = []
+
+
+def _route(keys: Any) -> tuple[Any, bool]:
+    below = keys.remove(_C.DispatchKey.BackendSelect)
+    route = _routes[keys.raw_repr()] = below, below.highestPriorityTypeId() == _C.DispatchKey.CUDA
+    return route
+
+
+class Hook:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature(self.name)
+
+    def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # Neither `torch.compile` nor a `__torch_function__` may see what happens here.
+        compiler = _set_eval_frame(None)
+        try:
+            with _C.DisableTorchFunction():
+                below, on_cuda = _routes.get(keys.raw_repr()) or _route(keys)
+                if not on_cuda:
+                    return self.signature.call(below, args, kwargs)
+                signals.watched += 1
+                try:
+                    return _on_cuda(self.signature, below, args, kwargs)
+                finally:
+                    signals.watched -= 1
+        finally:
+            _set_eval_frame(compiler)
+
+
+def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    arguments: Arguments = dict(enumerate(args))
+    arguments.update(kwargs)
+    if handler := reads.HANDLERS.get(signature.name):
+        return handler(signature, arguments, lambda: signature.call(keys, args, kwargs))
+    if signature.name == "copy_" and not args[0].is_cuda:
+        return reads.copy_to_host(arguments, lambda: signature.call(keys, args, kwargs))
+
+    rule = stand_ins.RULES.get(signature.name)
+    trust = compute.input_level(signature, arguments, blank=UNKNOWN if rule else ASSUMED)
+    if signature.name == "isin" and trust == ASSUMED:
+        # This is how `generate` asks whether a token, itself a stand-in, ends the sequence.
+        trust = UNKNOWN
+    inputs = compute.snapshot(signature, arguments) if trust else None
+
+    lessons = signals.lessons
+    result = signature.call(keys, args, kwargs)
+
+    if inputs is not None:
+        outputs = signature.outputs(arguments, result)
+        worth_it = compute.worth_computing(signature, outputs)
+        compute.commit(outputs, compute.evaluate(signature, arguments, inputs) if worth_it else None, trust)
+    # A fresh output is unknown already, unless an operator within this one filled it before the kernel ran.
+    elif rule or signature.written or signals.lessons != lessons:
+        outputs = signature.outputs(arguments, result)
+        compute.forget(outputs)
+        if rule and not memory.signals.capturing:
+            stand_ins.apply(rule, signature, arguments, outputs)
+    return result
+
+
+def _needs_hook(name: str) -> bool:
+    base, _, overload = name.partition(".")
+    if not name.startswith("aten::") or base.removeprefix("aten::") in _NO_VALUES:
+        return False
+    schema = _C._get_schema(base, overload)
+    is_view = any(each.alias_info is not None and not each.alias_info.is_write for each in schema.returns)
+    return not is_view and "Dimname" not in str(schema)
+
+
+def hook_all() -> None:
+    registered = _C._dispatch_get_registrations_for_dispatch_key
+    # Factories have a kernel at this key already. They allocate, and leave the writing to other operators.
+    names = {"aten::copy_", *registered("CUDA")} - {*registered("BackendSelect")}
+    library = _C._dispatch_library("IMPL", "aten", "")
+    for name in filter(_needs_hook, names):
+        library.impl(name, "BackendSelect", Hook(name), True)
+    _libraries.append(library)

@@ -1,0 +1,99 @@
+"""What an operator reads and writes, and how to call it again from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+#: In-place operators that never look at what they overwrite.
+_OVERWRITING = {
+    *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
+    *("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"),
+}
+
+#: An operator's arguments, each at its position or, if it is keyword-only, under its name.
+Arguments = dict[int | str, Any]
+
+
+def tensors(value: object) -> Iterator[Tensor]:
+    """The tensors in an argument or a result."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors(each)
+
+
+class Signature:
+    def __init__(self, qualified_name: str) -> None:
+        self.name, _, overload = qualified_name.removeprefix("aten::").partition(".")
+        self.qualified_name = qualified_name
+        self.op = getattr(getattr(torch.ops.aten, self.name), overload or "default")
+        self.random = torch.Tag.nondeterministic_seeded in self.op.tags
+
+        #: Where each argument is in `Arguments`, by its name.
+        self.keys: dict[str, int | str] = {}
+        self.defaults: dict[str, Any] = {}
+        self.read: list[int | str] = []
+        self.written: list[int | str] = []
+        #: The single tensors among the positional arguments.
+        self.operands: list[int] = []
+        for position, argument in enumerate(self.op._schema.arguments):
+            key = self.keys[argument.name] = argument.name if argument.kwarg_only else position
+            self.defaults[argument.name] = argument.default_value
+            if "Tensor" not in str(argument.type):
+                continue
+            is_written = argument.alias_info is not None and argument.alias_info.is_write
+            if is_written:
+                self.written.append(key)
+            if not (is_written and (argument.is_out or self.name in _OVERWRITING)):
+                self.read.append(key)
+            if isinstance(key, int) and "List" not in str(argument.type):
+                self.operands.append(key)
+
+    def get(self, arguments: Arguments, name: str) -> Any:
+        """An argument by name; None if the operator has no such argument."""
+        return arguments.get(self.keys.get(name, name), self.defaults.get(name))
+
+    def outputs(self, arguments: Arguments, result: object) -> list[Tensor]:
+        """What a call returned, and then what else it wrote to."""
+        found = list(tensors(result))
+        for key in self.written:
+            found += [each for each in tensors(arguments.get(key)) if not any(each is seen for seen in found[:2])]
+        return found
+
+    def call(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the kernel for the highest of `keys`."""
+        for position in self.operands:
+            if position < len(args) and isinstance(args[position], int | float | complex):
+                return self._call_with_numbers(keys, args, kwargs)
+        return self.op._handle.redispatch_boxed(keys, *args, **kwargs)
+
+    def _call_with_numbers(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The dispatcher hands Python the 2 of `x * 2` as a number, and wants it back as a tensor."""
+        key = keys.highestPriorityTypeId()
+        if _C._should_allow_numbers_as_tensors(self.name) and self.op.has_kernel_for_dispatch_key(key):
+            return self.op._op_dk(key, *args, **kwargs)
+        operands = [args[position] for position in self.operands if position < len(args)]
+        partner = next((each for each in reversed(operands) if isinstance(each, Tensor)), None)
+        wrapped = [
+            _as_tensor(value, partner) if position in self.operands else value for position, value in enumerate(args)
+        ]
+        return self.op._handle.redispatch_boxed(keys, *wrapped, **kwargs)
+
+
+def _as_tensor(value: object, partner: Tensor | None) -> object:
+    """A number as a tensor: exact if that leaves the result's dtype as the number would."""
+    if not isinstance(value, int | float | complex):
+        return value
+    widest = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}[type(value)]
+    exact = torch.scalar_tensor(value, dtype=widest)
+    if partner is None:
+        return torch.scalar_tensor(value, dtype=torch.result_type(value, value))
+    wanted = torch.result_type(partner, value)
+    return exact if torch.result_type(partner, exact) == wanted else exact.to(wanted)

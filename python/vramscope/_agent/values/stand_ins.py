@@ -1,0 +1,85 @@
+"""The integers and booleans that stand in for those that would come from unknown values.
+
+Each leads to the path that a healthy run takes, or else to the one that needs more memory: every value is
+finite, no sequence ends early, experts are evenly loaded, and a mask selects everything.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import memory
+from .signature import Arguments, Signature
+
+#: What the host gets for a float that is not known: finite, positive, and safe to divide by.
+FLOAT = 1.0
+
+#: Gives the values of one output, or None to leave it unknown.
+Rule = Callable[[Signature, Arguments, Tensor], Tensor | None]
+
+
+def _constant(value: bool, _signature: Signature, _arguments: Arguments, output: Tensor) -> Tensor | None:
+    return None if output.is_floating_point() else torch.scalar_tensor(value, dtype=output.dtype)
+
+
+def _equality(equal: bool, signature: Signature, arguments: Arguments, output: Tensor) -> Tensor | None:
+    """Unknown values differ from everything but themselves: `x != x` is how NaN is found."""
+    same = signature.get(arguments, "self") is signature.get(arguments, "other")
+    return _constant(equal == same, signature, arguments, output)
+
+
+def _order(
+    compare: Callable[[Any, Any], bool], signature: Signature, arguments: Arguments, output: Tensor
+) -> Tensor | None:
+    """A mask selects everything, except that nothing is negative. A lone value is `FLOAT`."""
+    other = signature.get(arguments, "other")
+    decidable = isinstance(other, int | float) and (output.numel() == 1 or other <= 0)
+    return _constant(compare(FLOAT, other) if decidable else True, signature, arguments, output)
+
+
+def _spread(signature: Signature, arguments: Arguments, output: Tensor) -> Tensor | None:
+    """Choices that go round the candidates, from the middle: special tokens are at a vocabulary's ends."""
+    source, dim = signature.get(arguments, "self"), signature.get(arguments, "dim")
+    if output.dtype != torch.int64 or (signature.name in ("max", "min", "median") and dim is None):
+        return None
+    if signature.name == "multinomial":
+        dim = -1
+    if dim is None or source.dim() == 0:
+        return torch.scalar_tensor(source.numel() // 2, dtype=torch.int64)
+    candidates = source.shape[dim]
+    if output.dim() < source.dim():
+        output = output.unsqueeze(dim)
+    picks = output.shape[dim]
+    rows = torch.arange(output.numel() // picks).unsqueeze(1) * (picks if picks < candidates else 1)
+    choices = (candidates // 2 + rows + torch.arange(picks)) % candidates
+    return choices.reshape(output.movedim(dim, -1).shape).movedim(-1, dim)
+
+
+def _nothing_overflowed(signature: Signature, arguments: Arguments, output: Tensor) -> Tensor | None:
+    return torch.zeros(()) if output is signature.get(arguments, "found_inf") else None
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("argmax", "argmin", "max", "min", "median", "kthvalue", "mode"), _spread),
+    **dict.fromkeys(("topk", "sort", "multinomial"), _spread),
+    **dict.fromkeys(("any", "isin", "isnan", "isposinf", "isneginf"), partial(_constant, False)),
+    **{name: partial(_order, getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
+    "all": partial(_constant, True),
+    "eq": partial(_equality, True),
+    "ne": partial(_equality, False),
+    "_amp_foreach_non_finite_check_and_unscale_": _nothing_overflowed,
+}
+
+
+def apply(rule: Rule, signature: Signature, arguments: Arguments, outputs: list[Tensor]) -> None:
+    for output in outputs:
+        if output.is_cuda and output.numel() and memory.is_small(output):
+            values = rule(signature, arguments, output)
+            if values is not None:
+                memory.write(output, values.reshape(output.shape) if values.dim() else values, memory.ASSUMED)
