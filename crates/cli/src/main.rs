@@ -1,1 +1,45 @@
-fn main() {}
+//! The `vramscope` command.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("vramscope runs on 64-bit Linux only. Use WSL 2 on Windows, or a Linux container on macOS.");
+
+mod commands;
+mod flags;
+mod outputs;
+mod progress;
+mod status;
+
+use std::{env, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+use vramscope_runner::guard;
+
+/// GPU memory for PyTorch: will it fit, where does it go, and why did it run out.
+#[derive(Parser)]
+#[command(name = "vramscope", version, args_override_self = true, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Fit(commands::fit::Arguments),
+    Run(commands::run::Arguments),
+    Gpus(commands::gpus::Arguments),
+    Doctor(commands::doctor::Arguments),
+}
+
+fn main() -> ExitCode {
+    let mut arguments = env::args_os().skip(1);
+    if arguments.next().is_some_and(|first| first == guard::HELPER_ARGUMENT) {
+        return guard::enter(arguments);
+    }
+    let outcome = match Cli::parse().command {
+        Command::Fit(arguments) => arguments.run(),
+        Command::Run(arguments) => arguments.run(),
+        Command::Gpus(arguments) => arguments.run(),
+        Command::Doctor(arguments) => arguments.run(),
+    };
+    outcome.unwrap_or_else(status::report_error).into()
+}

@@ -10,3 +10,4 @@ mod frames;
 mod holdings;
 mod origins;
 mod probe;
+mod python_path;

@@ -64,7 +64,9 @@ pub enum Entry {
         out_of_memory: bool,
     },
     /// The interpreter's torch cannot run on the virtual GPU. The message gives the fix.
-    Unusable { message: String },
+    Unusable {
+        message: String,
+    },
     /// The process took the steps that `--steps` asks for, and is ending for that reason.
     Stopped,
 }

@@ -15,5 +15,7 @@ pub use journal::{Entry, Origin};
 
 /// The environment variable that names the folder for the records.
 pub const FOLDER_VARIABLE: &str = "VRAMSCOPE_RECORD";
+/// The environment variable that names the folder with the agent's `sitecustomize`.
+pub const AGENT_VARIABLE: &str = "VRAMSCOPE_AGENT";
 /// While this environment variable is set, the virtual GPU grants more memory than it has.
 pub const BOUNDLESS_VARIABLE: &str = "VRAMSCOPE_BOUNDLESS";

@@ -54,9 +54,9 @@ impl Report {
         Self { schema: SCHEMA, versions, ..Self::default() }
     }
 
-    /// By how much the fullest device of any run exceeds the budget.
+    /// By how much the highest reserved peak exceeds the budget. The context, an estimate, is left out.
     pub fn over_budget(&self) -> Option<Bytes> {
-        let used = self.runs.iter().flat_map(|run| &run.devices).map(Device::footprint).max()?;
+        let used = self.runs.iter().flat_map(|run| &run.devices).map(|device| device.peak_reserved).max()?;
         self.budget.filter(|budget| used > *budget).map(|budget| used.saturating_sub(budget))
     }
 }

@@ -45,6 +45,16 @@ pub enum Source {
     Measured,
 }
 
+impl Source {
+    /// The word that stands for it in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Virtual => "virtual",
+            Self::Measured => "measured",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {

@@ -1,1 +1,43 @@
+//! Launches programs and workloads, and turns their records into reports.
 
+mod assemble;
+mod child;
+mod doctor;
+mod error;
+mod fit;
+pub mod guard;
+mod interrupts;
+mod job;
+mod program;
+mod python;
+mod stage;
+mod worker;
+
+pub use doctor::{Check, check_setup};
+pub use error::Error;
+pub use fit::Fit;
+pub use job::Job;
+pub use program::Program;
+pub use python::default_python;
+
+use vramscope_report::Bytes;
+
+/// How a command is getting on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Progress {
+    /// Importing libraries and building the model.
+    Starting,
+    /// The fullest device of a running program.
+    Running {
+        steps: u64,
+        allocated: Bytes,
+        peak_allocated: Bytes,
+        peak_reserved: Bytes,
+    },
+    Cells {
+        done: usize,
+        total: usize,
+    },
+    /// The work ran out of memory, and is running again on a boundless card.
+    Sizing,
+}

@@ -56,7 +56,8 @@ pub unsafe fn zero(range: Range<usize>) {
     // SAFETY: every part is within the range, which the caller lets us overwrite.
     unsafe {
         let fill = |part: Range<usize>| ptr::write_bytes(part.start as *mut u8, 0, part.len());
-        if pages.len() >= 4 * PAGES && libc::madvise(pages.start as _, pages.len(), libc::MADV_DONTNEED) == 0 {
+        if pages.len() >= 4 * PAGES && libc::madvise(pages.start as _, pages.len(), libc::MADV_DONTNEED) == 0
+        {
             fill(range.start..pages.start);
             fill(pages.end..range.end);
         } else {

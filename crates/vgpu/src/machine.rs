@@ -63,7 +63,8 @@ pub fn current_card() -> Result<u32> {
 pub fn lock() -> Result<MutexGuard<'static, Machine>> {
     let gpu = config::gpu()?;
     let machine = MACHINE.get_or_init(|| {
-        let arena = Arena::map(gpu.capacity.0 as usize * gpu.count as usize).unwrap_or_else(|error| give_up(error));
+        let arena =
+            Arena::map(gpu.capacity.0 as usize * gpu.count as usize).unwrap_or_else(|error| give_up(error));
         let room = gpu.capacity.saturating_sub(gpu.card.context()).0 as usize;
         let memory = Memory::new(arena.range(), room, env::var_os(BOUNDLESS_VARIABLE).is_some());
         let (streams, pinned, knowledge) = Default::default();

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import shlex
@@ -17,8 +18,17 @@ def install_command(*arguments: str) -> str:
     return f"`{shlex.join([sys.executable, '-m', 'pip', 'install', *arguments])}`"
 
 
-def missing(package: str) -> str:
-    return f"{sys.executable} has no {package}. Install it: {install_command(package)}. No GPU is needed."
+def require(*packages: str) -> None:
+    """Fail at once if a package is missing, without the cost of importing the others."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise ModuleNotFoundError(name=package)
+
+
+def import_problem(package: str, error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name == package:
+        return f"{sys.executable} has no {package}. Install it: {install_command(package)}. No GPU is needed."
+    return f"{sys.executable} cannot import {package}: {error}. Try {install_command('--upgrade', package)}."
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -26,10 +36,8 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
-def torch_problem(torch: ModuleType, virtual: bool) -> str | None:
+def torch_problem(torch: ModuleType) -> str | None:
     """Why this torch cannot run on the virtual GPU."""
-    if not virtual:
-        return None
     reinstall = install_command("--upgrade", "--force-reinstall", "torch")
     if torch.version.cuda is None:
         build = "a ROCm build of" if getattr(torch.version, "hip", None) else "a CPU-only"

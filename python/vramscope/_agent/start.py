@@ -13,32 +13,23 @@ VIRTUAL = "VRAMSCOPE_GPU" in os.environ
 
 
 def start() -> None:
-    if VIRTUAL:
-        _shake_hands()
-    atexit.register(_at_exit)
-    when_imported("torch", _on_torch)
-
-
-def _shake_hands() -> None:
-    """Stop unless the virtual GPU is loaded. Without it, a dry run would use a real card."""
     with open("/proc/self/maps", "rb") as maps:
-        if b"libvramscope_vgpu" in maps.read():
-            return
-    _abort(
-        "the virtual GPU is not loaded in this process, so it stops before it can reach a real one. "
-        "Something has changed LD_PRELOAD: add to that variable rather than replacing it."
-    )
-
-
-def _abort(message: str) -> None:
-    print(f"vramscope: {message}", file=sys.stderr, flush=True)
-    os._exit(1)
+        loaded = maps.read()
+    if b"libvramscope_probe" in loaded and (b"libvramscope_vgpu" in loaded or not VIRTUAL):
+        atexit.register(_at_exit)
+        when_imported("torch", _on_torch)
+        return
+    result = "it stops here, before it can reach a real GPU" if VIRTUAL else "it is not measured"
+    advice = "Add to LD_PRELOAD rather than replacing it."
+    print(f"vramscope: its libraries are not loaded in this process, so {result}. {advice}", file=sys.stderr)
+    if VIRTUAL:
+        os._exit(1)
 
 
 def _on_torch(torch: ModuleType) -> None:
     from . import environment, probe
 
-    if problem := environment.torch_problem(torch, VIRTUAL):
+    if VIRTUAL and (problem := environment.torch_problem(torch)):
         probe.tell("unusable", message=problem)
         os._exit(1)
 

@@ -35,7 +35,11 @@ extern "C" fn vramscope_vgpu_forget(address: usize, size: usize) {
 /// `dimensions` must point to `rank` pairs of a count and a stride in bytes, unless `rank` is 0.
 unsafe fn strided(address: usize, run: usize, dimensions: *const [usize; 2], rank: usize) -> Strided {
     // SAFETY: the caller's promise.
-    Strided::new(address, run, if rank == 0 { &[] } else { unsafe { slice::from_raw_parts(dimensions, rank) } })
+    Strided::new(
+        address,
+        run,
+        if rank == 0 { &[] } else { unsafe { slice::from_raw_parts(dimensions, rank) } },
+    )
 }
 
 /// The level of a tensor's least trusted byte.
@@ -56,7 +60,9 @@ unsafe extern "C" fn vramscope_vgpu_level(
         (Level::Known, _) => Level::Known,
         (level, None) => level,
         (_, Some(mut runs)) => runs
-            .try_fold(Level::Known, |lowest, run| Some(lowest.min(machine.level(run))).filter(|l| *l > Level::Unknown))
+            .try_fold(Level::Known, |lowest, run| {
+                Some(lowest.min(machine.level(run))).filter(|l| *l > Level::Unknown)
+            })
             .unwrap_or(Level::Unknown),
     };
     level as u8

@@ -35,7 +35,10 @@ pub fn entry_point(name: &Text, function: Out<usize>, missing: Out<c_int>) -> Re
         let name = CString::new(name).ok()?;
         // SAFETY: both names are C strings, and the library that has this soname is already loaded.
         let address = unsafe {
-            libc::dlsym(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD), name.as_ptr())
+            libc::dlsym(
+                libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD),
+                name.as_ptr(),
+            )
         };
         Some(address as usize).filter(|address| *address != 0)
     };

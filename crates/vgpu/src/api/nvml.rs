@@ -74,7 +74,12 @@ fn memory(handle: Handle) -> Result<[u64; 3]> {
     Ok([total, total.saturating_sub(used), used])
 }
 
-fn processes<Ids>(held: Option<u64>, count: Option<&mut u32>, list: Out<Process<Ids>>, instances: Ids) -> Result {
+fn processes<Ids>(
+    held: Option<u64>,
+    count: Option<&mut u32>,
+    list: Out<Process<Ids>>,
+    instances: Ids,
+) -> Result {
     let room = std::mem::replace(count.ok_or(Error::InvalidValue)?, held.is_some().into());
     match held {
         Some(_) if room == 0 => Err(Error::OutOfMemory),

@@ -166,7 +166,8 @@ pub fn attribute(attribute: c_int, ordinal: c_int) -> Result<c_int> {
 pub fn occupancy(threads: c_int, shared_memory: usize) -> Result<c_int> {
     let limits = config::gpu()?.card.limits();
     let by_threads = limits.threads / threads.max(1) as u32;
-    let by_memory = limits.shared_memory as usize / (shared_memory + limits.reserved_shared_memory as usize).max(1);
+    let by_memory =
+        limits.shared_memory as usize / (shared_memory + limits.reserved_shared_memory as usize).max(1);
     Ok(limits.blocks.min(by_threads).min(by_memory as u32).max(1) as c_int)
 }
 

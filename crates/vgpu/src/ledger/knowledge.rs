@@ -46,7 +46,9 @@ impl Knowledge {
             self.0.remove(&end);
             end = above;
         }
-        if let Some((&below, _)) = self.0.range(..start).next_back().filter(|below| *below.1 == (start, level)) {
+        if let Some((&below, _)) =
+            self.0.range(..start).next_back().filter(|below| *below.1 == (start, level))
+        {
             start = below;
         }
         self.0.insert(start, (end, level));

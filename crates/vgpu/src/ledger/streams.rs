@@ -117,7 +117,13 @@ impl Streams {
     }
 
     pub fn writes(&self, graph: Handle) -> Result<Vec<Range<usize>>> {
-        Ok(self.graphs.get(&graph).ok_or(Error::InvalidHandle)?.iter().map(|&(start, end)| start..end).collect())
+        Ok(self
+            .graphs
+            .get(&graph)
+            .ok_or(Error::InvalidHandle)?
+            .iter()
+            .map(|&(start, end)| start..end)
+            .collect())
     }
 
     pub fn destroy(&mut self, graph: Handle) {

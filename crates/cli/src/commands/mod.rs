@@ -1,0 +1,4 @@
+pub mod doctor;
+pub mod fit;
+pub mod gpus;
+pub mod run;

@@ -1,0 +1,76 @@
+use std::{ffi::OsString, path::PathBuf};
+
+use anyhow::Result;
+use clap::{
+    Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+    value_parser,
+};
+use vramscope_report::{Bytes, Guard, Report};
+use vramscope_runner::Program;
+
+use crate::{
+    flags::CardFlags,
+    outputs::Outputs,
+    progress::StatusLine,
+    status::{Status, bad_input},
+};
+
+/// What does my own program take? On a virtual GPU with --gpu, or else on the real one
+#[derive(Args)]
+pub struct Arguments {
+    /// The program and its arguments, unmodified
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+
+    /// Stop after this many optimizer steps
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+
+    /// Exit with status 3 if the reserved peak is above this size, such as 20GiB
+    #[arg(long, value_name = "SIZE")]
+    budget: Option<Bytes>,
+
+    /// Let a dry run really change files. Checkpoints that it saves hold no real weights
+    #[arg(long)]
+    allow_writes: bool,
+
+    /// Use this file guard, and no other [default: the best that the system offers]
+    #[arg(long, conflicts_with = "allow_writes", value_parser = guard())]
+    guard: Option<Guard>,
+
+    #[command(flatten)]
+    card: CardFlags,
+    #[command(flatten)]
+    outputs: Outputs,
+}
+
+fn guard() -> impl TypedValueParser<Value = Guard> {
+    let named = |name: String| if name == Guard::Overlay.name() { Guard::Overlay } else { Guard::Landlock };
+    PossibleValuesParser::new([Guard::Overlay, Guard::Landlock].map(Guard::name)).map(named)
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Status> {
+        let mut report = Report { budget: self.budget, ..Report::new() };
+        let gpu = self.card.resolve(&mut report.assumed)?;
+        if gpu.is_none() && self.guard.is_some() {
+            return Err(bad_input(
+                "a run on the real device has no file guard. Add --gpu NAME, or drop --guard",
+            ));
+        }
+        if self.outputs.use_stdout() {
+            return Err(bad_input(
+                "standard output belongs to the program. Give a file name in place of `-`",
+            ));
+        }
+        self.outputs.check(&self.command.iter().map(PathBuf::from).collect::<Vec<_>>())?;
+
+        let guard = if self.allow_writes { Some(Guard::None) } else { self.guard };
+        let mut line = StatusLine::new();
+        Program { command: self.command, gpu, guard, steps: self.steps }
+            .run(&mut report, &mut move |progress| line.show(progress))?;
+        self.outputs.deliver(&report, true)?;
+        Ok(Status::of(&report))
+    }
+}

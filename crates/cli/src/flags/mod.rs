@@ -1,0 +1,23 @@
+//! Groups of flags that several commands share.
+
+mod card;
+mod workload;
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+pub use self::{card::CardFlags, workload::WorkloadFlags};
+
+#[derive(Args)]
+pub struct PythonFlag {
+    /// The interpreter that has torch [default: the one that vramscope is installed in]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+}
+
+impl PythonFlag {
+    pub fn path(&self) -> PathBuf {
+        self.python.clone().unwrap_or_else(vramscope_runner::default_python)
+    }
+}

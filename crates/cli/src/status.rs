@@ -1,0 +1,56 @@
+//! Exit statuses, and errors as the user sees them.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use vramscope_render::text::plain;
+use vramscope_report::{Report, Verdict};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Status {
+    Done = 0,
+    Failed = 1,
+    BadInput = 2,
+    OutOfMemory = 3,
+}
+
+impl Status {
+    /// The status of a command that ran something.
+    pub fn of(report: &Report) -> Self {
+        let any = |wanted: fn(&vramscope_report::Run) -> bool| report.runs.iter().any(wanted);
+        if report.over_budget().is_some() {
+            Self::OutOfMemory
+        } else if any(|run| run.verdict.finished()) {
+            Self::Done
+        } else if any(|run| run.verdict == Verdict::Oom) {
+            Self::OutOfMemory
+        } else if any(|run| run.exit_code == Some(0) && run.devices.is_empty()) {
+            // The program is done, although it never used the GPU.
+            Self::Done
+        } else {
+            Self::Failed
+        }
+    }
+}
+
+impl From<Status> for ExitCode {
+    fn from(status: Status) -> Self {
+        Self::from(status as u8)
+    }
+}
+
+/// An error in what the user gave. The message names the cause and the fix.
+pub fn bad_input(message: impl Into<String>) -> anyhow::Error {
+    vramscope_runner::Error::Input(message.into()).into()
+}
+
+pub fn report_error(error: anyhow::Error) -> Status {
+    let label = console::style("error:").for_stderr().red().bold();
+    let _ = writeln!(io::stderr(), "{label} {}", plain(&format!("{error:#}")));
+    match error.downcast_ref() {
+        Some(vramscope_runner::Error::Input(_)) => Status::BadInput,
+        _ => Status::Failed,
+    }
+}

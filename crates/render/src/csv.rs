@@ -1,0 +1,68 @@
+//! One row for each device of each run. Sizes are bytes, and what is not known is empty.
+
+use vramscope_report::{Bytes, Device, Report, Run, Split};
+
+struct Row<'a> {
+    report: &'a Report,
+    run: &'a Run,
+    device: Option<&'a Device>,
+}
+
+impl Row<'_> {
+    fn size(&self, field: impl Fn(&Device) -> Option<Bytes>) -> Option<String> {
+        self.device.and_then(field).map(|bytes| bytes.0.to_string())
+    }
+
+    fn part(&self, field: impl Fn(Split) -> Option<Bytes>) -> Option<String> {
+        self.size(|device| device.at_peak.and_then(&field))
+    }
+}
+
+type Column = (&'static str, fn(&Row) -> Option<String>);
+
+const COLUMNS: &[Column] = &[
+    ("model", |row| Some(inert(&row.report.model.as_ref()?.name))),
+    ("gpu", |row| Some(inert(&row.report.gpu.as_ref()?.name))),
+    ("source", |row| Some(row.run.source.name().into())),
+    ("batch", |row| Some(row.run.batch?.to_string())),
+    ("length", |row| Some(row.run.length?.to_string())),
+    ("verdict", |row| Some(row.run.verdict.name().into())),
+    ("rank", |row| Some(row.device?.rank.to_string())),
+    ("index", |row| Some(row.device?.index.to_string())),
+    ("capacity", |row| row.size(|device| device.capacity)),
+    ("context", |row| row.size(|device| device.context)),
+    ("load_allocated", |row| row.size(|device| device.load_allocated)),
+    ("peak_allocated", |row| row.size(|device| Some(device.peak_allocated))),
+    ("peak_reserved", |row| row.size(|device| Some(device.peak_reserved))),
+    ("needed_at_least", |row| Some(row.run.needed_at_least?.0.to_string())),
+    ("parameters", |row| row.part(|split| Some(split.parameters))),
+    ("gradients", |row| row.part(|split| Some(split.gradients))),
+    ("optimizer", |row| row.part(|split| Some(split.optimizer))),
+    ("activations", |row| row.part(|split| Some(split.activations))),
+    ("kv_cache", |row| row.part(|split| split.kv_cache)),
+    ("other", |row| row.part(|split| Some(split.other))),
+    ("error", |row| row.run.error.as_deref().map(inert)),
+    ("caveats", |row| {
+        Some(inert(
+            &row.run.caveats.iter().map(|caveat| caveat.message.as_str()).collect::<Vec<_>>().join(" "),
+        ))
+    }),
+];
+
+/// Keeps a spreadsheet from running text as a formula.
+fn inert(text: &str) -> String {
+    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}") } else { text.into() }
+}
+
+pub fn csv(report: &Report) -> String {
+    let mut records = vec![COLUMNS.iter().map(|(name, _)| name.to_string()).collect::<Vec<_>>()];
+    for run in &report.runs {
+        let devices = run.devices.iter().map(Some).chain(run.devices.is_empty().then_some(None));
+        for row in devices.map(|device| Row { report, run, device }) {
+            records.push(COLUMNS.iter().map(|(_, cell)| cell(&row).unwrap_or_default()).collect());
+        }
+    }
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    records.iter().try_for_each(|record| writer.write_record(record)).expect("the rows are of one length");
+    String::from_utf8_lossy(&writer.into_inner().expect("writing to memory cannot fail")).into()
+}

@@ -1,0 +1,44 @@
+//! The Landlock guard: writing fails everywhere but in the stage and the download caches.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+use landlock::{
+    ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError,
+    path_beneath_rules,
+};
+
+/// What programs write to as a matter of course. A real GPU's device files are not among them.
+const SYSTEM: [&str; 10] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/tty",
+    "/dev/ptmx",
+    "/dev/pts",
+    "/dev/shm",
+    "/proc",
+];
+
+pub fn enter(stage: &Path, caches: &[PathBuf]) -> io::Result<()> {
+    let writable = SYSTEM.iter().map(Path::new).chain([stage]).chain(caches.iter().map(PathBuf::as_path));
+    restrict(writable).map_err(|error| io::Error::other(format!("not offered by this kernel: {error}")))
+}
+
+fn restrict<'a>(writable: impl Iterator<Item = &'a Path>) -> Result<(), RulesetError> {
+    // The third version adds `truncate`, where the kernel has it.
+    let writing = AccessFs::from_write(ABI::V3);
+    Ruleset::default()
+        .set_compatibility(CompatLevel::HardRequirement)
+        .handle_access(AccessFs::from_write(ABI::V1))?
+        .set_compatibility(CompatLevel::BestEffort)
+        .handle_access(writing)?
+        .create()?
+        .add_rules(path_beneath_rules(writable, writing))?
+        .restrict_self()
+        .map(drop)
+}

@@ -1,0 +1,158 @@
+//! A scratch folder for one launch, and the environment that loads vramscope into a process.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, Permissions},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use vramscope_gpus::VirtualGpu;
+use vramscope_record::{AGENT_VARIABLE, FOLDER_VARIABLE, Record};
+
+use crate::error::{Context, Error, Result};
+
+const DRIVER: &str = "libcuda.so.1";
+const PROBE: &str = "libprobe.so";
+
+/// Caches that a dry run would fill with meaningless results, for a real run to find.
+const CACHES: [&str; 6] = [
+    "HF_DATASETS_CACHE",
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "CUDA_CACHE_PATH",
+    "HF_XET_CACHE",
+];
+
+/// No file guard stops an upload, so experiment trackers are switched off.
+const OFFLINE: [(&str, &str); 8] = [
+    ("WANDB_MODE", "disabled"),
+    ("COMET_MODE", "offline"),
+    ("COMET_START_ONLINE", "0"),
+    ("NEPTUNE_MODE", "debug"),
+    ("CLEARML_OFFLINE_MODE", "1"),
+    ("SWANLAB_MODE", "disabled"),
+    ("DISABLE_MLFLOW_INTEGRATION", "TRUE"),
+    ("HF_HUB_DISABLE_TELEMETRY", "1"),
+];
+
+pub struct Stage {
+    root: PathBuf,
+    gpu: Option<VirtualGpu>,
+}
+
+impl Stage {
+    /// With no `gpu`, processes use the real device.
+    pub fn new(gpu: Option<VirtualGpu>) -> Result<Self> {
+        // A space or a colon would split `LD_PRELOAD`, and the loader would only warn.
+        let plain =
+            |path: &PathBuf| !path.as_os_str().as_encoded_bytes().iter().any(|byte| b" :$".contains(byte));
+        let parent = env::temp_dir().canonicalize().ok().filter(plain).unwrap_or_else(|| "/tmp".into());
+        let root = tempfile::Builder::new().prefix("vramscope-").tempdir_in(parent);
+        let stage = Self { root: root.to("make a scratch folder in TMPDIR")?.keep(), gpu };
+
+        let (native, agent) = installed()?;
+        let libraries = stage.folder("lib")?;
+        let link = |target: PathBuf, link: PathBuf| match target.exists() {
+            true => symlink(target, link).to("link the libraries into the scratch folder"),
+            false => Err(Error::NotInstalled(target)),
+        };
+        link(agent, stage.root.join("agent"))?;
+        link(native.join("libvramscope_probe.so"), libraries.join(PROBE))?;
+        for name in gpu.iter().flat_map(|_| [DRIVER, "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so"]) {
+            link(native.join("libvramscope_vgpu.so"), libraries.join(name))?;
+        }
+        stage.folder("records")?;
+        Ok(stage)
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Makes a folder in the stage.
+    pub fn folder(&self, name: &str) -> Result<PathBuf> {
+        let path = self.root.join(name);
+        fs::create_dir_all(&path).to("make a scratch folder in TMPDIR")?;
+        Ok(path)
+    }
+
+    /// Where processes record, unless they are told otherwise.
+    pub fn records_folder(&self) -> PathBuf {
+        self.root.join("records")
+    }
+
+    /// The script that runs one of the agent's modules.
+    pub fn entry_script(&self) -> PathBuf {
+        self.root.join("agent/site/vramscope_enter.py")
+    }
+
+    /// Loads the probe and the agent, and the virtual GPU if there is one, into all that a command starts.
+    pub fn equip(&self, command: &mut Command) -> Result<()> {
+        let libraries = self.root.join("lib");
+        let preloaded = self.gpu.iter().map(|_| DRIVER).chain([PROBE]).map(|name| libraries.join(name));
+        command
+            .env("LD_PRELOAD", in_front_of("LD_PRELOAD", preloaded))
+            .env(AGENT_VARIABLE, self.root.join("agent/site"))
+            .env(FOLDER_VARIABLE, self.records_folder());
+        let Some(gpu) = self.gpu else { return Ok(()) };
+
+        command
+            .envs(gpu.to_env())
+            .envs(OFFLINE)
+            .env("MLFLOW_TRACKING_URI", self.folder("mlflow")?)
+            .env("LD_LIBRARY_PATH", in_front_of("LD_LIBRARY_PATH", [libraries.clone()]))
+            .env("TRITON_LIBCUDA_PATH", libraries);
+        for cache in CACHES {
+            command.env(cache, self.folder(cache)?);
+        }
+        // A list that was meant for this machine's real cards would hide the virtual ones.
+        let names_all = |list: String| gpu.visible(&list).len() == gpu.count as usize;
+        if !env::var("CUDA_VISIBLE_DEVICES").is_ok_and(names_all) {
+            command.env_remove("CUDA_VISIBLE_DEVICES");
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        if fs::remove_dir_all(&self.root).is_err() {
+            unlock(&self.root);
+            let _ = fs::remove_dir_all(&self.root);
+        }
+    }
+}
+
+pub fn read_records(folder: &Path) -> Result<Vec<Record>> {
+    vramscope_record::read_all(folder).to("read what the program recorded")
+}
+
+/// Opens up folders that their owner may not enter, as an overlay leaves them.
+fn unlock(folder: &Path) {
+    let _ = fs::set_permissions(folder, Permissions::from_mode(0o700));
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            unlock(&entry.path());
+        }
+    }
+}
+
+/// The folder of the libraries, which lie beside this program, and the agent's.
+fn installed() -> Result<(PathBuf, PathBuf)> {
+    let program = env::current_exe().to("find where vramscope is installed")?;
+    let native = program.parent().unwrap_or(&program).to_owned();
+    let in_wheel = native.with_file_name("_agent");
+    let in_checkout = native.ancestors().map(|folder| folder.join("python/vramscope/_agent"));
+    let agent = [in_wheel.clone()].into_iter().chain(in_checkout).find(|folder| folder.is_dir());
+    Ok((native, agent.unwrap_or(in_wheel)))
+}
+
+/// The value of a list of paths in the environment, with more in front.
+fn in_front_of(variable: &str, paths: impl IntoIterator<Item = PathBuf>) -> OsString {
+    let before = env::var_os(variable).filter(|value| !value.is_empty());
+    paths.into_iter().map(OsString::from).chain(before).collect::<Vec<_>>().join(":".as_ref())
+}

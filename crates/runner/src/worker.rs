@@ -1,0 +1,93 @@
+//! One of the agent's modules, running in an interpreter and speaking lines of JSON.
+
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader, Write},
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::mpsc::{self, Receiver, RecvTimeoutError},
+    thread,
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use vramscope_report::Guard;
+
+use crate::{
+    assemble::Findings,
+    child::{Child, TICK},
+    error::{Context, Error, Result},
+    guard::Guarded,
+    interrupts::Interrupts,
+    python,
+    stage::{Stage, read_records},
+};
+
+pub struct Worker<'a> {
+    child: Child,
+    lines: Receiver<String>,
+    stage: &'a Stage,
+    python: PathBuf,
+    _guarded: Guarded,
+}
+
+impl<'a> Worker<'a> {
+    pub fn start(python: &Path, module: &str, stage: &'a Stage, guard: Guard) -> Result<Self> {
+        let python = python::locate(python.as_os_str())?;
+        let mut guarded = Guarded::new(guard, stage, python.as_os_str())?;
+        let log = File::create(stage.root().join("log")).to("make a log in TMPDIR")?;
+        let command = guarded.command.arg(stage.entry_script()).arg(module);
+        // Asking the CUDA runtime whether there is a card would break CUDA in every child that is forked.
+        command.env("PYTORCH_NVML_BASED_CUDA_CHECK", "1").env("TOKENIZERS_PARALLELISM", "false");
+        let mut child =
+            Child::in_background(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log))?;
+
+        let (sender, lines) = mpsc::channel();
+        if let Some(output) = child.process.stdout.take() {
+            thread::spawn(move || {
+                BufReader::new(output).lines().map_while(|line| sender.send(line.ok()?).ok()).count()
+            });
+        }
+        Ok(Self { child, lines, stage, python, _guarded: guarded })
+    }
+
+    pub fn send(&mut self, request: &impl Serialize) -> Result<()> {
+        let line = serde_json::to_string(request).to("write a request")?;
+        // If the worker has died, `receive` says why.
+        let _ = self.child.process.stdin.as_mut().map(|input| writeln!(input, "{line}"));
+        Ok(())
+    }
+
+    /// The next reply, or `None` once the worker has closed its output.
+    pub fn try_receive<T: DeserializeOwned>(&mut self, interrupts: &mut Interrupts) -> Result<Option<T>> {
+        loop {
+            match self.lines.recv_timeout(TICK) {
+                // A start-up script of the interpreter may print lines of its own.
+                Ok(line) if line.starts_with("{\"") => {
+                    return serde_json::from_str(&line).map(Some).to("understand the Python worker");
+                }
+                Err(RecvTimeoutError::Disconnected) => return Ok(None),
+                _ if interrupts.any() => return Err(Error::Interrupted),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self, interrupts: &mut Interrupts) -> Result<T> {
+        self.try_receive(interrupts)?.ok_or_else(|| self.cause_of_death())
+    }
+
+    pub fn cause_of_death(&self) -> Error {
+        let recorded = read_records(&self.stage.records_folder());
+        if let Err(error) = recorded.and_then(|records| Findings::gather(&records, None, None)) {
+            return error;
+        }
+        let log = fs::read(self.stage.root().join("log")).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        let last_words = log.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("it gave no reason");
+        Error::Setup(format!(
+            "{} ended before its work was done ({last_words}). It must be Python 3.10 or later; --python picks \
+             another",
+            self.python.display()
+        ))
+    }
+}

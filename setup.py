@@ -1,0 +1,46 @@
+"""Builds the Rust workspace into the package. One `cargo build` makes the program and its libraries."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+#: Each file that cargo makes, and its place in the package.
+ARTIFACTS = {
+    "vramscope": "_native/vramscope",
+    "libvramscope_probe.so": "_native/libvramscope_probe.so",
+    "libvramscope_vgpu.so": "_native/libvramscope_vgpu.so",
+}
+
+
+def cargo_build() -> dict[str, Path]:
+    if sys.platform != "linux":
+        sys.exit("vramscope runs on Linux only. Use WSL 2 on Windows, or a Linux container on macOS.")
+    if shutil.which("cargo") is None:
+        sys.exit("Building vramscope needs Rust, and cargo is not on PATH. Install it with rustup.")
+    command = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
+    messages = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    files = [Path(file) for message in messages for file in json.loads(message).get("filenames", ())]
+    return {file.name: file for file in files}
+
+
+class BuildRust(build_ext):  # type: ignore[misc]
+    def run(self) -> None:
+        package = Path("python" if self.inplace or self.editable_mode else self.build_lib, "vramscope")
+        built = cargo_build()
+        for name, place in ARTIFACTS.items():
+            (package / place).parent.mkdir(parents=True, exist_ok=True)
+            # A running process may have the old file mapped.
+            (package / place).unlink(missing_ok=True)
+            shutil.copy(built[name], package / place)
+
+
+setup(
+    ext_modules=[Extension("vramscope._native", sources=[])],
+    cmdclass={"build_ext": BuildRust},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
