@@ -172,7 +172,7 @@ def _labelling_cache(update: Callable[..., Any]) -> Callable[..., Any]:
 
 def _watch_caches(cache_utils: ModuleType) -> None:
     for kind in vars(cache_utils).values():
-        if isinstance(kind, type) and issubclass(kind, cache_utils.Cache) and "update" in vars(kind):
+        if cache_utils.Cache in getattr(kind, "__mro__", ()) and "update" in vars(kind):
             kind.update = _labelling_cache(kind.update)
 
 

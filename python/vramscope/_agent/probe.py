@@ -53,7 +53,8 @@ def caveat(kind: str, message: str) -> None:
 
 def attach() -> None:
     """Let the probe read this interpreter's stacks, so that it knows which line allocates."""
-    plumbing = [os.path.dirname(__file__), os.path.dirname(os.__file__), *sys.modules["torch"].__path__]
+    torch_folders = getattr(sys.modules.get("torch"), "__path__", ())
+    plumbing = [os.path.dirname(__file__), os.path.dirname(os.__file__), *torch_folders]
     folders = json.dumps([folder + os.sep for folder in plumbing]).encode()
     build = _describe_build()
     if build is None or not _library.vramscope_probe_attach(ctypes.byref(build), folders):

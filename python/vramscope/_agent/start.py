@@ -18,12 +18,20 @@ def start() -> None:
     if b"libvramscope_probe" in loaded and (b"libvramscope_vgpu" in loaded or not VIRTUAL):
         atexit.register(_at_exit)
         when_imported("torch", _on_torch)
+        if VIRTUAL:
+            when_imported("huggingface_hub.hf_api", _on_hub)
         return
     result = "it stops here, before it can reach a real GPU" if VIRTUAL else "it is not measured"
     advice = "Add to LD_PRELOAD rather than replacing it."
     print(f"vramscope: its libraries are not loaded in this process, so {result}. {advice}", file=sys.stderr)
     if VIRTUAL:
         os._exit(1)
+
+
+def _on_hub(hf_api: ModuleType) -> None:
+    from . import uploads
+
+    uploads.switch_off(hf_api)
 
 
 def _on_torch(torch: ModuleType) -> None:

@@ -48,7 +48,9 @@ fn answer(run: &Run, card: &str) -> String {
         (Verdict::Fits, Some(spare), _) => format!("Fits on {card}, with {spare} to spare."),
         (Verdict::Fits, None, _) => format!("Fits on {card}."),
         (Verdict::Tight, ..) => format!("Fits on {card}, but it is tight."),
-        (Verdict::Oom, _, Some(needed)) => format!("Does not fit on {card}: it needs at least {needed}."),
+        (Verdict::Oom, _, Some(_)) => {
+            format!("Does not fit on {card}: it {}.", need(run).unwrap_or_default())
+        }
         (Verdict::Oom, _, None) => format!("Does not fit on {card}."),
         (Verdict::Unknown, ..) => {
             format!(
@@ -57,6 +59,18 @@ fn answer(run: &Run, card: &str) -> String {
             )
         }
     }
+}
+
+/// What a run that ran out needs. If that is less than the card has, it says why that was not enough.
+pub fn need(run: &Run) -> Option<String> {
+    let needed = run.needed_at_least?;
+    let why = match (run.fullest().and_then(|device| device.capacity), run.ooms.last()) {
+        (Some(capacity), _) if needed > capacity => "",
+        (_, Some(oom)) if oom.limit.is_some() => ", which its memory fraction does not allow",
+        _ if run.boundless.is_some() => ", and fragmentation takes the rest",
+        _ => "",
+    };
+    Some(format!("needs at least {needed}{why}"))
 }
 
 pub fn subject(report: &Report) -> String {

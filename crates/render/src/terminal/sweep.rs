@@ -27,7 +27,7 @@ fn row(run: &Run) -> Vec<String> {
         Verdict::Fits | Verdict::Tight => {
             device.and_then(Device::spare).map(|spare| format!("{spare} to spare"))
         }
-        Verdict::Oom => run.needed_at_least.map(|needed| format!("needs at least {needed}")),
+        Verdict::Oom => super::headline::need(run),
         Verdict::Unknown => run.error.as_deref().map(plain),
     };
     let number = |number: Option<u64>| number.map(|number| number.to_string()).unwrap_or_default();

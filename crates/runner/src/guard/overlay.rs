@@ -34,7 +34,9 @@ pub fn enter(stage: &Path, caches: &[PathBuf]) -> io::Result<()> {
 
     let mut layers = Layers::new(stage, privileged)?;
     let mount_points = mount_points()?;
-    for folder in subfolders(Path::new("/")).filter(|folder| !SPECIAL.iter().any(|tree| folder.starts_with(tree))) {
+    for folder in
+        subfolders(Path::new("/")).filter(|folder| !SPECIAL.iter().any(|tree| folder.starts_with(tree)))
+    {
         layers.cover(&folder, &mount_points);
     }
     // These matter most, and may lie in a tree that was passed over.

@@ -35,11 +35,8 @@ extern "C" fn vramscope_vgpu_forget(address: usize, size: usize) {
 /// `dimensions` must point to `rank` pairs of a count and a stride in bytes, unless `rank` is 0.
 unsafe fn strided(address: usize, run: usize, dimensions: *const [usize; 2], rank: usize) -> Strided {
     // SAFETY: the caller's promise.
-    Strided::new(
-        address,
-        run,
-        if rank == 0 { &[] } else { unsafe { slice::from_raw_parts(dimensions, rank) } },
-    )
+    let dimensions = if rank == 0 { &[] } else { unsafe { slice::from_raw_parts(dimensions, rank) } };
+    Strided::new(address, run, dimensions)
 }
 
 /// The level of a tensor's least trusted byte.

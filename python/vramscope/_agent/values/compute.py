@@ -30,7 +30,9 @@ def input_level(signature: Signature, arguments: Arguments, blank: int = ASSUMED
             if tensor.requires_grad or not memory.is_small(tensor) or isinstance(tensor, torch.nn.Parameter):
                 return UNKNOWN
             if tensor.is_cuda:
-                lowest = min(lowest, memory.level(tensor) or (UNKNOWN if tensor.is_floating_point() else blank))
+                lowest = min(
+                    lowest, memory.level(tensor) or (UNKNOWN if tensor.is_floating_point() else blank)
+                )
                 if lowest == UNKNOWN:
                     return UNKNOWN
     return lowest
@@ -48,7 +50,9 @@ def on_host(value: Any, copy: bool = False) -> Any:
 
 def snapshot(signature: Signature, arguments: Arguments) -> Arguments:
     """The inputs on the CPU, safe from whatever the operator is about to write."""
-    return {key: on_host(arguments[key], bool(signature.written)) for key in signature.read if key in arguments}
+    return {
+        key: on_host(arguments[key], bool(signature.written)) for key in signature.read if key in arguments
+    }
 
 
 def worth_computing(signature: Signature, outputs: list[Tensor]) -> bool:
@@ -68,7 +72,11 @@ def _blank(value: Any) -> Any:
 
 def evaluate(signature: Signature, arguments: Arguments, inputs: Arguments) -> list[Tensor] | None:
     """The outputs that the operator gives for `inputs`, or None if the CPU cannot say."""
-    host = {**arguments, **{key: _blank(arguments[key]) for key in signature.written if key not in inputs}, **inputs}
+    host = {
+        **arguments,
+        **{key: _blank(arguments[key]) for key in signature.written if key not in inputs},
+        **inputs,
+    }
     generator = signature.keys.get("generator")
     if isinstance(generator, int):
         for name, key in signature.keys.items():

@@ -18,7 +18,9 @@ from .signature import Arguments, Signature
 #: Runs the CUDA operator.
 Run = Callable[[], Any]
 
-_READ = "An integer or a boolean that no kernel computed reached the host. The program went on with a stand-in."
+_READ = (
+    "An integer or a boolean that no kernel computed reached the host. The program went on with a stand-in."
+)
 _SHAPE = "Values that no kernel computed decided the size of a tensor, in {}. A stand-in was used."
 _FLOAT = "The program read floats that no kernel computed, such as a loss. They were stand-ins, mostly 1.0."
 
@@ -85,7 +87,7 @@ def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
     source, dim = arguments[0], signature.get(arguments, "dim")
     trust = compute.input_level(signature, arguments, blank=UNKNOWN)
     inputs = compute.snapshot(signature, arguments) if trust else _largest_case(source)
-    values = inputs and compute.evaluate(signature, _without_outputs(signature, arguments), inputs)
+    values = compute.evaluate(signature, _without_outputs(signature, arguments), inputs) if inputs else None
     if values:
         count = values[0].shape[dim or 0] if values[0].dim() else 1
     else:

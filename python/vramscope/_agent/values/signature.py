@@ -64,7 +64,9 @@ class Signature:
         """What a call returned, and then what else it wrote to."""
         found = list(tensors(result))
         for key in self.written:
-            found += [each for each in tensors(arguments.get(key)) if not any(each is seen for seen in found[:2])]
+            found += [
+                each for each in tensors(arguments.get(key)) if not any(each is seen for seen in found[:2])
+            ]
         return found
 
     def call(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -82,7 +84,8 @@ class Signature:
         operands = [args[position] for position in self.operands if position < len(args)]
         partner = next((each for each in reversed(operands) if isinstance(each, Tensor)), None)
         wrapped = [
-            _as_tensor(value, partner) if position in self.operands else value for position, value in enumerate(args)
+            _as_tensor(value, partner) if position in self.operands else value
+            for position, value in enumerate(args)
         ]
         return self.op._handle.redispatch_boxed(keys, *wrapped, **kwargs)
 
@@ -91,7 +94,9 @@ def _as_tensor(value: object, partner: Tensor | None) -> object:
     """A number as a tensor: exact if that leaves the result's dtype as the number would."""
     if not isinstance(value, int | float | complex):
         return value
-    widest = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}[type(value)]
+    widest = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}[
+        type(value)
+    ]
     exact = torch.scalar_tensor(value, dtype=widest)
     if partner is None:
         return torch.scalar_tensor(value, dtype=torch.result_type(value, value))

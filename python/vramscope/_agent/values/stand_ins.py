@@ -57,7 +57,7 @@ def _spread(signature: Signature, arguments: Arguments, output: Tensor) -> Tenso
         output = output.unsqueeze(dim)
     picks = output.shape[dim]
     rows = torch.arange(output.numel() // picks).unsqueeze(1) * (picks if picks < candidates else 1)
-    choices = (candidates // 2 + rows + torch.arange(picks)) % candidates
+    choices: Tensor = (candidates // 2 + rows + torch.arange(picks)) % candidates
     return choices.reshape(output.movedim(dim, -1).shape).movedim(-1, dim)
 
 

@@ -71,6 +71,6 @@ def describe(plan: Plan, model: Any) -> dict[str, Any]:
         "dtype": str(plan.dtype).removeprefix("torch."),
         "attention": attention,
         "positions": getattr(model.config.get_text_config(), "max_position_embeddings", None),
-        "assumed": plan.assumed,
+        "assumed": sorted(plan.assumed, key=lambda each: not each["name"].startswith("--")),
         "caveats": plan.caveats,
     }

@@ -43,7 +43,11 @@ class Plan:
 
     @property
     def auto_class(self) -> Any:
-        if self.task == "embedding" and self.config.is_encoder_decoder and self.config.model_type.endswith("t5"):
+        if (
+            self.task == "embedding"
+            and self.config.is_encoder_decoder
+            and self.config.model_type.endswith("t5")
+        ):
             return transformers.AutoModelForTextEncoding
         return getattr(transformers, _TASKS[self.task][0])
 
@@ -84,7 +88,9 @@ class Plan:
             )
         settings = {**self.source.config, "_name_or_path": self.source.home}
         if settings.pop("quantization_config", None):
-            self.caveats.append("The config is of a quantized model. These figures are for unquantized weights.")
+            self.caveats.append(
+                "The config is of a quantized model. These figures are for unquantized weights."
+            )
         if self._remote_classes and not self.job["trust_remote_code"]:
             self.caveats.append(
                 f"The model has code of its own, which --trust-remote-code would run. These figures are for "
@@ -106,9 +112,13 @@ class Plan:
             order = ["embedding"] if self._has("masked") else ["causal", "embedding"]
             task = next(filter(self._has, ["seq2seq"] * self.config.is_encoder_decoder + order), "causal")
             return self.assume("--task", task, "the config names no architecture")
-        task = next((t for t, ends in endings.items() if architecture.endswith(ends) and self._has(t)), "embedding")
+        task = next(
+            (t for t, ends in endings.items() if architecture.endswith(ends) and self._has(t)), "embedding"
+        )
         if task == "embedding" and "For" in architecture:
-            self.caveats.append(f"The head of {architecture} is left out. These figures are for its base model.")
+            self.caveats.append(
+                f"The head of {architecture} is left out. These figures are for its base model."
+            )
         return self.assume("--task", task, f"the config's architecture is {architecture}")
 
     def _dtype(self) -> str:
@@ -121,7 +131,9 @@ class Plan:
     def _check(self) -> None:
         if not self._has(self.task):
             others = ", ".join(filter(self._has, _TASKS))
-            advice = f"Give --task one of: {others}." if others else "Use `vramscope run` with a program of yours."
+            advice = (
+                f"Give --task one of: {others}." if others else "Use `vramscope run` with a program of yours."
+            )
             raise Refusal(f"there is no {self.task} model of the type {self.config.model_type}. {advice}")
         if self.mode == "generate" and self.task not in ("causal", "seq2seq"):
             raise Refusal(

@@ -67,7 +67,9 @@ def _download(repository: str) -> Path:
     except errors.GatedRepoError:
         problem = f"is gated. Accept its terms at {page} and set HF_TOKEN, or give a copy of its config.json."
     except errors.RepositoryNotFoundError:
-        problem = "is no file or folder, and is not on the Hub. Check the spelling; if it is private, set HF_TOKEN."
+        problem = (
+            "is no file or folder, and is not on the Hub. Check the spelling; if it is private, set HF_TOKEN."
+        )
     except errors.LocalEntryNotFoundError:
         problem = (
             "is no file or folder, is not in the cache, and could not be fetched from the Hub. Check the "
@@ -93,7 +95,9 @@ def _read(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_CONFIG_BYTES:
-        raise Refusal(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, so it is no config. Give the config.json.")
+        raise Refusal(
+            f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, so it is no config. Give the config.json."
+        )
     if content.startswith(b"version https://git-lfs"):
         raise Refusal(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
     if not content.strip():
@@ -103,7 +107,9 @@ def _read(path: Path) -> dict[str, Any]:
         config = json.loads(content, object_hook=_special_float)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
-        raise Refusal(f"{path} is not valid JSON at {where}: {error.msg}. Mend it, or fetch it again.") from None
+        raise Refusal(
+            f"{path} is not valid JSON at {where}: {error.msg}. Mend it, or fetch it again."
+        ) from None
     except (ValueError, TypeError, RecursionError):
         raise Refusal(f"{path} is not a JSON config. Give the model's config.json.") from None
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):

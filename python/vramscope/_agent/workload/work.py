@@ -20,9 +20,11 @@ Inputs = dict[str, torch.Tensor]
 
 def note_assumptions(plan: Plan) -> None:
     if plan.mode == "train":
-        loss = "the mean output" if plan.task == "embedding" else "the model's own, with every token a label"
-        plan.assume("optimizer", "AdamW", "PyTorch's defaults, with its state in the model's dtype")
-        plan.assume("loss", loss, f"{TRAINING_STEPS} steps are taken")
+        plan.assume("optimizer", "AdamW", f"{TRAINING_STEPS} steps, with its state in the model's dtype")
+        if plan.task == "embedding":
+            plan.assume("loss", "the mean output", "the model has no head")
+        else:
+            plan.assume("loss", "the model's own", "every token is a label")
     if plan.mode == "generate":
         plan.assume("decoding", "greedy", "no sequence ends early")
     elif plan.task == "seq2seq":
@@ -34,7 +36,9 @@ def random_tokens(plan: Plan, batch: int, length: int, device: str) -> torch.Ten
     """Tokens from the middle of the vocabulary, since the special ones are at its ends."""
     vocabulary = plan.config.get_text_config().vocab_size
     drawn_on = "cpu" if batch * length <= _MAX_HOST_TOKENS else device
-    return torch.randint(vocabulary // 4, max(vocabulary * 3 // 4, 1), (batch, length), device=drawn_on).to(device)
+    return torch.randint(vocabulary // 4, max(vocabulary * 3 // 4, 1), (batch, length), device=drawn_on).to(
+        device
+    )
 
 
 def inputs_from(plan: Plan, tokens: torch.Tensor) -> Inputs:

@@ -1,0 +1,129 @@
+"""These tests start the installed `vramscope`. Those in `virtual/` run inside it, on the virtual GPU."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+VRAMSCOPE = str(Path(sys.executable).with_name("vramscope"))
+
+collect_ignore = [] if "VRAMSCOPE_GPU" in os.environ else ["virtual"]
+
+TINY_LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "vocab_size": 8000,
+    "hidden_size": 512,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+}
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict | None
+
+    @property
+    def run(self):
+        assert self.report, self.stderr
+        (only,) = self.report["runs"]
+        return only
+
+    @property
+    def device(self):
+        assert self.run["devices"], self.stderr
+        return self.run["devices"][0]
+
+    @property
+    def printed(self):
+        """The JSON that the program printed last."""
+        assert self.stdout, self.stderr
+        return json.loads(self.stdout.splitlines()[-1])
+
+    def caveats(self, kind):
+        return [caveat for caveat in self.run["caveats"] if caveat["kind"] == kind]
+
+    def assert_error(self, status, *words):
+        assert (self.status, self.report) == (status, None), self.stderr
+        assert "Traceback" not in self.stderr
+        assert "panicked" not in self.stderr
+        assert all(word in self.stderr for word in words), self.stderr
+
+
+class Cli:
+    """Runs vramscope in a folder that stands for the user's."""
+
+    def __init__(self, scratch):
+        self.folder = scratch / "my project"
+        self.folder.mkdir()
+        self.report = scratch / "report.json"
+
+    def __call__(self, *arguments, env=None, launcher=()):
+        self.report.unlink(missing_ok=True)
+        done = subprocess.run(
+            [*launcher, VRAMSCOPE, *map(str, arguments)],
+            cwd=self.folder,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        report = json.loads(self.report.read_text()) if self.report.exists() else None
+        return Outcome(done.returncode, done.stdout, done.stderr, report)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        return path
+
+    def run(self, source, *flags, gpu="h100", **options):
+        self.write("train.py", source)
+        card = ["--gpu", gpu] if gpu else []
+        return self("run", *card, "--json", self.report, *flags, "--", sys.executable, "train.py", **options)
+
+    def fit(self, model, *flags, gpu="a100-80gb", **options):
+        if isinstance(model, dict):
+            model = self.write("config.json", json.dumps(model))
+        return self("fit", model, "--gpu", gpu, "--json", self.report, *flags, **options)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
+
+
+@pytest.fixture
+def shared():
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("../shared, which holds the data from real GPUs, is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Fetches a model from the Hub, or skips the test if that cannot be reached."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(name, weights=False):
+        try:
+            snapshot_download(name, allow_patterns=["*.json", "*.txt", *["model.safetensors"] * weights])
+        except OSError as error:
+            pytest.skip(f"cannot fetch {name}: {type(error).__name__}")
+        return name
+
+    return fetch

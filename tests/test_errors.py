@@ -1,0 +1,110 @@
+"""Every mistake gets a message that names the cause and the fix."""
+
+import http.server
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+from conftest import TINY_LLAMA
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("fit m --gpu h1000", "Did you mean h100"),
+        ("fit m --gpu a100", "a100-40gb or a100-80gb"),
+        ("fit m", "--gpu"),
+        ("fit m --capacity 24", "24GiB"),
+        ("fit m --gpu t4 --batch 0", "whole number"),
+        ("fit m --gpu t4 --length 1,,2", "whole number"),
+        ("fit m --gpu t4 --memory-fraction nan", "at most 1"),
+        ("fit m --gpu t4 --new-tokens 5", "--mode generate"),
+        ("fit m --gpu t4 --json no/such/folder.json", "folder does not exist"),
+        ("fit m --gpu t4 --json - --csv -", "two outputs"),
+        ("fit m.json --gpu t4 --json m.json", "is an input"),
+        ("fit absent.json --gpu t4", "no file or folder absent.json"),
+        ("fit . --gpu t4", "has no config.json"),
+        ("fit m --gpu t4 --python absent", "no program absent"),
+        ("run --gpu t4 --json - -- true", "belongs to the program"),
+        ("run --gpu t4 -- absent", "no program absent"),
+        ("run --gpu t4 --budget lots -- true", "20GiB"),
+    ],
+)
+def test_bad_usage(cli, arguments, words):
+    cli(*arguments.split()).assert_error(2, words)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "is empty"),
+        (b'{\n"model_type": "llama",,}', "line 2"),
+        (b"[]", "model_type"),
+        (b"\x89PNG\xff\xfe\0", "not a JSON config"),
+        (b"[" * 1_000_000, "not a JSON config"),
+        (b"version https://git-lfs", "git lfs pull"),
+        (b'{"model_type": "llama", "num_hidden_layers": 99999999}', "the limit is"),
+        (b'{"model_type": "llamma"}', "does not know the model type"),
+        (json.dumps({**TINY_LLAMA, "hidden_size": "wide"}).encode(), "cannot build"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_config(cli, content, words):
+    (cli.folder / "config.json").write_bytes(content)
+    cli.fit("config.json").assert_error(2, words)
+
+
+@pytest.mark.parametrize(("code", "words"), [("GatedRepo", "is gated"), ("RepoNotFound", "not on the Hub")])
+def test_a_model_that_the_hub_refuses(cli, code, words):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        outcome = cli.fit("some/model", env={"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"})
+        server.shutdown()
+    outcome.assert_error(2, words, "HF_TOKEN")
+
+
+def test_an_interpreter_with_no_torch(cli, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    python = tmp_path / "bare/bin/python"
+    cli.fit(TINY_LLAMA, "--python", python).assert_error(1, "has no torch", "pip install torch")
+    doctor = cli("doctor", "--python", python)
+    assert doctor.status == 1
+    assert "pip install torch" in doctor.stdout
+
+
+def test_a_cpu_only_torch(cli):
+    # What the CPU build says of itself is all that is read before the run stops.
+    cli.write("cpu/torch/__init__.py", "from . import version\n__version__ = '2.6.0+cpu'")
+    cli.write("cpu/torch/version.py", "cuda = hip = None")
+    env = {"PYTHONPATH": str(cli.folder / "cpu")}
+    cli.fit(TINY_LLAMA, env=env).assert_error(1, "CPU-only", "No GPU is needed")
+    cli.run("import torch", env=env).assert_error(1, "CPU-only", "No GPU is needed")
+    assert "CPU-only" in cli("doctor", env=env).stdout
+
+
+def test_doctor_passes_a_sound_setup(cli):
+    outcome = cli("doctor", "--json", "-")
+    checks = {check["name"]: check["ok"] for check in json.loads(outcome.stdout)["checks"]}
+    assert checks["torch"] and checks["virtual GPU"] and checks["transformers"]  # noqa: PT018
+
+
+def test_gpus_lists_the_published_cards(cli, shared):
+    cards = {card["id"]: card for card in json.loads(cli("gpus", "--json", "-").stdout)["gpus"]}
+    rows = [line.split(" | ") for line in (shared / "truth/README.md").read_text().splitlines()]
+    published = {row[0].strip("|` "): row for row in rows if len(row) >= 5 and "--gpu" not in row[0]}
+    assert published.keys() == cards.keys()
+    for name, row in published.items():
+        assert [cards[name]["name"], cards[name]["capability"], str(cards[name]["multiprocessors"])] == row[
+            1:4
+        ]
+        assert str(cards[name]["capacity"] >> 20) in row[4]

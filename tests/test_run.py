@@ -1,0 +1,279 @@
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import VRAMSCOPE
+
+MIB, GIB = 1 << 20, 1 << 30
+
+TRAINING = """
+    import json, torch
+    model = torch.nn.Sequential(*[torch.nn.Linear(2048, 2048, bias=False) for _ in range(4)]).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.ones(32768, 2048, device="cuda")
+    for step in range(5):
+        loss = model(batch).sum()
+        optimizer.zero_grad(set_to_none=False)
+        loss.backward()
+        optimizer.step()
+        print(json.dumps([torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()]))
+"""
+
+
+def test_the_report_has_pytorchs_peaks_their_split_and_their_lines(cli):
+    outcome = cli.run(TRAINING)
+    device, weights = outcome.device, 64 * MIB
+    assert (outcome.status, outcome.run["verdict"], outcome.run["steps"]) == (0, "fits", 5)
+    assert [device["peak_allocated"], device["peak_reserved"]] == outcome.printed
+    assert device["load_allocated"] == weights
+    split = device["at_peak"]
+    assert (split["parameters"], split["gradients"], split["optimizer"]) == (weights, weights, 2 * weights)
+    assert split["activations"] >= 3 * 256 * MIB
+    assert sum(size or 0 for size in split.values()) == device["peak_allocated"]
+    assert (device["top_sites"][0]["file"], device["top_sites"][0]["line"]) == ("train.py", 6)
+    assert outcome.run["caveats"] == []
+    assert "timing" not in outcome.run
+    assert "Fits on one NVIDIA H100" in outcome.stderr
+
+
+def test_the_values_layer_leaves_the_peaks_as_they_were(cli):
+    source = """
+        import json, torch
+        from torch import nn
+        layer = nn.TransformerEncoderLayer(256, 4, batch_first=True)
+        body = nn.TransformerEncoder(layer, 2)
+        model = nn.Sequential(nn.Embedding(1000, 256), body, nn.Linear(256, 1000)).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            tokens = torch.randint(1000, (8, 128), device="cuda")
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        print(json.dumps(torch.cuda.memory_stats()))
+    """
+    assert cli.run(source).printed == cli.run(source, env={"VRAMSCOPE_VALUES": "off"}).printed
+
+
+def test_the_hooks_leave_cpu_results_bit_identical(cli):
+    outcome = cli.run("""
+        import json, torch
+        def results():
+            found = []
+            for dtype in (torch.int32, torch.bfloat16, torch.float32, torch.float64):
+                for x in (torch.arange(1, 50).to(dtype) * 7, torch.tensor(3).to(dtype)):
+                    for n in (0.1234567891234, 3):
+                        found += [x * n, n - x, x / n, x // n, x % n, n % x, x.fmod(n), n**x, x.xlogy(n)]
+                        found += [torch.where(x > 9, x, n), x.clone().copy_(n), x.copysign(n)]
+            return [(str(each.dtype), each.tolist()) for each in found]
+        before = results()
+        torch.cuda.init()
+        print(json.dumps([before, results()]))
+    """)
+    before, after = outcome.printed
+    assert before == after
+
+
+def test_peaks_cover_the_whole_run_although_the_program_resets_them(cli):
+    outcome = cli.run("""
+        import torch
+        big = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+        del big
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.ones(1, device="cuda")
+    """)
+    assert (outcome.device["peak_allocated"], outcome.device["peak_reserved"]) == (GIB, GIB)
+    assert outcome.device["top_sites"] == [{"file": "train.py", "line": 2, "bytes": GIB}]
+
+
+def test_steps_stop_the_program_and_a_budget_fails_it(cli):
+    outcome = cli.run(TRAINING, "--steps", 2, "--budget", "1GiB")
+    assert (outcome.status, outcome.run["verdict"], outcome.run["steps"]) == (3, "fits", 2)
+    assert "over the budget" in outcome.stderr
+    assert cli.run(TRAINING, "--steps", 1, "--budget", "20GiB").status == 0
+
+
+def test_running_out_says_where_and_how_much_is_needed(cli):
+    source = """
+        import torch
+        held = [torch.empty(5 << 30, dtype=torch.uint8, device="cuda") for _ in range(6)]
+    """
+    outcome = cli.run(source, gpu="t4")
+    assert (outcome.status, outcome.run["verdict"], outcome.run["exit_code"]) == (3, "oom", 1)
+    (oom,) = outcome.run["ooms"]
+    assert (oom["requested"], oom["allocated"], oom["cause"], oom["line"]) == (5 * GIB, 10 * GIB, "full", 2)
+    assert outcome.run["needed_at_least"] == 30 * GIB + outcome.device["context"]
+
+
+@pytest.mark.parametrize(
+    "pressure",
+    [
+        "[torch.empty(size << 30, dtype=torch.uint8, device='cuda').shape for size in (6, 7, 8)]",
+        "with contextlib.suppress(torch.OutOfMemoryError): torch.empty(1 << 40, device='cuda')",
+        "torch.empty(14 << 30, dtype=torch.uint8, device='cuda')",
+    ],
+    ids=["cache given back", "error caught", "within the estimate"],
+)
+def test_a_run_that_only_just_finishes_is_tight(cli, pressure):
+    outcome = cli.run(f"import contextlib, torch\n{pressure}", gpu="t4")
+    assert (outcome.status, outcome.run["verdict"]) == (0, "tight")
+    assert outcome.caveats("tight")
+
+
+def test_expandable_segments_reuse_what_plain_segments_cannot(cli):
+    source = (
+        "import torch\nfor size in range(1, 9): torch.empty(size << 28, dtype=torch.uint8, device='cuda')"
+    )
+    plain = cli.run(source).device["peak_reserved"]
+    outcome = cli.run(source, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    assert plain == 9 * GIB
+    assert 2 * GIB <= outcome.device["peak_reserved"] <= 2 * GIB + 20 * MIB
+    assert outcome.report["allocator_settings"] == "expandable_segments:True"
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "reason"),
+    [
+        ("raise KeyError('x')", 1, "KeyError"),
+        ("sys.exit(7)", 7, "status 7"),
+        ("os.kill(os.getpid(), 9)", 137, "KILL"),
+    ],
+)
+def test_a_crash_still_reports(cli, ending, code, reason):
+    outcome = cli.run(f"import os, sys, torch\nheld = torch.empty(1 << 20, device='cuda')\n{ending}")
+    assert (outcome.status, outcome.run["verdict"], outcome.run["exit_code"]) == (1, "unknown", code)
+    assert reason in outcome.run["error"]
+    assert outcome.device["peak_allocated"] == 4 * MIB
+
+
+WAITING = (
+    "import time, torch; x = torch.empty(1 << 20, device='cuda'); print('up', flush=True); time.sleep(99)"
+)
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_ctrl_c_still_reports(cli, send):
+    command = [VRAMSCOPE, "run", "--gpu", "t4", "--json", cli.report, "--", sys.executable, "-c", WAITING]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        process.stdout.readline()
+        send(process.pid, signal.SIGINT)
+    (run,) = json.loads(cli.report.read_text())["runs"]
+    assert (process.returncode, run["verdict"], run["devices"][0]["peak_allocated"]) == (
+        1,
+        "unknown",
+        4 * MIB,
+    )
+
+
+def test_a_terminal_shows_progress_and_is_left_as_it_was():
+    child, terminal = pty.fork()
+    if child == 0:
+        os.system("stty rows 24 cols 100")
+        command = [VRAMSCOPE, "run", "--gpu", "t4", "--", sys.executable, "-c", WAITING]
+        os.execve(VRAMSCOPE, command, {**os.environ, "TERM": "xterm"})
+    shown = b""
+    while b"4.0 MiB allocated" not in shown:
+        shown += os.read(terminal, 4096)
+    os.write(terminal, b"\x03")
+    while b"No verdict" not in shown:
+        shown += os.read(terminal, 4096)
+    os.waitpid(child, 0)
+    assert b"\x1b[r" in shown
+
+
+def test_a_program_that_never_uses_the_gpu_has_no_verdict(cli):
+    outcome = cli.run("import torch; print(torch.ones(2).sum().item())")
+    assert (outcome.status, outcome.run["verdict"], outcome.run["devices"]) == (0, "unknown", [])
+    assert outcome.stdout == "2.0\n"
+
+
+def test_a_call_that_is_not_covered_fails_by_name(cli):
+    outcome = cli.run("import torch\ntorch.ones(4, device='cuda').untyped_storage()._share_cuda_()")
+    caveat = outcome.caveats("uncovered_call")[0]
+    assert "cudaIpcGetMemHandle" in caveat["message"]
+    assert (outcome.run["verdict"], caveat["line"]) == ("unknown", 2)
+
+
+def test_a_shell_script_may_set_its_own_python_path_and_sitecustomize(cli):
+    cli.write("src/sitecustomize.py", "print('mine')")
+    cli.write("train.py", "import torch; print(torch.arange(4, device='cuda').sum().item())")
+    outcome = cli("run", "--gpu", "t4", "--", "sh", "-c", f"PYTHONPATH=src {sys.executable} train.py")
+    assert (outcome.status, outcome.stdout) == (0, "mine\n6\n")
+
+
+def test_a_process_that_has_lost_the_virtual_gpu_stops(cli):
+    outcome = cli("run", "--gpu", "t4", "--", "env", "LD_PRELOAD=", sys.executable, "-c", "print('ran')")
+    assert (outcome.status, outcome.stdout) == (1, "")
+    assert "LD_PRELOAD" in outcome.stderr
+
+
+def test_an_isolated_interpreter_is_counted_and_flagged(cli):
+    program = [sys.executable, "-I", "-c", "import torch; torch.empty(256, device='cuda')"]
+    outcome = cli("run", "--gpu", "t4", "--json", cli.report, "--", *program)
+    assert outcome.device["peak_allocated"] == 1024
+    assert "-I" in outcome.caveats("unmeasured")[0]["message"]
+
+
+def test_forked_workers_and_a_space_in_tmpdir_do_no_harm(cli):
+    source = """
+        import torch
+        total = torch.zeros((), device="cuda")
+        for batch in torch.utils.data.DataLoader(torch.ones(8, 4), 2, num_workers=2, pin_memory=True):
+            assert batch.is_pinned()
+            total += batch.cuda(non_blocking=True).sum()
+        print(total.item())
+    """
+    outcome = cli.run(source, env={"TMPDIR": str(cli.folder.parent / "a b")})
+    assert (outcome.printed, outcome.run["caveats"], len(outcome.run["devices"])) == (32, [], 1)
+
+
+def test_without_a_card_the_real_device_is_measured_unguarded(cli):
+    # The outer run supplies the device that the inner one takes for real.
+    cli.write("train.py", TRAINING)
+    inner = [VRAMSCOPE, "run", "--json", cli.report, "--", sys.executable, "train.py"]
+    outcome = cli("run", "--gpu", "l4", "--allow-writes", "--", *inner)
+    assert (outcome.run["source"], outcome.report["guard"]) == ("measured", "none")
+    assert outcome.report["gpu"]["name"] == "NVIDIA L4"
+    assert [outcome.device["peak_allocated"], outcome.device["peak_reserved"]] == outcome.printed
+
+
+def test_a_limit_on_addresses_is_explained(cli):
+    limited = ["sh", "-c", 'ulimit -v 40000000 && exec "$@"', "sh"]
+    outcome = cli.run("import torch; torch.ones(1, device='cuda')", launcher=limited)
+    assert outcome.status == 1
+    assert "ulimit -v" in outcome.stderr
+
+
+def interpreter(minor):
+    found = [shutil.which(f"python3.{minor}"), *Path.home().glob(f".pyenv/versions/3.{minor}.*/bin/python")]
+    working = (
+        path for path in found if path and subprocess.run([path, "-V"], capture_output=True).returncode == 0
+    )
+    return next(working, None) or pytest.skip(f"Python 3.{minor} is not installed")
+
+
+@pytest.mark.parametrize("minor", range(10, 15))
+def test_the_probe_reads_the_line_in_every_python(cli, minor):
+    script = cli.write(
+        "lines.py",
+        """
+        import ctypes
+        from _vramscope import probe
+        probe.attach()
+        report = ctypes.CDLL(None)._ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE
+        def allocate():
+            report(*map(ctypes.c_int64, (4096, 512, 512, 512, 1)))
+        allocate()
+        """,
+    )
+    outcome = cli("run", "--gpu", "t4", "--json", cli.report, "--", interpreter(minor), script)
+    assert outcome.device["top_sites"] == [{"file": "lines.py", "line": 6, "bytes": 512}]
