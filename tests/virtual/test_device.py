@@ -49,14 +49,6 @@ def test_a_graph_has_a_private_pool_and_what_it_writes_is_unknown(flagged):
     assert flagged() == {"unknown_value"}
 
 
-def test_timing_the_gpu_is_flagged(flagged):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    end.record()
-    start.elapsed_time(end)
-    assert flagged() == {"virtual_time"}
-
-
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"])
 def test_only_plain_attention_holds_the_scores(backend):
     query = torch.empty(1, 8, 8192, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)

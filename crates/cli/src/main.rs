@@ -7,6 +7,7 @@ mod commands;
 mod flags;
 mod outputs;
 mod progress;
+mod results;
 mod status;
 
 use std::{env, process::ExitCode};
@@ -26,6 +27,7 @@ struct Cli {
 enum Command {
     Fit(commands::fit::Arguments),
     Run(commands::run::Arguments),
+    Bench(commands::bench::Arguments),
     Gpus(commands::gpus::Arguments),
     Doctor(commands::doctor::Arguments),
 }
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Fit(arguments) => arguments.run(),
         Command::Run(arguments) => arguments.run(),
+        Command::Bench(arguments) => arguments.run(),
         Command::Gpus(arguments) => arguments.run(),
         Command::Doctor(arguments) => arguments.run(),
     };

@@ -26,11 +26,15 @@ pub struct Outputs {
     /// Save the figures as CSV; `-` is standard output
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
+
+    /// Save the table as Markdown; `-` is standard output
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
 }
 
 impl Outputs {
     fn files(&self) -> Vec<(&Path, Renderer)> {
-        let formats = [(&self.json, vramscope_render::json as Renderer), (&self.csv, vramscope_render::csv)];
+        let formats = [(&self.json, vramscope_render::json as Renderer), (&self.csv, vramscope_render::csv), (&self.markdown, vramscope_render::markdown)];
         formats.into_iter().filter_map(|(path, renderer)| Some((path.as_deref()?, renderer))).collect()
     }
 
@@ -55,6 +59,12 @@ impl Outputs {
             taken.push(place);
         }
         Ok(())
+    }
+
+    /// Writes the outputs that can be written again later, for work that is not finished.
+    pub fn save_files(&self, report: &Report) -> Result<()> {
+        let mut files = self.files().into_iter().filter(|(path, _)| !is_stdout(path) && !is_stream(path));
+        files.try_for_each(|(path, renderer)| save(path, &renderer(report)))
     }
 
     /// Shows the report and writes the files. It is shown on standard error if standard output is taken.

@@ -19,6 +19,7 @@ fn describe(progress: Progress) -> String {
                 "step {steps}: {allocated} allocated, peak {peak_allocated}, peak reserved {peak_reserved}"
             )
         }
+        Progress::Predicting => "running the same cells on the virtual GPU".into(),
         Progress::Cells { .. } => "running".into(),
         Progress::Sizing => {
             "out of memory; running again on a card with no limit, to see how much it needs".into()

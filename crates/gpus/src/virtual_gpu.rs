@@ -2,7 +2,7 @@ use std::env;
 
 use vramscope_report::{Bytes, Gpu};
 
-use crate::Card;
+use crate::{CARDS, Card};
 
 const CARD: &str = "VRAMSCOPE_GPU";
 const CAPACITY: &str = "VRAMSCOPE_CAPACITY";
@@ -21,6 +21,15 @@ impl VirtualGpu {
     pub const MAX_COUNT: u32 = 16;
     /// The largest capacity that leaves room in the address space.
     pub const MAX_CAPACITY: Bytes = Bytes::gib(8192);
+
+    /// The stand-in for a real card: the one of its name, or else the nearest in compute capability.
+    pub fn like(name: &str, capability: (u8, u8), capacity: Bytes) -> Self {
+        let distance = |card: &&Card| {
+            let (major, minor) = card.capability;
+            (card.name != name, major.abs_diff(capability.0), minor.abs_diff(capability.1))
+        };
+        Self { card: CARDS.iter().min_by_key(distance).unwrap_or(&CARDS[0]), capacity, count: 1 }
+    }
 
     pub fn to_env(self) -> [(&'static str, String); 3] {
         [
@@ -80,7 +89,7 @@ mod tests {
 
     #[test]
     fn the_visible_list_reorders_and_ends_at_a_bad_entry() {
-        let gpu = VirtualGpu { card: &crate::CARDS[0], capacity: Bytes::gib(1), count: 3 };
+        let gpu = VirtualGpu { card: &CARDS[0], capacity: Bytes::gib(1), count: 3 };
         assert_eq!(gpu.visible("2, 0"), [2, 0]);
         assert_eq!(gpu.visible("1,7,0"), [1]);
         assert_eq!(gpu.visible(&VirtualGpu::uuid_text(1)[..12]), [1]);

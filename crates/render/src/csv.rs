@@ -1,6 +1,6 @@
-//! One row for each device of each run. Sizes are bytes, and what is not known is empty.
+//! One row for each device of each run. Sizes are bytes, times are seconds, and what is not known is empty.
 
-use vramscope_report::{Bytes, Device, Report, Run, Split};
+use vramscope_report::{Bytes, Device, Latency, Report, Run, Split, Timing};
 
 struct Row<'a> {
     report: &'a Report,
@@ -11,6 +11,10 @@ struct Row<'a> {
 impl Row<'_> {
     fn size(&self, field: impl Fn(&Device) -> Option<Bytes>) -> Option<String> {
         self.device.and_then(field).map(|bytes| bytes.0.to_string())
+    }
+
+    fn predicted(&self) -> Option<&Device> {
+        self.run.predicted.as_ref().filter(|run| run.verdict.finished())?.fullest()
     }
 
     fn part(&self, field: impl Fn(Split) -> Option<Bytes>) -> Option<String> {
@@ -41,6 +45,12 @@ const COLUMNS: &[Column] = &[
     ("activations", |row| row.part(|split| Some(split.activations))),
     ("kv_cache", |row| row.part(|split| split.kv_cache)),
     ("other", |row| row.part(|split| Some(split.other))),
+    ("peak_resident", |row| Some(row.run.host?.peak_resident.0.to_string())),
+    ("graph_peak_allocated", |row| Some(row.run.cuda_graph.as_ref()?.peak_allocated?.0.to_string())),
+    ("graph_peak_reserved", |row| Some(row.run.cuda_graph.as_ref()?.peak_reserved?.0.to_string())),
+    ("graph_error", |row| row.run.cuda_graph.as_ref()?.error.as_deref().map(inert)),
+    ("predicted_peak_allocated", |row| Some(row.predicted()?.peak_allocated.0.to_string())),
+    ("predicted_peak_reserved", |row| Some(row.predicted()?.peak_reserved.0.to_string())),
     ("error", |row| row.run.error.as_deref().map(inert)),
     ("caveats", |row| {
         Some(inert(
@@ -49,17 +59,37 @@ const COLUMNS: &[Column] = &[
     }),
 ];
 
+type Figure = (&'static str, fn(Latency) -> Option<f64>);
+
+/// These come twice in a benchmark: for eager execution, and then with `graph_` in front.
+const TIMES: &[Figure] = &[
+    ("iterations", |times| Some(times.iterations.into())),
+    ("median", |times| Some(times.median)),
+    ("mean", |times| Some(times.mean)),
+    ("p95", |times| Some(times.p95)),
+    ("spread", |times| times.spread),
+    ("sequences_per_s", |times| Some(times.sequences_per_s)),
+    ("tokens_per_s", |times| Some(times.tokens_per_s)),
+    ("time_to_first_token", |times| times.time_to_first_token),
+    ("decode_tokens_per_s", |times| times.decode_tokens_per_s),
+];
+
 /// Keeps a spreadsheet from running text as a formula.
 fn inert(text: &str) -> String {
     if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}") } else { text.into() }
 }
 
 pub fn csv(report: &Report) -> String {
-    let mut records = vec![COLUMNS.iter().map(|(name, _)| name.to_string()).collect::<Vec<_>>()];
+    let times = if report.method.is_some() { TIMES } else { &[] };
+    let heads = ["", "graph_"].into_iter().flat_map(|way| times.iter().map(move |(name, _)| format!("{way}{name}")));
+    let mut records = vec![COLUMNS.iter().map(|(name, _)| name.to_string()).chain(heads).collect::<Vec<_>>()];
     for run in &report.runs {
+        let Timing { eager, cuda_graph } = run.timing.clone().unwrap_or_default();
+        let figures = |way: Option<Latency>| times.iter().map(move |(_, figure)| Some(figure(way?)?.to_string()));
         let devices = run.devices.iter().map(Some).chain(run.devices.is_empty().then_some(None));
         for row in devices.map(|device| Row { report, run, device }) {
-            records.push(COLUMNS.iter().map(|(_, cell)| cell(&row).unwrap_or_default()).collect());
+            let cells = COLUMNS.iter().map(|(_, cell)| cell(&row)).chain(figures(eager)).chain(figures(cuda_graph));
+            records.push(cells.map(Option::unwrap_or_default).collect());
         }
     }
     let mut writer = csv::Writer::from_writer(Vec::new());

@@ -24,10 +24,25 @@ pub fn count(number: u64) -> String {
     three_figures(scaled) + "T"
 }
 
+/// Seconds, in the unit that suits them.
+pub fn duration(seconds: f64) -> String {
+    let (scaled, unit) = match seconds {
+        ..0.000_999_5 => (seconds * 1e6, "µs"),
+        ..0.9995 => (seconds * 1e3, "ms"),
+        _ => (seconds, "s"),
+    };
+    format!("{} {unit}", rate(scaled))
+}
+
+/// A number with at least three figures.
+pub fn rate(number: f64) -> String {
+    let decimals = [0.9995, 9.995, 99.95].iter().filter(|limit| number < **limit).count();
+    format!("{number:.decimals$}")
+}
+
 fn three_figures(number: f64) -> String {
-    let decimals = [9.995, 99.95].iter().filter(|limit| number < **limit).count();
-    let text = format!("{number:.decimals$}");
-    if decimals > 0 { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
+    let text = rate(number);
+    if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
 }
 
 /// Wraps a paragraph under `first`, which begins its first line.

@@ -27,6 +27,10 @@ pub enum CaveatKind {
     Incomplete,
     /// Part of the measurement is missing.
     Unmeasured,
+    /// The times vary too much to be relied on.
+    Noise,
+    /// Other processes were using the card.
+    OtherProcesses,
     /// Why the verdict is `tight`.
     Tight,
     /// Memory that a real card needs and that is not counted here.

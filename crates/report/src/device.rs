@@ -39,6 +39,16 @@ impl Device {
     }
 }
 
+/// What a process held in the host's RAM.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Host {
+    /// The parameters and buffers of a model that runs on the CPU.
+    pub weights: Option<Bytes>,
+    /// All of the process, with Python and its libraries.
+    pub peak_resident: Bytes,
+}
+
 /// What the allocated peak was made of. The parts sum to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Split {

@@ -8,6 +8,7 @@ mod caveat;
 mod device;
 mod run;
 mod setup;
+mod timing;
 
 use std::collections::BTreeMap;
 
@@ -15,9 +16,10 @@ use serde::{Deserialize, Serialize};
 
 pub use bytes::{Bytes, ParseBytesError};
 pub use caveat::{Caveat, CaveatKind};
-pub use device::{Device, Line, OtherParts, Site, Split};
+pub use device::{Device, Host, Line, OtherParts, Site, Split};
 pub use run::{Cause, Oom, Run, Source, Verdict};
-pub use setup::{Assumption, Gpu, Guard, Mode, Model, Workload};
+pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Workload};
+pub use timing::{Graph, Latency, Timing};
 
 /// The version of the JSON form.
 pub const SCHEMA: u32 = 1;
@@ -34,6 +36,11 @@ pub struct Report {
     pub model: Option<Model>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workload: Option<Workload>,
+    /// How a benchmark was taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<Method>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine: Option<Machine>,
     pub gpu: Option<Gpu>,
     /// Versions by package name, vramscope's and Python's among them.
     pub versions: BTreeMap<String, String>,

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Caveat, Device};
+use crate::{Bytes, Caveat, Device, Graph, Host, Timing};
 
 /// One cell of a sweep, or one run of a program.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,6 +26,16 @@ pub struct Run {
     /// After running out of memory: the fullest device of the same work on a boundless card.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boundless: Option<Device>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Host>,
+    /// A virtual run has none: its clock means nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timing: Option<Timing>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cuda_graph: Option<Graph>,
+    /// The same work on the virtual GPU, to check a measurement against.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predicted: Option<Box<Run>>,
     pub ooms: Vec<Oom>,
     pub caveats: Vec<Caveat>,
 }

@@ -37,6 +37,36 @@ pub struct Workload {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_fraction: Option<f64>,
     pub trust_remote_code: bool,
+    pub compile: bool,
+}
+
+/// How a benchmark is taken.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Method {
+    /// `cpu` or `cuda:N`; `auto` until it is known.
+    pub device: String,
+    pub random_weights: bool,
+    /// With none, the tokens are random.
+    pub text: Option<String>,
+    pub seed: u64,
+    pub tf32: bool,
+    pub threads: Option<u32>,
+    /// With none, these two follow from the time budget.
+    pub warmup: Option<u32>,
+    pub iterations: Option<u32>,
+    /// Seconds, for each way of running each cell.
+    pub time_budget: f64,
+}
+
+/// The host that a benchmark ran on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Machine {
+    pub cpu: String,
+    pub cores: u32,
+    pub memory: Bytes,
+    pub system: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,7 +13,6 @@ use crate::{
     error::{Error, Result},
     guard,
     interrupts::Interrupts,
-    job::Resolved,
     stage::{Stage, read_records},
     worker::Worker,
 };
@@ -42,12 +41,9 @@ struct Request {
 }
 
 #[derive(Deserialize)]
-#[serde(tag = "reply", rename_all = "snake_case")]
-enum Reply {
-    Ready(Resolved),
-    Refused { message: String },
-    Unusable { message: String },
-    Done { id: usize, exit_code: i32 },
+struct Done {
+    id: usize,
+    exit_code: i32,
 }
 
 impl Fit {
@@ -61,13 +57,7 @@ impl Fit {
         progress(Progress::Starting);
         let (mut interrupts, stage) = (Interrupts::catch()?, Stage::new(Some(self.gpu))?);
         let mut worker = Worker::start(&self.python, "workload.fit", &stage, guard)?;
-        worker.send(&self.job)?;
-        let resolved = match worker.receive(&mut interrupts)? {
-            Reply::Ready(resolved) => resolved,
-            Reply::Refused { message } => return Err(Error::Input(message)),
-            Reply::Unusable { message } => return Err(Error::Setup(message)),
-            Reply::Done { .. } => return Err(worker.cause_of_death()),
-        };
+        let resolved = worker.set_up(&self.job, &mut interrupts)?;
         resolved.describe(&self.job, report);
 
         let mut server = Server { worker, stage: &stage, gpu: self.gpu, interrupts, served: 0 };
@@ -133,8 +123,7 @@ impl Server<'_> {
         for done in 0..cells.len() {
             progress(done);
             let (id, exit_code) = match self.worker.receive(&mut self.interrupts) {
-                Ok(Reply::Done { id, exit_code }) => (id, exit_code),
-                Ok(_) => return Err(self.worker.cause_of_death()),
+                Ok(Done { id, exit_code }) => (id, exit_code),
                 Err(Error::Interrupted) => break,
                 Err(error) => return Err(error),
             };

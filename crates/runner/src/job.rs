@@ -15,6 +15,7 @@ pub struct Job {
     pub new_tokens: Option<u64>,
     pub memory_fraction: Option<f64>,
     pub trust_remote_code: bool,
+    pub compile: bool,
 }
 
 /// The job with every choice made.
@@ -44,6 +45,7 @@ impl Resolved {
             optimizer: (job.mode == Mode::Train).then(|| "adamw".into()),
             memory_fraction: job.memory_fraction,
             trust_remote_code: job.trust_remote_code,
+            compile: job.compile,
         });
         report.assumed.extend(self.assumed.iter().cloned());
     }

@@ -1,6 +1,7 @@
 //! Launches programs and workloads, and turns their records into reports.
 
 mod assemble;
+mod bench;
 mod child;
 mod doctor;
 mod error;
@@ -13,6 +14,7 @@ mod python;
 mod stage;
 mod worker;
 
+pub use bench::Bench;
 pub use doctor::{Check, check_setup};
 pub use error::Error;
 pub use fit::Fit;
@@ -40,4 +42,6 @@ pub enum Progress {
     },
     /// The work ran out of memory, and is running again on a boundless card.
     Sizing,
+    /// A benchmark is running its cells on the virtual GPU too.
+    Predicting,
 }

@@ -4,12 +4,12 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader, Write},
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{Command, Stdio},
     sync::mpsc::{self, Receiver, RecvTimeoutError},
     thread,
 };
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use vramscope_report::Guard;
 
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
     error::{Context, Error, Result},
     guard::Guarded,
     interrupts::Interrupts,
+    job::Resolved,
     python,
     stage::{Stage, read_records},
 };
@@ -31,9 +32,19 @@ pub struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
+    /// Starts a worker that has the stage's libraries and agent.
     pub fn start(python: &Path, module: &str, stage: &'a Stage, guard: Guard) -> Result<Self> {
         let python = python::locate(python.as_os_str())?;
-        let mut guarded = Guarded::new(guard, stage, python.as_os_str())?;
+        Self::spawn(Guarded::new(guard, stage, python.as_os_str())?, python, module, stage)
+    }
+
+    /// Starts a worker with nothing preloaded and no hooks, which would cost time.
+    pub fn start_bare(python: &Path, module: &str, stage: &'a Stage) -> Result<Self> {
+        let python = python::locate(python.as_os_str())?;
+        Self::spawn(Guarded::not(Command::new(&python)), python, module, stage)
+    }
+
+    fn spawn(mut guarded: Guarded, python: PathBuf, module: &str, stage: &'a Stage) -> Result<Self> {
         let log = File::create(stage.root().join("log")).to("make a log in TMPDIR")?;
         let command = guarded.command.arg(stage.entry_script()).arg(module);
         // Asking the CUDA runtime whether there is a card would break CUDA in every child that is forked.
@@ -74,6 +85,23 @@ impl<'a> Worker<'a> {
 
     pub fn receive<T: DeserializeOwned>(&mut self, interrupts: &mut Interrupts) -> Result<T> {
         self.try_receive(interrupts)?.ok_or_else(|| self.cause_of_death())
+    }
+
+    /// Sends the first request, and waits until the worker has built the model.
+    pub fn set_up(&mut self, request: &impl Serialize, interrupts: &mut Interrupts) -> Result<Resolved> {
+        #[derive(Deserialize)]
+        #[serde(tag = "reply", rename_all = "snake_case")]
+        enum Reply {
+            Ready(Resolved),
+            Refused { message: String },
+            Unusable { message: String },
+        }
+        self.send(request)?;
+        match self.receive(interrupts)? {
+            Reply::Ready(resolved) => Ok(resolved),
+            Reply::Refused { message } => Err(Error::Input(message)),
+            Reply::Unusable { message } => Err(Error::Setup(message)),
+        }
     }
 
     pub fn cause_of_death(&self) -> Error {

@@ -23,6 +23,15 @@ impl<T> Out<T> {
         Ok(())
     }
 
+    /// # Safety
+    /// The argument must be an array with room for all of `values`.
+    pub unsafe fn set_all(self, values: impl Iterator<Item = T>) -> Result {
+        values.enumerate().try_for_each(|(index, value)| match self.0.is_null() {
+            true => Err(Error::InvalidValue),
+            false => Self(self.0.wrapping_add(index)).set(value),
+        })
+    }
+
     /// For an output that the caller may decline by passing null.
     pub fn offer(self, value: T) {
         let _ = self.set(value);

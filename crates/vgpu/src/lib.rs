@@ -8,6 +8,7 @@
 mod abi;
 mod api;
 mod arena;
+mod board;
 mod config;
 mod error;
 mod ledger;

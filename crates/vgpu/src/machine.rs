@@ -18,6 +18,7 @@ use vramscope_record::BOUNDLESS_VARIABLE;
 
 use crate::{
     arena::Arena,
+    board::Notice,
     config,
     error::Result,
     ledger::{Knowledge, Level, Memory, Streams},
@@ -67,6 +68,10 @@ pub fn lock() -> Result<MutexGuard<'static, Machine>> {
             Arena::map(gpu.capacity.0 as usize * gpu.count as usize).unwrap_or_else(|error| give_up(error));
         let room = gpu.capacity.saturating_sub(gpu.card.context()).0 as usize;
         let memory = Memory::new(arena.range(), room, env::var_os(BOUNDLESS_VARIABLE).is_some());
+        let (notice, context) = (Notice::post(), gpu.card.context().0);
+        let memory = memory.with_listener(move |card, used| {
+            notice.iter().for_each(|notice| notice.update(card, context + used as u64));
+        });
         let (streams, pinned, knowledge) = Default::default();
         Mutex::new(Machine { arena, memory, streams, pinned, knowledge, confident: false })
     });

@@ -53,6 +53,10 @@ pub struct WorkloadFlags {
     #[arg(long, value_name = "SHARE", value_parser = fraction)]
     memory_fraction: Option<f64>,
 
+    /// Run the model through torch.compile
+    #[arg(long)]
+    compile: bool,
+
     /// Run the code that comes with the model
     #[arg(long)]
     trust_remote_code: bool,
@@ -81,6 +85,7 @@ impl WorkloadFlags {
             new_tokens,
             memory_fraction: self.memory_fraction,
             trust_remote_code: self.trust_remote_code,
+            compile: self.compile,
         })
     }
 

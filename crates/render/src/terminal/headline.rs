@@ -3,7 +3,10 @@
 use console::Style;
 use vramscope_report::{Device, Report, Run, Verdict};
 
-use crate::text::{count, paragraph, plain};
+use crate::{
+    grid::need,
+    text::{count, paragraph, plain},
+};
 
 pub fn headline(report: &Report, bold: &Style) -> String {
     let card = report.gpu.as_ref().map_or("the GPU".into(), |gpu| match gpu.count {
@@ -11,6 +14,7 @@ pub fn headline(report: &Report, bold: &Style) -> String {
         many => format!("{many} × {} ({} each)", plain(&gpu.name), gpu.capacity),
     });
     let (style, answer) = match &report.runs[..] {
+        _ if report.method.is_some() => (bold.clone(), benchmarked(report)),
         [run] => (colour(run.verdict, bold), answer(run, &card)),
         runs => {
             let fitted = runs.iter().filter(|run| run.verdict.finished()).count();
@@ -32,6 +36,19 @@ pub fn headline(report: &Report, bold: &Style) -> String {
         style.apply_to(paragraph("", &answer)),
         budget.map(|line| line.to_string()).unwrap_or_default()
     )
+}
+
+fn benchmarked(report: &Report) -> String {
+    let threads = report.method.as_ref().and_then(|method| method.threads).unwrap_or(1);
+    let device = match (&report.gpu, &report.machine) {
+        (Some(gpu), _) if gpu.id.is_some() => format!("a virtual {}, which has no timing", gpu.name),
+        (Some(gpu), _) => format!("one {} ({})", gpu.name, gpu.capacity),
+        (None, Some(machine)) if threads == 1 => format!("the CPU ({}), with 1 thread", machine.cpu),
+        (None, Some(machine)) => format!("the CPU ({}), with {threads} threads", machine.cpu),
+        (None, None) => "the CPU".into(),
+    };
+    let finished = report.runs.iter().filter(|run| run.verdict.finished()).count();
+    format!("{finished} of {} ran on {}.", report.runs.len(), plain(&device))
 }
 
 fn colour(verdict: Verdict, bold: &Style) -> Style {
@@ -61,18 +78,6 @@ fn answer(run: &Run, card: &str) -> String {
     }
 }
 
-/// What a run that ran out needs. If that is less than the card has, it says why that was not enough.
-pub fn need(run: &Run) -> Option<String> {
-    let needed = run.needed_at_least?;
-    let why = match (run.fullest().and_then(|device| device.capacity), run.ooms.last()) {
-        (Some(capacity), _) if needed > capacity => "",
-        (_, Some(oom)) if oom.limit.is_some() => ", which its memory fraction does not allow",
-        _ if run.boundless.is_some() => ", and fragmentation takes the rest",
-        _ => "",
-    };
-    Some(format!("needs at least {needed}{why}"))
-}
-
 pub fn subject(report: &Report) -> String {
     let (Some(model), Some(workload)) = (&report.model, &report.workload) else {
         let words = report.program.iter().map(|word| shlex::try_quote(word).map_or(word.clone(), Into::into));
@@ -90,6 +95,14 @@ pub fn subject(report: &Report) -> String {
     work.extend(workload.new_tokens.map(|tokens| format!("{tokens} new tokens")));
     work.extend([workload.dtype.clone(), format!("{} attention", workload.attention)]);
     work.extend(workload.memory_fraction.map(|fraction| format!("memory fraction {fraction}")));
+    let method = report.method.clone().unwrap_or_default();
+    let switches = [
+        (workload.compile, "compiled"),
+        (method.tf32, "TF32"),
+        (method.random_weights, "random weights"),
+        (method.text.is_some(), "real text"),
+    ];
+    work.extend(switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| name.into()));
     let (name, class, parameters) = (plain(&model.name), plain(&model.class), count(model.parameters));
     format!("  {name}: {class}, {parameters} parameters\n  {}", plain(&work.join(", ")))
 }

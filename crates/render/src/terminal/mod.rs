@@ -1,8 +1,8 @@
 //! The report for a person: the answer first, and then the reasons.
 
-mod headline;
+pub mod headline;
 mod memory;
-mod notes;
+pub mod notes;
 mod sweep;
 
 use console::Style;
@@ -13,8 +13,8 @@ pub fn terminal(report: &Report, colour: bool) -> String {
     let style = Style::new().force_styling(colour).bold();
     let mut sections = vec![headline::headline(report, &style), headline::subject(report)];
     match &report.runs[..] {
-        [run] => sections.extend(memory::sections(run)),
-        _ => sections.push(sweep::table(report)),
+        [run] if report.method.is_none() => sections.extend(memory::sections(run)),
+        _ => sections.extend(sweep::sections(report)),
     }
     sections.extend([notes::caveats(report), notes::assumptions(report), notes::setup(report)]);
     sections.retain(|section| !section.is_empty());

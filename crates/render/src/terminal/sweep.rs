@@ -1,42 +1,41 @@
 //! One row for each batch and length.
 
-use vramscope_report::{Bytes, Device, Report, Run, Verdict};
+use vramscope_report::Report;
 
-use crate::text::{columns, plain};
+use crate::{
+    grid::{self, Column},
+    text::{columns, paragraph, plain},
+};
 
-pub fn table(report: &Report) -> String {
-    let head =
-        ["batch", "length", "verdict", "peak allocated", "peak reserved", ""].map(String::from).to_vec();
-    let table = columns("rrlrrl", [head].into_iter().chain(report.runs.iter().map(row)));
-    let devices = || report.runs.iter().flat_map(|run| &run.devices);
-    let loaded =
-        devices().find_map(|device| device.load_allocated).map(|size| format!("After loading: {size}. "));
-    match devices().find_map(|device| device.context) {
-        Some(context) => format!(
-            "{table}\n\n  {}The CUDA context, estimated at {context}, is on top of the peaks.",
-            loaded.unwrap_or_default()
-        ),
-        None => table,
-    }
+/// Figures that would make a table wider than this go into several tables.
+const WIDTH: usize = 120;
+
+pub fn sections(report: &Report) -> Vec<String> {
+    let (keys, groups) = (grid::keys(report), grid::groups(report));
+    let remarks: Vec<_> = report.runs.iter().map(|run| grid::remark(run).as_deref().map(plain)).collect();
+    let all = || keys.iter().chain(groups.iter().flat_map(|group| &group.columns));
+
+    let is_narrow = table(all(), &[]).lines().all(|line| line.chars().count() <= WIDTH);
+    let mut sections = if is_narrow {
+        vec![table(all(), &remarks)]
+    } else {
+        let titled = |(index, group): (usize, &grid::Group)| {
+            let remarks = if index + 1 == groups.len() { &remarks[..] } else { &[] };
+            format!("{}\n{}", group.title, table(keys.iter().chain(&group.columns), remarks))
+        };
+        groups.iter().enumerate().map(titled).collect()
+    };
+    sections.push(paragraph("  ", &grid::footnote(report)).trim_end().into());
+    sections
 }
 
-fn row(run: &Run) -> Vec<String> {
-    let device = run.fullest().filter(|_| run.verdict.finished());
-    let size = |field: fn(&Device) -> Bytes| device.map_or("-".into(), |device| field(device).to_string());
-    let remark = match run.verdict {
-        Verdict::Fits | Verdict::Tight => {
-            device.and_then(Device::spare).map(|spare| format!("{spare} to spare"))
-        }
-        Verdict::Oom => super::headline::need(run),
-        Verdict::Unknown => run.error.as_deref().map(plain),
+fn table<'a>(chosen: impl Iterator<Item = &'a Column>, remarks: &[Option<String>]) -> String {
+    let chosen: Vec<_> = chosen.collect();
+    let head = chosen.iter().map(|column| column.head.clone()).collect();
+    let row = |index: usize| {
+        let cells = chosen.iter().map(|column| column.cells[index].clone().unwrap_or("-".into()));
+        cells.chain(remarks.get(index).cloned().flatten()).collect()
     };
-    let number = |number: Option<u64>| number.map(|number| number.to_string()).unwrap_or_default();
-    vec![
-        number(run.batch),
-        number(run.length),
-        run.verdict.name().into(),
-        size(|device| device.peak_allocated),
-        size(|device| device.peak_reserved),
-        remark.unwrap_or_default(),
-    ]
+    let count = chosen.first().map_or(0, |column| column.cells.len());
+    columns(&("r".repeat(chosen.len()) + "l"), [head].into_iter().chain((0..count).map(row)))
 }

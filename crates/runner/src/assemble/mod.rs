@@ -13,7 +13,7 @@ use vramscope_gpus::VirtualGpu;
 use vramscope_record::{Entry, Origin, Record};
 use vramscope_report::{Caveat, CaveatKind, Device, Gpu, Line, Oom, Report, Run, Source};
 
-pub use self::verdict::{Ending, add_need};
+pub use self::verdict::{Ending, add_need, describe_exit};
 use crate::error::{Error, Result};
 
 /// All that the processes of one run recorded.

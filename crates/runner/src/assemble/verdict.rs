@@ -81,7 +81,7 @@ impl Findings {
     }
 }
 
-fn describe_exit(code: i32) -> String {
+pub fn describe_exit(code: i32) -> String {
     match signal_hook::low_level::signal_name(code - 128) {
         Some(signal) => format!("it was ended by {signal}"),
         None => format!("it ended with status {code}"),

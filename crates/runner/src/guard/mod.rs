@@ -67,11 +67,15 @@ pub(crate) struct Guarded {
 }
 
 impl Guarded {
+    pub fn not(command: Command) -> Self {
+        Self { command, mirror: None, _caches: None }
+    }
+
     pub fn new(guard: Guard, stage: &Stage, program: &OsStr) -> Result<Self> {
         let mut command = if guard == Guard::None { Command::new(program) } else { helper(guard, stage)? };
         stage.equip(&mut command)?;
         if guard == Guard::None {
-            return Ok(Self { command, mirror: None, _caches: None });
+            return Ok(Self::not(command));
         }
         command.arg(program);
         let mut mirror = None;

@@ -1,6 +1,7 @@
-//! NVML. It sees every card, whatever `CUDA_VISIBLE_DEVICES` says, and only this process on them.
+//! NVML. It sees every card, whatever `CUDA_VISIBLE_DEVICES` says, and the run's processes on them.
 
 use std::{
+    env,
     ffi::{c_char, c_int},
     process,
 };
@@ -9,7 +10,7 @@ use vramscope_gpus::VirtualGpu;
 
 use crate::{
     abi::{Handle, Out, Text, TextOut},
-    config,
+    board, config,
     error::{Error, Result},
     machine,
 };
@@ -19,6 +20,9 @@ const NOT_SUPPORTED: c_int = 3;
 const NOT_FOUND: c_int = 6;
 const INSUFFICIENT_SIZE: c_int = 7;
 const DRIVER_NOT_LOADED: c_int = 9;
+
+/// While this is set, processes are listed under other ids, as a driver shows them to a container.
+const HIDDEN_VARIABLE: &str = "VRAMSCOPE_HIDE_PIDS";
 
 /// The handle of card 0. The others follow.
 const FIRST_CARD: Handle = 0x200;
@@ -62,30 +66,29 @@ fn find(handle: Out<Handle>, wanted: impl Fn(u32) -> bool) -> Result {
     handle.set(FIRST_CARD + card as Handle)
 }
 
-/// What this process holds on a card, its context included; `None` if it has not used the card.
-fn held(handle: Handle) -> Result<Option<u64>> {
+/// The processes on a card, and what each holds, its context included.
+fn holders(handle: Handle) -> Result<Vec<(u32, u64)>> {
     let (card, context) = (card(handle)?, config::gpu()?.card.context());
-    Ok(machine::peek().and_then(|machine| machine.memory.used(card)).map(|used| used as u64 + context.0))
+    let own = machine::peek().and_then(|machine| machine.memory.used(card));
+    Ok(own.map(|used| (process::id(), used as u64 + context.0)).into_iter().chain(board::others(card)).collect())
 }
 
 /// The total, free and used bytes.
 fn memory(handle: Handle) -> Result<[u64; 3]> {
-    let (total, used) = (config::gpu()?.capacity.0, held(handle)?.unwrap_or(0));
+    let (total, used) = (config::gpu()?.capacity.0, holders(handle)?.iter().map(|(_, used)| used).sum());
     Ok([total, total.saturating_sub(used), used])
 }
 
-fn processes<Ids>(
-    held: Option<u64>,
-    count: Option<&mut u32>,
-    list: Out<Process<Ids>>,
-    instances: Ids,
-) -> Result {
-    let room = std::mem::replace(count.ok_or(Error::InvalidValue)?, held.is_some().into());
-    match held {
-        Some(_) if room == 0 => Err(Error::OutOfMemory),
-        Some(used) => list.set(Process { pid: process::id(), used, instances }),
-        None => Ok(()),
+fn processes<Ids: Copy>(handle: Handle, count: Option<&mut u32>, list: Out<Process<Ids>>, instances: Ids) -> Result {
+    let holders = holders(handle)?;
+    let room = std::mem::replace(count.ok_or(Error::InvalidValue)?, holders.len() as u32);
+    if holders.len() > room as usize {
+        return Err(Error::OutOfMemory);
     }
+    let offset = if env::var_os(HIDDEN_VARIABLE).is_some() { 1 << 22 } else { 0 };
+    let entries = holders.into_iter().map(|(pid, used)| Process { pid: pid + offset, used, instances });
+    // SAFETY: the caller's list has `room` entries, and there are no more than that.
+    unsafe { list.set_all(entries) }
 }
 
 #[unsafe(no_mangle)]
@@ -165,13 +168,13 @@ exports! { status;
     }
 
     fn nvmlDeviceGetComputeRunningProcesses(handle: Handle, count: Option<&mut u32>, list: Out<Process<()>>) {
-        processes(held(handle)?, count, list, ())
+        processes(handle, count, list, ())
     }
 
     fn nvmlDeviceGetComputeRunningProcesses_v2 | nvmlDeviceGetComputeRunningProcesses_v3(
         handle: Handle, count: Option<&mut u32>, list: Out<Process<[u32; 2]>>
     ) {
-        processes(held(handle)?, count, list, [u32::MAX; 2])
+        processes(handle, count, list, [u32::MAX; 2])
     }
 
     fn nvmlDeviceGetGraphicsRunningProcesses_v3(_handle: Handle, count: Out<u32>) {

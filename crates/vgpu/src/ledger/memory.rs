@@ -28,17 +28,25 @@ pub struct Memory {
     room: usize,
     /// Whether a card grants more than it has, to learn how much the work needs.
     boundless: bool,
+    /// Hears a card's new total whenever it changes.
+    listener: Box<dyn Fn(u32, usize) + Send>,
 }
 
 impl Memory {
     pub fn new(addresses: Range<usize>, room: usize, boundless: bool) -> Self {
         let (allocations, physical, used) = Default::default();
-        Self { space: Space::new(addresses), allocations, physical, used, room, boundless }
+        Self { space: Space::new(addresses), allocations, physical, used, room, boundless, listener: Box::new(|_, _| ()) }
+    }
+
+    pub fn with_listener(self, listener: impl Fn(u32, usize) + Send + 'static) -> Self {
+        Self { listener: Box::new(listener), ..self }
     }
 
     /// Gives the card a context, if it has none.
     pub fn wake(&mut self, card: u32) {
-        self.used.entry(card).or_default();
+        if self.used(card).is_none() {
+            self.set_used(card, 0);
+        }
     }
 
     /// What is in use beside the context, or `None` if the card has no context.
@@ -98,13 +106,17 @@ impl Memory {
         if size > self.available(card) && !self.boundless {
             return Err(Error::OutOfMemory);
         }
-        let used = self.used.entry(card).or_default();
-        *used = used.checked_add(size).ok_or(Error::OutOfMemory)?;
+        self.set_used(card, self.used(card).unwrap_or(0).checked_add(size).ok_or(Error::OutOfMemory)?);
         Ok(Charge { card, size })
     }
 
     fn refund(&mut self, charge: Charge) {
-        self.used.entry(charge.card).and_modify(|used| *used -= charge.size);
+        self.set_used(charge.card, self.used(charge.card).unwrap_or(0) - charge.size);
+    }
+
+    fn set_used(&mut self, card: u32, used: usize) {
+        self.used.insert(card, used);
+        (self.listener)(card, used);
     }
 }
 

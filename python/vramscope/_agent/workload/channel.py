@@ -19,6 +19,10 @@ class Channel:
         # Whatever a library prints must not pass for a reply.
         os.dup2(2, 1)
 
+    def hand_over(self) -> None:
+        """Leave the channel where a new interpreter will look for it."""
+        os.dup2(self._replies.fileno(), 1)
+
     def receive(self) -> Any:
         """The next request, or None once the runner has no more."""
         line = sys.stdin.readline()

@@ -1,15 +1,14 @@
-"""Serves `vramscope fit`: imports once, and forks for each cell, so that each has a fresh allocator."""
+"""Serves `vramscope fit`: imports once, builds the model once, and forks for each cell."""
 
 from __future__ import annotations
 
-import gc
 import json
 import os
-import sys
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from .. import environment
-from . import source
+from .. import environment, outcome
+from . import forking, source
 from .channel import Channel
 
 if TYPE_CHECKING:
@@ -19,61 +18,40 @@ if TYPE_CHECKING:
 def _set_up(job: dict[str, Any]) -> tuple[Plan, Any]:
     environment.require("torch", "transformers")
     found = source.find(job["model"])
-    # Imports make millions of objects and no garbage.
-    gc.disable()
-    from . import model, plan, work
+    with forking.importing():
+        from . import model, plan, work
 
-    chosen = plan.Plan(found, job)
-    built = model.build_on_meta(chosen)
+        chosen = plan.Plan(found, job)
+        built = model.build_on_meta(chosen)
     work.note_assumptions(chosen)
-    gc.freeze()
-    gc.enable()
     return chosen, built
 
 
-def _work(plan: Plan, built: Any, cell: dict[str, Any]) -> None:
+def _run_cell(plan: Plan, built: Any, cell: dict[str, Any]) -> int:
     import torch
 
     from . import model, work
 
-    if plan.job["memory_fraction"] and not cell["boundless"]:
-        torch.cuda.set_per_process_memory_fraction(float(plan.job["memory_fraction"]))
-    torch.manual_seed(0)
-    model.allocate(built)
-    tokens = work.random_tokens(plan, cell["batch"], cell["length"], "cuda")
-    once = work.prepare(plan, built, work.inputs_from(plan, tokens))
-    for _ in range(work.TRAINING_STEPS if plan.mode == "train" else 1):
-        once()
-
-
-def _run_cell(plan: Plan, built: Any, cell: dict[str, Any]) -> NoReturn:
-    from .. import outcome
-
-    failure = None
     try:
-        _work(plan, built, cell)
-    except BaseException as error:
-        failure = error
-    outcome.finish(failure)
-    os._exit(0 if failure is None else 1)
+        if plan.job["memory_fraction"] and not cell["boundless"]:
+            torch.cuda.set_per_process_memory_fraction(float(plan.job["memory_fraction"]))
+        torch.manual_seed(0)
+        model.place(built, "cuda")
+        tokens = work.random_tokens(plan, cell["batch"], cell["length"], "cuda")
+        work.settle(plan, work.prepare(plan, built, work.inputs_from(plan, tokens)))
+    except Exception as error:
+        outcome.finish(error)
+        return 1
+    outcome.finish(None)
+    return 0
 
 
-def _fork_cell(plan: Plan, built: Any, cell: dict[str, Any]) -> int:
-    if child := os.fork():
-        return child
-    os.environ.update(cell["environment"])
-    if sys.modules["torch"]._C._cuda_isInBadFork():
-        # The model's code used CUDA as it was imported, which no fork survives.
-        os.execv(sys.executable, [sys.executable, *sys.argv[:2], json.dumps([plan.job, cell])])
-    _run_cell(plan, built, cell)
-
-
-def main(lone_cell: str | None = None) -> None:
-    if lone_cell is not None:
-        job, cell = json.loads(lone_cell)
-        _run_cell(*_set_up(job), cell)
-
+def main(afresh: str | None = None) -> None:
     channel = Channel()
+    if afresh is not None:
+        job, cell = json.loads(afresh)
+        os._exit(_run_cell(*_set_up(job), cell))
+
     job = channel.receive()
     with channel.setting_up(job["model"]):
         plan, built = _set_up(job)
@@ -87,10 +65,10 @@ def main(lone_cell: str | None = None) -> None:
         while waiting or running:
             if waiting and len(running) < cores:
                 cell = waiting.pop(0)
-                running[_fork_cell(plan, built, cell)] = cell["id"]
+                child = forking.fork(channel, partial(_run_cell, plan, built, cell), [job, cell], cell["environment"])
+                running[child] = cell["id"]
                 continue
             child, status = os.wait()
             if child in running:
-                code = os.waitstatus_to_exitcode(status)
-                channel.send("done", id=running.pop(child), exit_code=code if code >= 0 else 128 - code)
+                channel.send("done", id=running.pop(child), exit_code=forking.exit_code(status))
     os._exit(0)

@@ -18,7 +18,7 @@ _MAX_HOST_TOKENS = 1 << 23
 Inputs = dict[str, torch.Tensor]
 
 
-def note_assumptions(plan: Plan) -> None:
+def note_assumptions(plan: Plan, random_inputs: bool = True) -> None:
     if plan.mode == "train":
         plan.assume("optimizer", "AdamW", f"{TRAINING_STEPS} steps, with its state in the model's dtype")
         if plan.task == "embedding":
@@ -29,7 +29,8 @@ def note_assumptions(plan: Plan) -> None:
         plan.assume("decoding", "greedy", "no sequence ends early")
     elif plan.task == "seq2seq":
         plan.assume("target length", "--length", "the same as the input")
-    plan.assume("inputs", "random tokens", "with no padding")
+    if random_inputs:
+        plan.assume("inputs", "random tokens", "with no padding")
 
 
 def random_tokens(plan: Plan, batch: int, length: int, device: str) -> torch.Tensor:
@@ -53,6 +54,8 @@ def inputs_from(plan: Plan, tokens: torch.Tensor) -> Inputs:
 def prepare(plan: Plan, model: Any, inputs: Inputs) -> Callable[..., Any]:
     """Ready the model, and return a function that does the work once."""
     model.train(plan.mode == "train")
+    if plan.job["compile"]:
+        model.compile()
     if plan.mode == "train":
         return _training_step(plan, model, inputs)
     if plan.mode == "generate":
@@ -63,6 +66,12 @@ def prepare(plan: Plan, model: Any, inputs: Inputs) -> Callable[..., Any]:
             return model(**inputs)
 
     return forward
+
+
+def settle(plan: Plan, once: Callable[[], Any]) -> None:
+    """Do the work often enough to reach its peaks."""
+    for _ in range(TRAINING_STEPS if plan.mode == "train" else 1):
+        once()
 
 
 def _training_step(plan: Plan, model: Any, inputs: Inputs) -> Callable[[], None]:

@@ -1,6 +1,6 @@
 //! Streams and events.
 
-use std::{ffi::c_int, sync::Once};
+use std::ffi::c_int;
 
 use vramscope_report::CaveatKind;
 
@@ -48,9 +48,8 @@ exports! { status;
 
     /// Not zero, since programs divide by it.
     fn cudaEventElapsedTime | cudaEventElapsedTime_v2(milliseconds: Out<f32>) {
-        static SAID: Once = Once::new();
         let message = "The program timed the GPU. Those times mean nothing: each was given as 1 ms.";
-        SAID.call_once(|| probe::caveat(CaveatKind::VirtualTime, message));
+        probe::caveat(CaveatKind::VirtualTime, message);
         milliseconds.set(1.0)
     }
 

@@ -1,0 +1,142 @@
+//! A sweep as columns of text, for the terminal and for Markdown.
+
+use vramscope_report::{Bytes, Device, Latency, Report, Run, Timing, Verdict};
+
+use crate::text::{duration, rate};
+
+pub struct Column {
+    pub head: String,
+    pub cells: Vec<Option<String>>,
+}
+
+/// Columns that belong together.
+pub struct Group {
+    pub title: &'static str,
+    pub columns: Vec<Column>,
+}
+
+struct Builder<'a> {
+    runs: &'a [Run],
+    columns: Vec<Column>,
+}
+
+impl Builder<'_> {
+    /// Adds a column, unless it would be empty.
+    fn add(mut self, head: &str, cell: impl Fn(&Run) -> Option<String>) -> Self {
+        let cells: Vec<_> = self.runs.iter().map(cell).collect();
+        if cells.iter().any(Option::is_some) {
+            self.columns.push(Column { head: head.into(), cells });
+        }
+        self
+    }
+
+    fn size(self, head: &str, size: impl Fn(&Run) -> Option<Bytes>) -> Self {
+        self.add(head, |run| size(run).map(|size| size.to_string()))
+    }
+
+    /// Adds some figures for eager execution, and then the same for the graph.
+    fn both_ways(mut self, figures: &[(&str, fn(Latency) -> Option<String>)]) -> Self {
+        let ways: [(&str, fn(&Timing) -> Option<Latency>); 2] =
+            [("", |timing| timing.eager), ("graph ", |timing| timing.cuda_graph)];
+        for (prefix, way) in ways {
+            for (head, figure) in figures {
+                self = self.add(&format!("{prefix}{head}"), |run| figure(way(run.timing.as_ref()?)?));
+            }
+        }
+        self
+    }
+}
+
+fn finished(run: &Run) -> Option<&Device> {
+    run.fullest().filter(|_| run.verdict.finished())
+}
+
+/// The columns that say which cell a row is.
+pub fn keys(report: &Report) -> Vec<Column> {
+    let builder = Builder { runs: &report.runs, columns: Vec::new() };
+    builder.add("batch", |run| Some(run.batch?.to_string())).add("length", |run| Some(run.length?.to_string())).columns
+}
+
+pub fn groups(report: &Report) -> Vec<Group> {
+    let new = || Builder { runs: &report.runs, columns: Vec::new() };
+    let latency = new().both_ways(&[
+        ("median", |times| Some(duration(times.median))),
+        ("mean", |times| Some(duration(times.mean))),
+        ("p95", |times| Some(duration(times.p95))),
+        ("spread", |times| Some(format!("{:.1}%", 100.0 * times.spread? / times.median))),
+    ]);
+    let throughput = new().both_ways(&[
+        ("sequences/s", |times| Some(rate(times.sequences_per_s))),
+        ("tokens/s", |times| Some(rate(times.tokens_per_s))),
+        ("first token", |times| times.time_to_first_token.map(duration)),
+        ("decoding tokens/s", |times| times.decode_tokens_per_s.map(rate)),
+    ]);
+    let memory = new()
+        .size("peak allocated", |run| Some(finished(run)?.peak_allocated))
+        .size("peak reserved", |run| Some(finished(run)?.peak_reserved))
+        .size("graph allocated", |run| run.cuda_graph.as_ref()?.peak_allocated)
+        .size("graph reserved", |run| run.cuda_graph.as_ref()?.peak_reserved)
+        .size("peak resident", |run| Some(run.host?.peak_resident));
+    let predicted = |field: fn(&Device) -> Bytes| move |run: &Run| Some(compare(run, run.predicted.as_ref()?, field));
+    let check = new()
+        .add("predicted allocated", predicted(|device| device.peak_allocated))
+        .add("predicted reserved", predicted(|device| device.peak_reserved));
+    [("Latency", latency), ("Throughput", throughput), ("Memory", memory), ("The virtual GPU's prediction", check)]
+        .into_iter()
+        .map(|(title, builder)| Group { title, columns: builder.columns })
+        .filter(|group| !group.columns.is_empty())
+        .collect()
+}
+
+fn compare(measured: &Run, predicted: &Run, field: fn(&Device) -> Bytes) -> String {
+    match (finished(predicted).map(field), finished(measured).map(field)) {
+        (None, _) => predicted.verdict.name().into(),
+        (Some(size), None) => size.to_string(),
+        (Some(size), Some(real)) if size == real => format!("{size} (exact)"),
+        (Some(size), Some(real)) => format!("{size} ({:+.2}%)", 100.0 * (size.share_of(real) - 1.0)),
+    }
+}
+
+/// What else there is to say about a row: its room, or why it has no figures.
+pub fn remark(run: &Run) -> Option<String> {
+    let graph = run.cuda_graph.as_ref().and_then(|graph| graph.error.as_ref());
+    let spare = finished(run).filter(|device| device.context.is_some()).and_then(Device::spare);
+    match run.verdict {
+        Verdict::Fits => spare.map(|spare| format!("fits, with {spare} to spare")),
+        Verdict::Tight => Some("fits, but it is tight".into()),
+        Verdict::Oom => Some(match (need(run), run.ooms.last().and_then(|oom| oom.requested)) {
+            (Some(need), _) => format!("out of memory: {need}"),
+            (None, Some(requested)) => format!("out of memory, asking for {requested}"),
+            (None, None) => "out of memory".into(),
+        }),
+        Verdict::Unknown => run.error.clone(),
+    }
+    .into_iter()
+    .chain(graph.map(|reason| format!("no graph: {reason}")))
+    .reduce(|one, other| format!("{one}; {other}"))
+}
+
+/// What a run that ran out needs. If that is less than the card has, it says why that was not enough.
+pub fn need(run: &Run) -> Option<String> {
+    let needed = run.needed_at_least?;
+    let why = match (run.fullest().and_then(|device| device.capacity), run.ooms.last()) {
+        (Some(capacity), _) if needed > capacity => "",
+        (_, Some(oom)) if oom.limit.is_some() => ", which its memory fraction does not allow",
+        _ if run.boundless.is_some() => ", and fragmentation takes the rest",
+        _ => "",
+    };
+    Some(format!("needs at least {needed}{why}"))
+}
+
+/// What is the same in every row.
+pub fn footnote(report: &Report) -> String {
+    let devices = || report.runs.iter().flat_map(|run| &run.devices);
+    let weights = report.runs.iter().find_map(|run| run.host?.weights);
+    let sentences = [
+        devices().find_map(|device| device.load_allocated).map(|size| format!("After loading: {size}.")),
+        weights.map(|size| format!("The weights take {size}. Peak resident is the RAM of the whole process.")),
+        (devices().find_map(|device| device.context))
+            .map(|size| format!("The CUDA context, estimated at {size}, is on top of the peaks.")),
+    ];
+    sentences.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,50 @@
+"""Describes exceptions and out-of-memory errors for a report."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_OUT_OF_MEMORY = ("CUDA out of memory", "CUDA error: out of memory")
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception, and then those that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def summary(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(words in str(each) for each in chain(error) for words in _OUT_OF_MEMORY)
+
+
+def observe_out_of_memory(tell: Callable[[dict[str, Any]], None]) -> None:
+    """Call `tell` with the report crate's `Oom` whenever an allocation fails. CUDA must be in use."""
+    torch = sys.modules["torch"]
+
+    def observer(device: int, requested: int, allowed: int, free: int) -> None:
+        stats = torch._C._cuda_memoryStats(device)
+        capacity = torch.cuda.get_device_properties(device).total_memory
+        tell(
+            {
+                "device": device,
+                "requested": requested,
+                "capacity": capacity,
+                "allocated": stats["allocated_bytes"]["all"]["current"],
+                "reserved": stats["reserved_bytes"]["all"]["current"],
+                "free": free,
+                "limit": allowed if allowed < capacity else None,
+            }
+        )
+
+    if torch.cuda.get_allocator_backend() == "native":
+        torch._C._cuda_attach_out_of_memory_observer(observer)
