@@ -1,4 +1,4 @@
-"""Builds the Rust workspace into the package. One `cargo build` makes the program and its libraries."""
+"""Builds the Rust workspace into the package. One `cargo build` makes the program, its libraries and the extension."""
 
 import json
 import shutil
@@ -14,6 +14,7 @@ ARTIFACTS = {
     "vramscope": "_native/vramscope",
     "libvramscope_probe.so": "_native/libvramscope_probe.so",
     "libvramscope_vgpu.so": "_native/libvramscope_vgpu.so",
+    "libvramscope_python.so": "_core.abi3.so",
 }
 
 
@@ -40,7 +41,7 @@ class BuildRust(build_ext):  # type: ignore[misc]
 
 
 setup(
-    ext_modules=[Extension("vramscope._native", sources=[])],
+    ext_modules=[Extension("vramscope._core", sources=[], py_limited_api=True)],
     cmdclass={"build_ext": BuildRust},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

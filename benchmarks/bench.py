@@ -1,10 +1,14 @@
-"""Whether `bench` agrees with `torch.utils.benchmark` on the same work, on the CPU."""
+"""Whether `bench` agrees with `torch.utils.benchmark` on the same work, on the CPU.
+
+Both sides take each cell in a new process. In one that has already freed large blocks, malloc keeps its
+pages, and the same work is some 10% faster.
+"""
 
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
-from typing import Any
 
 import torch
 import transformers
@@ -15,33 +19,38 @@ MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": transformers.AutoModelForCausalLM,
     "sentence-transformers/all-MiniLM-L6-v2": transformers.AutoModel,
 }
-CELLS = [(1, 10), (8, 50)]
-ROUNDS = 3
+BATCHES, LENGTH, SECONDS, ROUNDS = (1, 8), 50, 3, 7
 
 
-def ours(name: str, batch: int, length: int) -> float:
-    cell = ["--batch", str(batch), "--length", str(length), "--time-budget", "3"]
-    command = [str(VRAMSCOPE), "bench", name, "--device", "cpu", "--dtype", "float32", *cell, "--no-save"]
-    report = json.loads(subprocess.run([*command, "--json", "-"], check=True, capture_output=True).stdout)
-    return float(report["runs"][0]["timing"]["eager"]["median"])
+def ours(name: str) -> list[float]:
+    cells = f"--batch {','.join(map(str, BATCHES))} --length {LENGTH} --time-budget {SECONDS}"
+    command = [str(VRAMSCOPE), "bench", name, *f"{cells} --device cpu --dtype float32 --no-save --json -".split()]
+    report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return [run["timing"]["eager"]["median"] for run in report["runs"]]
 
 
-def theirs(model: Any, batch: int, length: int) -> float:
-    tokens = torch.randint(1000, 20_000, (batch, length))
+def theirs(name: str, batch: int) -> float:
+    model = MODELS[name].from_pretrained(name, torch_dtype=torch.float32).eval()
+    tokens = torch.randint(1000, 20_000, (batch, LENGTH))
     names = {"model": model, "tokens": tokens, "mask": torch.ones_like(tokens)}
     timer = Timer("model(input_ids=tokens, attention_mask=mask)", globals=names, num_threads=torch.get_num_threads())
     with torch.no_grad():
-        return float(timer.blocked_autorange(min_run_time=3).median)
+        return float(timer.blocked_autorange(min_run_time=SECONDS).median)
+
+
+def ratios(name: str) -> list[float]:
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        reference = [pool.apply(theirs, (name, batch)) for batch in BATCHES]
+    return [median / other for median, other in zip(ours(name), reference, strict=True)]
 
 
 def main() -> bool:
     verdicts = []
-    for name, kind in MODELS.items():
-        model = kind.from_pretrained(name).float().eval()
-        for batch, length in CELLS:
-            ratios = [ours(name, batch, length) / theirs(model, batch, length) for _ in range(ROUNDS)]
-            difference = 100 * abs(statistics.median(ratios) - 1)
-            verdicts.append(judge(f"{name}, batch {batch}, length {length}", difference, "% apart", at_most=10))
+    for name in MODELS:
+        rounds = [ratios(name) for _ in range(ROUNDS)]
+        for batch, taken in zip(BATCHES, zip(*rounds, strict=True), strict=True):
+            apart = 100 * abs(statistics.median(taken) - 1)
+            verdicts.append(judge(f"{name}, batch {batch}", apart, "% apart", at_most=10))
     return all(verdicts)
 
 

@@ -28,6 +28,7 @@ enum Command {
     Fit(commands::fit::Arguments),
     Run(commands::run::Arguments),
     Bench(commands::bench::Arguments),
+    Watch(commands::watch::Arguments),
     Gpus(commands::gpus::Arguments),
     Doctor(commands::doctor::Arguments),
 }
@@ -41,6 +42,7 @@ fn main() -> ExitCode {
         Command::Fit(arguments) => arguments.run(),
         Command::Run(arguments) => arguments.run(),
         Command::Bench(arguments) => arguments.run(),
+        Command::Watch(arguments) => arguments.run(),
         Command::Gpus(arguments) => arguments.run(),
         Command::Doctor(arguments) => arguments.run(),
     };

@@ -1,3 +1,5 @@
+use std::sync::OnceLock;
+
 use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
 use serde::Serialize;
 use vramscope_report::Bytes;
@@ -8,6 +10,8 @@ pub enum Error {
     NoDriver,
     #[error("NVML failed: {0}")]
     Nvml(#[from] NvmlError),
+    #[error("{0}")]
+    Earlier(&'static str),
 }
 
 /// One card at one moment.
@@ -29,7 +33,7 @@ pub struct Process {
     pub pid: u32,
     /// The driver does not know this under WSL.
     pub used: Option<Bytes>,
-    /// Filled in only where it is wanted, by [`host::Commands`](crate::host::Commands).
+    /// Filled in only where it is wanted, by [`host::command`](crate::host::command).
     pub command: Option<String>,
 }
 
@@ -50,6 +54,13 @@ impl Driver {
             Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => Err(Error::NoDriver),
             opened => Ok(Self(opened?)),
         }
+    }
+
+    /// One connection for the whole process, since opening it is slow. So is failing to, which is tried once.
+    pub fn shared() -> Result<&'static Self, Error> {
+        static SHARED: OnceLock<Result<Driver, String>> = OnceLock::new();
+        let opened = SHARED.get_or_init(|| Self::open().map_err(|error| error.to_string()));
+        opened.as_ref().map_err(|reason| Error::Earlier(reason))
     }
 
     pub fn version(&self) -> Result<String, Error> {

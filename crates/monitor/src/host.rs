@@ -1,5 +1,7 @@
 //! The host: what it is, and what its processes hold.
 
+use std::{fs, io};
+
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use vramscope_report::{Bytes, Machine};
 
@@ -13,4 +15,28 @@ pub fn machine() -> Machine {
         memory: Bytes(system.total_memory()),
         system: System::kernel_long_version(),
     }
+}
+
+/// The RAM that this process holds.
+pub struct Resident {
+    pub now: Bytes,
+    /// Since it began.
+    pub peak: Bytes,
+}
+
+pub fn resident() -> io::Result<Resident> {
+    let status = fs::read("/proc/self/status")?;
+    let status = String::from_utf8_lossy(&status);
+    let field = |name| {
+        let kib = status.lines().find_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse().ok());
+        kib.map(|kib: u64| Bytes(kib << 10))
+    };
+    let now = field("VmRSS:").ok_or(io::Error::other("the system does not say how much RAM this process holds"))?;
+    Ok(Resident { now, peak: field("VmHWM:").unwrap_or(now) })
+}
+
+/// The command line of a process, if it is alive and can be seen from here.
+pub fn command(pid: u32) -> Option<String> {
+    let words = fs::read(format!("/proc/{pid}/cmdline")).ok().filter(|words| !words.is_empty())?;
+    Some(String::from_utf8_lossy(&words).replace('\0', " ").trim_end().into())
 }

@@ -1,6 +1,11 @@
-//! Memory as the system sees it: cards through NVML, and the host's RAM.
+//! Memory as a running process or the system sees it: cards through NVML, the host's RAM, and the
+//! peaks of PyTorch's allocator.
 
+pub mod allocator;
 mod cards;
 pub mod host;
+mod jump_slot;
+mod sampler;
 
 pub use cards::{Card, Driver, Error, Holding, Process};
+pub use sampler::Sampler;

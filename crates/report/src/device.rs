@@ -15,6 +15,9 @@ pub struct Device {
     pub load_allocated: Option<Bytes>,
     pub peak_allocated: Bytes,
     pub peak_reserved: Bytes,
+    /// The most that the driver was seen to give the process, with its context and other libraries.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_process: Option<Bytes>,
     pub at_peak: Option<Split>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub other_includes: Option<OtherParts>,

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use bytes::{Bytes, ParseBytesError};
 pub use caveat::{Caveat, CaveatKind};
 pub use device::{Device, Host, Line, OtherParts, Site, Split};
-pub use run::{Cause, Oom, Run, Source, Verdict};
+pub use run::{Cause, Oom, Phase, Run, Source, Verdict};
 pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Workload};
 pub use timing::{Graph, Latency, Timing};
 
@@ -29,6 +29,9 @@ pub const SCHEMA: u32 = 1;
 #[serde(default)]
 pub struct Report {
     pub schema: u32,
+    /// The name of a block of Python that was tracked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub title: Option<String>,
     /// The command line of the user's program.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub program: Vec<String>,

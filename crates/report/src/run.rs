@@ -28,6 +28,8 @@ pub struct Run {
     pub boundless: Option<Device>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<Host>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub phases: Vec<Phase>,
     /// A virtual run has none: its clock means nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timing: Option<Timing>,
@@ -92,6 +94,15 @@ impl Verdict {
             Self::Unknown => "unknown",
         }
     }
+}
+
+/// The highest peaks over all the times that a named part of a tracked block ran.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Phase {
+    pub name: String,
+    pub calls: u64,
+    pub peak_allocated: Bytes,
+    pub peak_reserved: Bytes,
 }
 
 /// An allocation that failed, and the state of the card at that moment.

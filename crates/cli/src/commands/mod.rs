@@ -3,3 +3,4 @@ pub mod doctor;
 pub mod fit;
 pub mod gpus;
 pub mod run;
+pub mod watch;

@@ -15,6 +15,7 @@ pub fn headline(report: &Report, bold: &Style) -> String {
     });
     let (style, answer) = match &report.runs[..] {
         _ if report.method.is_some() => (bold.clone(), benchmarked(report)),
+        [run] if report.title.is_some() => (bold.clone(), tracked(report, run)),
         [run] => (colour(run.verdict, bold), answer(run, &card)),
         runs => {
             let fitted = runs.iter().filter(|run| run.verdict.finished()).count();
@@ -51,6 +52,16 @@ fn benchmarked(report: &Report) -> String {
     format!("{finished} of {} ran on {}.", report.runs.len(), plain(&device))
 }
 
+fn tracked(report: &Report, run: &Run) -> String {
+    let title = plain(report.title.as_deref().unwrap_or_default());
+    match (run.verdict, run.fullest()) {
+        (Verdict::Oom, _) => format!("{title} ran out of memory."),
+        (Verdict::Unknown, _) => format!("{title} failed: {}", plain(run.error.as_deref().unwrap_or_default())),
+        (_, Some(device)) => format!("{title} peaked at {} allocated.", device.peak_allocated),
+        (_, None) => format!("{title} used no GPU."),
+    }
+}
+
 fn colour(verdict: Verdict, bold: &Style) -> Style {
     match verdict {
         Verdict::Fits => bold.clone().green(),
@@ -79,6 +90,9 @@ fn answer(run: &Run, card: &str) -> String {
 }
 
 pub fn subject(report: &Report) -> String {
+    if report.model.is_none() && report.program.is_empty() {
+        return String::new();
+    }
     let (Some(model), Some(workload)) = (&report.model, &report.workload) else {
         let words = report.program.iter().map(|word| shlex::try_quote(word).map_or(word.clone(), Into::into));
         let command = plain(&words.collect::<Vec<_>>().join(" "));

@@ -1,6 +1,6 @@
 //! Where one run's memory went.
 
-use vramscope_report::{Bytes, Cause, Device, Oom, Run, Site, Verdict};
+use vramscope_report::{Bytes, Cause, Device, Oom, Phase, Run, Site, Verdict};
 
 use crate::text::{bar, columns, paragraph, plain};
 
@@ -24,6 +24,8 @@ pub fn sections(run: &Run) -> Vec<String> {
         };
         sections.extend([title + &totals(device), split(device), sites(device)]);
     }
+    sections.push(phases(run));
+    sections.extend(run.host.map(|host| format!("  On the host, the process held up to {}.", host.peak_resident)));
     sections
 }
 
@@ -62,11 +64,23 @@ fn every_device(run: &Run) -> String {
     columns("rrrr", [head].into_iter().chain(run.devices.iter().map(row)))
 }
 
+fn phases(run: &Run) -> String {
+    let head = ["phase", "calls", "peak allocated", "peak reserved"].map(String::from).to_vec();
+    let row = |Phase { name, calls, peak_allocated, peak_reserved }: &Phase| {
+        vec![plain(name), calls.to_string(), peak_allocated.to_string(), peak_reserved.to_string()]
+    };
+    match run.phases.is_empty() {
+        true => String::new(),
+        false => columns("lrrr", [head].into_iter().chain(run.phases.iter().map(row))),
+    }
+}
+
 fn totals(device: &Device) -> String {
     let rows = [
         ("after loading", device.load_allocated, ""),
         ("peak allocated", Some(device.peak_allocated), ""),
         ("peak reserved", Some(device.peak_reserved), ""),
+        ("whole process", device.peak_process, "sampled from the driver"),
         ("CUDA context", device.context, "estimated, and on top of these"),
     ];
     let row = |(name, size, note): (&str, Option<Bytes>, &str)| {

@@ -1,0 +1,143 @@
+//! A thread that keeps the peaks of what only the system can see. It keeps no history, and never needs Python.
+
+use std::{
+    collections::BTreeMap,
+    io, process,
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use vramscope_report::Bytes;
+
+use crate::{
+    Driver, Holding,
+    host::{self, Resident},
+};
+
+const INTERVAL: Duration = Duration::from_millis(20);
+/// NVML is slower to ask, so it is asked at every fifth sample.
+const CARD_EVERY: usize = 5;
+
+#[derive(Default)]
+struct State {
+    resident_peak: Bytes,
+    /// The system's own peak for the process, when ours was last taken.
+    lifetime_peak: Bytes,
+    /// By UUID; `None` until the driver has listed this process.
+    cards: BTreeMap<String, Option<Bytes>>,
+    stopped: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    stopping: Condvar,
+}
+
+pub struct Sampler {
+    shared: Arc<Shared>,
+    /// A forked child has a copy of the state, perhaps locked, and no thread.
+    owner: u32,
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn sample_cards(&self) {
+        let uuids: Vec<_> = self.state().cards.keys().cloned().collect();
+        for uuid in uuids {
+            if let Ok(Holding::Own(used)) = Driver::shared().and_then(|driver| driver.holding(&uuid, process::id())) {
+                self.state().cards.entry(uuid).and_modify(|peak| *peak = Some(used).max(*peak));
+            }
+        }
+    }
+
+    fn run(&self) {
+        for tick in 0.. {
+            let waited = self.stopping.wait_timeout_while(self.state(), INTERVAL, |state| !state.stopped);
+            let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            if state.stopped {
+                return;
+            }
+            state.resident_peak = state.resident_peak.max(host::resident().map_or(Bytes::ZERO, |read| read.now));
+            drop(state);
+            if tick % CARD_EVERY == 0 {
+                self.sample_cards();
+            }
+        }
+    }
+}
+
+impl Sampler {
+    pub fn start() -> io::Result<Self> {
+        let Resident { now, peak } = host::resident()?;
+        let state = Mutex::new(State { resident_peak: now, lifetime_peak: peak, ..State::default() });
+        let shared = Arc::new(Shared { state, ..Shared::default() });
+        let theirs = Arc::clone(&shared);
+        thread::Builder::new().name("vramscope".into()).spawn(move || theirs.run())?;
+        Ok(Self { shared, owner: process::id() })
+    }
+
+    fn state(&self) -> Option<MutexGuard<'_, State>> {
+        (self.owner == process::id()).then(|| self.shared.state())
+    }
+
+    /// The most RAM that the process has held since the last call.
+    pub fn take_resident_peak(&self) -> io::Result<Bytes> {
+        let Resident { now, peak } = host::resident()?;
+        let Some(mut state) = self.state() else { return Ok(now) };
+        // A spike between two samples is caught too, if it is the highest yet.
+        let highest = state.resident_peak.max(if peak > state.lifetime_peak { peak } else { now });
+        (state.resident_peak, state.lifetime_peak) = (now, peak);
+        Ok(highest)
+    }
+
+    pub fn watch_card(&self, uuid: String) {
+        if let Some(mut state) = self.state() {
+            state.cards.entry(uuid).or_default();
+        }
+    }
+
+    /// The most that the driver has shown this process to hold on a card.
+    pub fn card_peak(&self, uuid: &str) -> Option<Bytes> {
+        *self.state()?.cards.get(uuid)?
+    }
+
+    /// Takes a last sample of the cards, and ends the thread.
+    pub fn stop(&self) {
+        if self.state().is_some_and(|state| !state.stopped) {
+            self.shared.sample_cards();
+        }
+        self.end_thread();
+    }
+
+    fn end_thread(&self) {
+        if let Some(mut state) = self.state() {
+            state.stopped = true;
+            self.shared.stopping.notify_one();
+        }
+    }
+}
+
+impl Drop for Sampler {
+    fn drop(&mut self) {
+        self.end_thread();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spike_counts_once() {
+        let sampler = Sampler::start().unwrap();
+        let before = sampler.take_resident_peak().unwrap();
+        drop(std::hint::black_box(vec![1u8; 200 << 20]));
+        assert!(sampler.take_resident_peak().unwrap() > before + Bytes::mib(150));
+        assert!(sampler.take_resident_peak().unwrap() < before + Bytes::mib(50));
+    }
+}

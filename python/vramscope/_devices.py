@@ -1,0 +1,59 @@
+"""Which CUDA device is meant, and what its allocator holds. Nothing here imports torch or starts CUDA."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    import torch
+
+Device: TypeAlias = "int | str | torch.device | None"
+
+_NAME = re.compile(r"(?:(?P<kind>auto|cuda|cpu|meta|mps|xpu|xla|hpu)(?::(?=\d)|$))?(?P<index>\d+)?")
+
+
+def active_torch() -> Any:
+    """torch, if this process is using CUDA."""
+    module = sys.modules.get("torch")
+    return module if module is not None and module.cuda.is_initialized() else None
+
+
+def parse(device: Device) -> tuple[bool, int | None]:
+    """Whether a device is a CUDA one, and its index if it has one."""
+    match = _NAME.fullmatch("auto" if device is None else str(device))
+    if match is None or not match[0]:
+        raise ValueError(f'{device!r} is not a device. Give an index, "cuda:N", "cpu", "auto" or a torch.device.')
+    return match["kind"] in (None, "auto", "cuda"), int(match["index"]) if match["index"] else None
+
+
+def resolve(device: Device) -> int | None:
+    """The index of a CUDA device; None for any other device, and before CUDA is in use."""
+    (is_cuda, index), module = (True, None) if device is None else parse(device), active_torch()
+    if not is_cuda or module is None:
+        return None
+    if index is None:
+        return int(module._C._cuda_getDevice())
+    if index >= module.cuda.device_count():
+        raise ValueError(f"There is no device cuda:{index}: torch sees {module.cuda.device_count()}.")
+    return index
+
+
+def in_use() -> list[int]:
+    """The devices on which this process has a context."""
+    module = active_torch()
+    return [] if module is None else list(filter(module._C._cuda_hasPrimaryContext, range(module.cuda.device_count())))
+
+
+def counters(index: int, which: str = "current") -> tuple[int, int]:
+    """The allocated and the reserved bytes. The public functions would flatten every statistic, twice."""
+    stats = sys.modules["torch"]._C._cuda_memoryStats(index)
+    return stats["allocated_bytes"]["all"][which], stats["reserved_bytes"]["all"][which]
+
+
+@functools.cache
+def uuid(index: int) -> str:
+    """How NVML names a device. Its indices ignore `CUDA_VISIBLE_DEVICES`."""
+    return f"GPU-{sys.modules['torch'].cuda.get_device_properties(index).uuid}"

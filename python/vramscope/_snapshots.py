@@ -1,0 +1,42 @@
+"""Keeps a history of allocations, so that an out-of-memory error can be explained."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import warnings
+from pathlib import Path
+
+from . import _distributed
+from ._report import write_whole
+
+#: The most recent events that are kept.
+HISTORY = 100_000
+
+
+class CrashRecorder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        import torch
+
+        self._path = Path(os.fspath(path).replace("{rank}", str(_distributed.rank()))).absolute()
+        if self._path.is_dir():
+            raise ValueError(f"on_oom is the folder {path}. Name a file in it.")
+        # A history that the program keeps itself is left as it is.
+        self._is_ours = torch.cuda.is_available() and not torch._C._cuda_isHistoryEnabled()
+        if self._is_ours:
+            torch.cuda.memory._record_memory_history(stacks="python", max_entries=HISTORY)
+
+    def finish(self, error: BaseException | None, ran_out: bool) -> None:
+        import torch
+
+        try:
+            if ran_out and torch.cuda.is_initialized():
+                write_whole(self._path, pickle.dumps(torch.cuda.memory._snapshot()))
+                if error is not None and hasattr(error, "add_note"):
+                    error.add_note(f"vramscope saved a snapshot as {self._path}")
+        except OSError as failure:
+            # The out-of-memory error is the one that the program must see.
+            warnings.warn(f"vramscope could not save {self._path}: {failure}", RuntimeWarning, stacklevel=4)
+        finally:
+            if self._is_ours:
+                torch.cuda.memory._record_memory_history(None)

@@ -1,0 +1,1 @@
+"""Callbacks that log memory: `vramscope.callbacks.transformers` and `vramscope.callbacks.lightning`."""

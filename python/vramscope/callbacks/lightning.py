@@ -1,0 +1,36 @@
+"""A callback for Lightning, under either of its package names."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from typing import Any
+
+from ._figures import Figures
+
+__all__ = ["MemoryCallback"]
+
+# A Trainer takes only the callbacks of its own package, so the one that the program uses comes first.
+if "lightning" not in sys.modules and ("pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")):
+    from pytorch_lightning import Callback
+else:
+    from lightning.pytorch import Callback
+
+
+class MemoryCallback(Callback):  # type: ignore[misc]
+    """Sends `memory/...` figures, in bytes, to the Trainer's loggers every `log_every_n_steps` batches."""
+
+    def __init__(self) -> None:
+        self._figures: Figures | None = None
+        self._batches = 0
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._figures = Figures()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._batches += 1
+        if self._figures is not None and trainer.log_every_n_steps and self._batches % trainer.log_every_n_steps == 0:
+            figures = self._figures.read()
+            # `module.log` would round them to float32, in tensors on the card that they describe.
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=trainer.global_step)
