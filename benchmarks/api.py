@@ -14,7 +14,7 @@ from timing import VRAMSCOPE, judge
 
 import vramscope
 
-ROUNDS = 60
+ROUNDS = 40
 
 
 def seconds(work: Callable[[], object], calls: int = 1) -> float:
@@ -32,7 +32,7 @@ def training(device: str) -> Callable[[], None]:
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.ones(4, 32, 128, device=device)
 
     def loop() -> None:
-        for _ in range(10):
+        for _ in range(50):
             model(batch).sum().backward()
             optimizer.step()
             optimizer.zero_grad()

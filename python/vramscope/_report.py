@@ -23,7 +23,7 @@ class Report:
         return content
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Save it in the format that the name ends in: .json, .txt, .csv or .md."""
+        """Save it in the format that the name ends in: .json, .txt, .csv, .md or .html."""
         text = _core.render(self._json, Path(path).suffix.lstrip(".").lower() or "json")
         write_whole(Path(path), text.encode())
 

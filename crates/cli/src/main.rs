@@ -5,6 +5,7 @@ compile_error!("vramscope runs on 64-bit Linux only. Use WSL 2 on Windows, or a 
 
 mod commands;
 mod flags;
+mod inputs;
 mod outputs;
 mod progress;
 mod results;
@@ -28,6 +29,8 @@ enum Command {
     Fit(commands::fit::Arguments),
     Run(commands::run::Arguments),
     Bench(commands::bench::Arguments),
+    Explain(commands::explain::Arguments),
+    Diff(commands::diff::Arguments),
     Watch(commands::watch::Arguments),
     Gpus(commands::gpus::Arguments),
     Doctor(commands::doctor::Arguments),
@@ -42,6 +45,8 @@ fn main() -> ExitCode {
         Command::Fit(arguments) => arguments.run(),
         Command::Run(arguments) => arguments.run(),
         Command::Bench(arguments) => arguments.run(),
+        Command::Explain(arguments) => arguments.run(),
+        Command::Diff(arguments) => arguments.run(),
         Command::Watch(arguments) => arguments.run(),
         Command::Gpus(arguments) => arguments.run(),
         Command::Doctor(arguments) => arguments.run(),

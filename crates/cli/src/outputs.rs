@@ -27,14 +27,18 @@ pub struct Outputs {
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
 
-    /// Save the table as Markdown; `-` is standard output
+    /// Save the report as Markdown; `-` is standard output
     #[arg(long, value_name = "FILE")]
     markdown: Option<PathBuf>,
+
+    /// Save the report as a page that works offline; `-` is standard output
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 impl Outputs {
     fn files(&self) -> Vec<(&Path, Renderer)> {
-        let formats = [(&self.json, vramscope_render::json as Renderer), (&self.csv, vramscope_render::csv), (&self.markdown, vramscope_render::markdown)];
+        let formats = [(&self.json, vramscope_render::json as Renderer), (&self.csv, vramscope_render::csv), (&self.markdown, vramscope_render::markdown), (&self.html, vramscope_render::html)];
         formats.into_iter().filter_map(|(path, renderer)| Some((path.as_deref()?, renderer))).collect()
     }
 
@@ -46,17 +50,11 @@ impl Outputs {
     pub fn check(&self, inputs: &[PathBuf]) -> Result<()> {
         let mut taken = Vec::new();
         for (path, _) in self.files() {
-            let (place, name) = (resolve(path), path.display());
-            if inputs.iter().any(|input| resolve(input) == place) {
-                return Err(bad_input(format!(
-                    "{name} is an input, and the report would replace it. Pick another name"
-                )));
+            check_free(path, inputs)?;
+            if taken.contains(&resolve(path)) {
+                return Err(bad_input(format!("two outputs go to {}. Give each a file of its own", path.display())));
             }
-            if taken.contains(&place) {
-                return Err(bad_input(format!("two outputs go to {name}. Give each a file of its own")));
-            }
-            check_writable(path)?;
-            taken.push(place);
+            taken.push(resolve(path));
         }
         Ok(())
     }
@@ -122,6 +120,14 @@ fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
         .prefix(".vramscope-")
         .permissions(permissions)
         .tempfile_in(path.parent().unwrap_or(path))
+}
+
+/// Fails if a file could not be written, or is one of `inputs`.
+pub fn check_free(path: &Path, inputs: &[PathBuf]) -> Result<()> {
+    if !is_stdout(path) && inputs.iter().any(|input| resolve(input) == resolve(path)) {
+        return Err(bad_input(format!("{} is an input, and would be replaced. Pick another name", path.display())));
+    }
+    check_writable(path)
 }
 
 fn check_writable(path: &Path) -> Result<()> {

@@ -20,6 +20,7 @@ fn describe(progress: Progress) -> String {
             )
         }
         Progress::Predicting => "running the same cells on the virtual GPU".into(),
+        Progress::Replaying => "replaying the trace".into(),
         Progress::Cells { .. } => "running".into(),
         Progress::Sizing => {
             "out of memory; running again on a card with no limit, to see how much it needs".into()

@@ -15,9 +15,9 @@ use crate::{
     host::{self, Resident},
 };
 
-const INTERVAL: Duration = Duration::from_millis(20);
-/// NVML is slower to ask, so it is asked at every fifth sample.
-const CARD_EVERY: usize = 5;
+const INTERVAL: Duration = Duration::from_millis(50);
+/// NVML is slower to ask, so it is asked at every other sample.
+const CARD_EVERY: usize = 2;
 
 #[derive(Default)]
 struct State {

@@ -49,6 +49,9 @@ impl Holdings {
         if totals.allocated > gauge.peak_allocated {
             (gauge.peak_allocated, gauge.peak_time) = (totals.allocated, gauge.allocations);
         }
+        if let Some(course) = counters.courses.get_mut(device) {
+            course.note(gauge.allocations, [totals.allocated, totals.reserved]);
+        }
         self.blocks.insert(address, Block { holder, size, time: gauge.allocations });
     }
 

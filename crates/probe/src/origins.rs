@@ -2,17 +2,9 @@
 
 use rustc_hash::FxHashMap;
 use vramscope_record::{Entry, Origin};
-use vramscope_report::Line;
+use vramscope_report::{Line, Owner};
 
 use crate::frames::{FileKey, Interpreter};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Owner {
-    User,
-    Library,
-    /// torch, the standard library and vramscope: on every stack, and never the answer.
-    Plumbing,
-}
 
 /// A file's index in [`Origins::files`], and a line of it.
 type Place = Option<(usize, u32)>;
@@ -64,37 +56,8 @@ impl Origins {
 }
 
 fn owner(file: &str, plumbing: &[String]) -> Owner {
-    let installed = ["/site-packages/", "/dist-packages/"].iter().find_map(|marker| file.rsplit_once(marker));
-    if let Some((_, path)) = installed {
-        let is_plumbing = path.starts_with("torch/") || path.starts_with("vramscope/");
-        return if is_plumbing { Owner::Plumbing } else { Owner::Library };
-    }
-    let generated =
-        file.starts_with('<') && !matches!(file, "<string>" | "<stdin>") && !file.starts_with("<ipython");
-    if generated || plumbing.iter().any(|folder| file.starts_with(folder)) {
-        Owner::Plumbing
-    } else {
-        Owner::User
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn files_are_told_apart_by_where_they_live() {
-        let plumbing = ["/usr/lib/python3.12/".to_owned()];
-        for (file, expected) in [
-            ("/home/a/train.py", Owner::User),
-            ("<string>", Owner::User),
-            ("/usr/lib/python3.12/site-packages/peft/lora.py", Owner::Library),
-            ("/usr/lib/python3.12/site-packages/torchvision/resnet.py", Owner::Library),
-            ("/usr/lib/python3.12/site-packages/torch/nn/linear.py", Owner::Plumbing),
-            ("/usr/lib/python3.12/contextlib.py", Owner::Plumbing),
-            ("<frozen runpy>", Owner::Plumbing),
-        ] {
-            assert_eq!(owner(file, &plumbing), expected, "{file}");
-        }
+    match Owner::of(file) {
+        Owner::User if plumbing.iter().any(|folder| file.starts_with(folder)) => Owner::Plumbing,
+        owner => owner,
     }
 }

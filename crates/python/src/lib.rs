@@ -75,8 +75,9 @@ mod _core {
             "txt" => Ok(vramscope_render::terminal(&report, false)),
             "json" => Ok(vramscope_render::json(&report)),
             "csv" => Ok(vramscope_render::csv(&report)),
+            "html" => Ok(vramscope_render::html(&report)),
             "md" => Ok(vramscope_render::markdown(&report)),
-            _ => Err(PyValueError::new_err(format!("there is no format {format:?}. Use .json, .txt, .csv or .md"))),
+            _ => Err(PyValueError::new_err(format!("there is no format {format:?}. Use .json, .txt, .csv, .md or .html"))),
         }
     }
 

@@ -1,6 +1,8 @@
 use bytemuck::{Pod, Zeroable};
+use vramscope_report::Timeline;
 
 pub const MAX_DEVICES: usize = 64;
+const CHARTED_DEVICES: usize = 16;
 /// The most combinations of device, category and source line that are told apart.
 pub const MAX_TALLIES: usize = 1 << 15;
 
@@ -31,6 +33,19 @@ impl Category {
         Self::Workspaces,
     ];
 
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Other | Self::Buffers => "other",
+            Self::Parameters => "parameters",
+            Self::Gradients => "gradients",
+            Self::Optimizer => "optimizer state",
+            Self::Activations => "activations",
+            Self::KvCache => "KV cache",
+            Self::OptimizerTemporaries => "optimizer temporaries",
+            Self::Workspaces => "cuBLAS workspaces",
+        }
+    }
+
     pub fn from_number(number: u16) -> Self {
         Self::ALL.get(usize::from(number)).copied().unwrap_or(Self::Other)
     }
@@ -40,7 +55,41 @@ impl Category {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Counters {
     pub summary: Summary,
+    pub courses: [Course; CHARTED_DEVICES],
     pub tallies: [Tally; MAX_TALLIES],
+}
+
+/// The highest allocated and reserved totals over each stretch of allocations. When the points run out,
+/// neighbours are merged, so that a run of any length takes the same room and keeps its peaks.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Course([[u64; 2]; Course::POINTS]);
+
+impl Course {
+    const POINTS: usize = 2048;
+
+    /// How many allocations each point stands for, once there have been this many.
+    fn stride(allocations: u64) -> u64 {
+        allocations.div_ceil(Self::POINTS as u64).next_power_of_two()
+    }
+
+    /// Notes the totals after the allocation with this number, counted from 1.
+    pub fn note(&mut self, allocation: u64, totals: [u64; 2]) {
+        let highest = |one: [u64; 2], other: [u64; 2]| [one[0].max(other[0]), one[1].max(other[1])];
+        if Self::stride(allocation) != Self::stride(allocation - 1) {
+            for index in 0..Self::POINTS {
+                let pair = self.0.get(2 * index..2 * index + 2);
+                self.0[index] = pair.map_or([0; 2], |pair| highest(pair[0], pair[1]));
+            }
+        }
+        let point = &mut self.0[((allocation - 1) / Self::stride(allocation)) as usize];
+        *point = highest(*point, totals);
+    }
+
+    pub fn timeline(&self, allocations: u64) -> Timeline {
+        let stride = Self::stride(allocations);
+        Timeline::from_points(stride, self.0[..allocations.div_ceil(stride) as usize].to_vec())
+    }
 }
 
 /// The head of the counters, which is enough for a progress line.
@@ -98,5 +147,19 @@ impl Tally {
         self.saved = self.at_peak(peak_time).saturating_add_signed(at_peak);
         self.saved_for = peak_time;
         self.live = self.live.saturating_add_signed(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_course_keeps_a_single_spike_in_its_place() {
+        let mut course = Course::zeroed();
+        (1..=100_000).for_each(|allocation| course.note(allocation, [1 + u64::from(allocation == 777), 5]));
+        let timeline = course.timeline(100_000);
+        assert_eq!(timeline.points.iter().position(|point| *point != [1, 5]), Some(776 / 64));
+        assert_eq!((timeline.events_per_point, timeline.points.len()), (64, 1563));
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use bytemuck::Zeroable;
 use memmap2::MmapMut;
 
-use crate::{Counters, Entry, Summary, Tally};
+use crate::{Counters, Course, Entry, Summary, Tally};
 
 const COUNTERS: &str = "counters";
 const JOURNAL: &str = "journal";
@@ -46,6 +46,7 @@ impl Writer {
 /// All that one process recorded.
 pub struct Record {
     pub summary: Summary,
+    pub courses: Vec<Course>,
     pub tallies: Vec<Tally>,
     pub entries: Vec<Entry>,
 }
@@ -76,13 +77,15 @@ fn read(path: &Path) -> io::Result<Record> {
     let mut bytes = fs::read(path)?;
     // A process that was killed while it made the file has counted nothing.
     bytes.resize(size_of::<Counters>(), 0);
-    let (summary, tallies) = bytes.split_at(size_of::<Summary>());
+    let (head, tallies) = bytes.split_at(std::mem::offset_of!(Counters, tallies));
+    let (summary, courses) = head.split_at(size_of::<Summary>());
     let used = tallies.chunks_exact(size_of::<Tally>()).filter(|tally| tally.iter().any(|byte| *byte != 0));
     let journal = fs::read(path.with_extension(JOURNAL))?;
     // A line with no end was cut short by a kill.
     let lines = journal.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
     Ok(Record {
         summary: bytemuck::pod_read_unaligned(summary),
+        courses: courses.chunks_exact(size_of::<Course>()).map(bytemuck::pod_read_unaligned).collect(),
         tallies: used.map(bytemuck::pod_read_unaligned).collect(),
         entries: lines.map(serde_json::from_slice).collect::<Result<_, _>>()?,
     })

@@ -9,7 +9,7 @@ mod counters;
 mod files;
 mod journal;
 
-pub use counters::{Category, Counters, Gauge, MAX_DEVICES, MAX_TALLIES, Summary, Tally};
+pub use counters::{Category, Counters, Course, Gauge, MAX_DEVICES, MAX_TALLIES, Summary, Tally};
 pub use files::{Record, Writer, read_all, read_summaries};
 pub use journal::{Entry, Origin};
 

@@ -1,4 +1,4 @@
-//! A sweep as columns of text, for the terminal and for Markdown.
+//! A sweep as columns of text, for every renderer that people read.
 
 use vramscope_report::{Bytes, Device, Latency, Report, Run, Timing, Verdict};
 
@@ -47,7 +47,8 @@ impl Builder<'_> {
     }
 }
 
-fn finished(run: &Run) -> Option<&Device> {
+/// The fullest device of a run that got to its end.
+pub fn finished(run: &Run) -> Option<&Device> {
     run.fullest().filter(|_| run.verdict.finished())
 }
 
@@ -72,12 +73,12 @@ pub fn groups(report: &Report) -> Vec<Group> {
         ("decoding tokens/s", |times| times.decode_tokens_per_s.map(rate)),
     ]);
     let memory = new()
-        .size("peak allocated", |run| Some(finished(run)?.peak_allocated))
-        .size("peak reserved", |run| Some(finished(run)?.peak_reserved))
+        .size("peak allocated", |run| finished(run)?.peak_allocated)
+        .size("peak reserved", |run| finished(run)?.peak_reserved)
         .size("graph allocated", |run| run.cuda_graph.as_ref()?.peak_allocated)
         .size("graph reserved", |run| run.cuda_graph.as_ref()?.peak_reserved)
         .size("peak resident", |run| Some(run.host?.peak_resident));
-    let predicted = |field: fn(&Device) -> Bytes| move |run: &Run| Some(compare(run, run.predicted.as_ref()?, field));
+    let predicted = |field: fn(&Device) -> Option<Bytes>| move |run: &Run| Some(compare(run, run.predicted.as_ref()?, field));
     let check = new()
         .add("predicted allocated", predicted(|device| device.peak_allocated))
         .add("predicted reserved", predicted(|device| device.peak_reserved));
@@ -88,8 +89,21 @@ pub fn groups(report: &Report) -> Vec<Group> {
         .collect()
 }
 
-fn compare(measured: &Run, predicted: &Run, field: fn(&Device) -> Bytes) -> String {
-    match (finished(predicted).map(field), finished(measured).map(field)) {
+/// Every column in one table: its head, its alignment and its rows.
+pub fn whole(report: &Report) -> (Vec<String>, String, Vec<Vec<String>>) {
+    let mut columns = keys(report);
+    columns.extend(groups(report).into_iter().flat_map(|group| group.columns));
+    let mut alignment = "r".repeat(columns.len());
+    if report.runs.iter().any(|run| remark(run).is_some()) {
+        columns.push(Column { head: String::new(), cells: report.runs.iter().map(remark).collect() });
+        alignment.push('l');
+    }
+    let row = |index: usize| columns.iter().map(|column| column.cells[index].clone().unwrap_or_default()).collect();
+    (columns.iter().map(|column| column.head.clone()).collect(), alignment, (0..report.runs.len()).map(row).collect())
+}
+
+fn compare(measured: &Run, predicted: &Run, field: fn(&Device) -> Option<Bytes>) -> String {
+    match (finished(predicted).and_then(field), finished(measured).and_then(field)) {
         (None, _) => predicted.verdict.name().into(),
         (Some(size), None) => size.to_string(),
         (Some(size), Some(real)) if size == real => format!("{size} (exact)"),

@@ -1,14 +1,19 @@
-//! Reports as text, JSON, CSV and Markdown. A renderer reads the report and nothing else.
+//! Reports as text, JSON, CSV, Markdown and HTML. A renderer reads the report and nothing else.
 
+mod advice;
+mod blocks;
 mod csv;
 mod grid;
+mod headline;
+mod html;
 mod markdown;
+mod notes;
 mod terminal;
 pub mod text;
 
 use vramscope_report::Report;
 
-pub use self::{csv::csv, markdown::markdown, terminal::terminal};
+pub use self::{csv::csv, html::html, markdown::markdown, terminal::terminal};
 
 pub fn json(report: &Report) -> String {
     serde_json::to_string_pretty(report).expect("a report has only string keys") + "\n"

@@ -1,44 +1,45 @@
-//! The report as one table, to paste into a pull request.
+//! The report as Markdown, to paste into a pull request.
 
-use console::Style;
 use vramscope_report::Report;
 
 use crate::{
-    grid::{self, Column},
-    terminal::{headline, notes},
+    blocks::{self, Block},
+    grid, headline, notes,
     text::plain,
 };
 
 /// Keeps text from being read as markup.
 fn escape(text: &str) -> String {
-    let joined = text.lines().map(str::trim).collect::<Vec<_>>().join(" ");
     let escaped = |c: char| ["\\".repeat(usize::from("\\`*_[]<>|&~#$".contains(c))), c.into()].concat();
-    plain(&joined).chars().map(escaped).collect()
+    plain(text.trim()).chars().map(escaped).collect()
+}
+
+fn table(head: &[String], alignment: &str, rows: &[Vec<String>]) -> String {
+    let line = |cells: &[String]| format!("| {} |", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "));
+    let rule: Vec<String> = alignment.chars().map(|side| if side == 'r' { "--:" } else { "---" }.into()).collect();
+    let blank = vec![String::new(); rule.len()];
+    let head = if head.is_empty() { &blank } else { head };
+    [head, &rule].into_iter().chain(rows.iter().map(Vec::as_slice)).map(line).collect::<Vec<_>>().join("\n")
 }
 
 pub fn markdown(report: &Report) -> String {
-    let mut columns = grid::keys(report);
-    columns.extend(grid::groups(report).into_iter().flat_map(|group| group.columns));
-    let mut rule = vec!["--:".to_owned(); columns.len()];
-    let remarks: Vec<_> = report.runs.iter().map(grid::remark).collect();
-    if remarks.iter().any(Option::is_some) {
-        columns.push(Column { head: String::new(), cells: remarks });
-        rule.push("---".into());
+    let mut sections: Vec<_> = headline::answers(report).iter().map(|(_, text)| format!("**{}**", escape(text))).collect();
+    sections.push(escape(&headline::subject(report).join("; ")));
+    if blocks::is_sweep(report) {
+        let (head, alignment, rows) = grid::whole(report);
+        sections.extend([table(&head, &alignment, &rows), grid::footnote(report)]);
     }
-    let line = |cells: Vec<String>| format!("| {} |", cells.join(" | "));
-    let row = |index: usize| columns.iter().map(|column| escape(column.cells[index].as_deref().unwrap_or(""))).collect();
-    let head = columns.iter().map(|column| column.head.clone()).collect();
-    let table: Vec<_> = [head, rule].into_iter().chain((0..report.runs.len()).map(row)).map(line).collect();
-
-    let caveats: Vec<_> = notes::caveat_lines(report).iter().map(|text| format!("- {}", escape(text))).collect();
-    let mut sections = vec![
-        format!("**{}**", escape(&headline::headline(report, &Style::new().force_styling(false)))),
-        headline::subject(report).lines().map(escape).collect::<Vec<_>>().join("; "),
-        table.join("\n"),
-        grid::footnote(report),
-        caveats.join("\n"),
-        escape(&notes::setup(report)),
-    ];
+    for block in blocks::body(report) {
+        match block {
+            Block::Heading(text) => sections.push(format!("### {}", escape(&text))),
+            Block::Paragraph(text) => sections.push(escape(&text)),
+            Block::Table(content) => {
+                sections.extend([escape(&content.title), table(&content.head, content.alignment, &content.rows)]);
+            }
+        }
+    }
+    let caveats: Vec<_> = notes::caveats(report).iter().map(|text| format!("- {}", escape(text))).collect();
+    sections.extend([caveats.join("\n"), escape(&notes::setup(report))]);
     sections.retain(|section| !section.is_empty());
     sections.join("\n\n") + "\n"
 }

@@ -1,6 +1,7 @@
 //! Small pieces of text that several renderers need.
 
 use comfy_table::{CellAlignment, Table, presets};
+use vramscope_report::Bytes;
 
 /// Prose is wrapped at this many columns.
 const WIDTH: usize = 100;
@@ -22,6 +23,17 @@ pub fn count(number: u64) -> String {
         scaled /= 1000.0;
     }
     three_figures(scaled) + "T"
+}
+
+/// A figure, or a dash if it is not known.
+pub fn known(figure: Option<impl ToString>) -> String {
+    figure.map_or("-".into(), |figure| figure.to_string())
+}
+
+/// A difference of sizes, with its sign.
+pub fn growth(bytes: i128) -> String {
+    let sign = ["-", "", "+"][(bytes.signum() + 1) as usize];
+    format!("{sign}{}", Bytes(bytes.unsigned_abs() as u64))
 }
 
 /// Seconds, in the unit that suits them.

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::Bytes;
+use crate::{Bytes, Detail, Site, SnapshotFigures};
 
 /// What one process held on one card.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -13,8 +13,9 @@ pub struct Device {
     pub context: Option<Bytes>,
     /// The parameters and buffers, once the model is on the device.
     pub load_allocated: Option<Bytes>,
-    pub peak_allocated: Bytes,
-    pub peak_reserved: Bytes,
+    /// A snapshot has only `peak_requested`, and with no trace it has no peaks at all.
+    pub peak_allocated: Option<Bytes>,
+    pub peak_reserved: Option<Bytes>,
     /// The most that the driver was seen to give the process, with its context and other libraries.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_process: Option<Bytes>,
@@ -23,22 +24,45 @@ pub struct Device {
     pub other_includes: Option<OtherParts>,
     /// The source lines that hold the most at the peak, largest first.
     pub top_sites: Vec<Site>,
+    #[serde(flatten)]
+    pub snapshot: Option<SnapshotFigures>,
+    #[serde(skip)]
+    pub detail: Detail,
 }
 
 impl Device {
-    /// The most that the process took from the card: the reserved peak and the context.
-    pub fn footprint(&self) -> Bytes {
-        self.peak_reserved + self.context.unwrap_or_default()
+    pub const MAX_SITES: usize = 10;
+
+    /// The most that tensors are known to have held. The split and the lines are of this.
+    pub fn peak(&self) -> Bytes {
+        let from_snapshot = self.snapshot.as_ref().map(|found| found.peak_requested.unwrap_or(found.allocated));
+        self.peak_allocated.or(from_snapshot).unwrap_or_default()
     }
 
     /// The least that a card must have, were nothing lost to fragmentation.
     pub fn least_needed(&self) -> Bytes {
-        self.peak_allocated + self.context.unwrap_or_default()
+        self.peak() + self.context.unwrap_or_default()
     }
 
-    /// What was left of the card at the reserved peak.
+    /// What was left of the card at the reserved peak, beside the context.
     pub fn spare(&self) -> Option<Bytes> {
-        self.capacity.map(|capacity| capacity.saturating_sub(self.footprint()))
+        Some(self.capacity?.saturating_sub(self.peak_reserved? + self.context.unwrap_or_default()))
+    }
+
+    /// The parts of the peak, by the names that people read. It is empty if the split is not known.
+    pub fn parts(&self) -> Vec<(&'static str, Bytes)> {
+        let Some(split) = self.at_peak else { return Vec::new() };
+        let named = self.other_includes.unwrap_or_default();
+        vec![
+            ("parameters", split.parameters),
+            ("gradients", split.gradients),
+            ("optimizer state", split.optimizer),
+            ("optimizer temporaries", named.optimizer_temporaries),
+            ("activations", split.activations),
+            ("KV cache", split.kv_cache.unwrap_or_default()),
+            ("cuBLAS workspaces", named.workspaces),
+            ("other", split.other.saturating_sub(named.optimizer_temporaries + named.workspaces)),
+        ]
     }
 }
 
@@ -63,28 +87,20 @@ pub struct Split {
     pub other: Bytes,
 }
 
+impl Split {
+    /// The split of a peak that has these first five parts.
+    pub fn of(peak: Bytes, parts: [Bytes; 5]) -> Self {
+        let [parameters, gradients, optimizer, activations, kv_cache] = parts;
+        // Only the caches of transformers are recognised, so none found is not the same as none.
+        let kv_cache = Some(kv_cache).filter(|bytes| *bytes > Bytes::ZERO);
+        Self { parameters, gradients, optimizer, activations, kv_cache, other: peak.saturating_sub(parts.into_iter().sum()) }
+    }
+}
+
 /// The parts of [`Split::other`] that have a name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct OtherParts {
     pub buffers: Bytes,
     pub optimizer_temporaries: Bytes,
     pub workspaces: Bytes,
-}
-
-/// A line of source.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Line {
-    pub file: String,
-    pub line: u32,
-}
-
-/// A line of source, and the bytes that it allocated and that are still held.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Site {
-    pub file: String,
-    pub line: u32,
-    pub bytes: Bytes,
-    /// The library lines under this one that hold the most of it.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub within: Vec<Site>,
 }

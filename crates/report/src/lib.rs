@@ -5,9 +5,13 @@
 
 mod bytes;
 mod caveat;
+mod comparison;
+mod detail;
 mod device;
+mod lines;
 mod run;
 mod setup;
+mod snapshot;
 mod timing;
 
 use std::collections::BTreeMap;
@@ -16,7 +20,11 @@ use serde::{Deserialize, Serialize};
 
 pub use bytes::{Bytes, ParseBytesError};
 pub use caveat::{Caveat, CaveatKind};
-pub use device::{Device, Host, Line, OtherParts, Site, Split};
+pub use comparison::{Change, Comparison, Pair};
+pub use detail::{Detail, Flame, SegmentMap, Stretch, Timeline};
+pub use device::{Device, Host, OtherParts, Split};
+pub use lines::{Line, Owner, Site};
+pub use snapshot::{Annotated, Fragmentation, Pin, Share, SnapshotFigures};
 pub use run::{Cause, Oom, Phase, Run, Source, Verdict};
 pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Workload};
 pub use timing::{Graph, Latency, Timing};
@@ -54,6 +62,9 @@ pub struct Report {
     pub budget: Option<Bytes>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub assumed: Vec<Assumption>,
+    /// For `diff`. The runs are then those of both sides, in order.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diff: Option<Comparison>,
     pub runs: Vec<Run>,
 }
 
@@ -66,7 +77,7 @@ impl Report {
 
     /// By how much the highest reserved peak exceeds the budget. The context, an estimate, is left out.
     pub fn over_budget(&self) -> Option<Bytes> {
-        let used = self.runs.iter().flat_map(|run| &run.devices).map(|device| device.peak_reserved).max()?;
+        let used = self.runs.iter().flat_map(|run| &run.devices).filter_map(|device| device.peak_reserved).max()?;
         self.budget.filter(|budget| used > *budget).map(|budget| used.saturating_sub(budget))
     }
 }

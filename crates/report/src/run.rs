@@ -7,6 +7,12 @@ use crate::{Bytes, Caveat, Device, Graph, Host, Timing};
 #[serde(default)]
 pub struct Run {
     pub source: Source,
+    /// The file that it was read from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    /// For a replay of that file's trace: the allocator's settings, and the card.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub what_if: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub batch: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -45,7 +51,7 @@ pub struct Run {
 impl Run {
     /// The device with the highest allocated peak.
     pub fn fullest(&self) -> Option<&Device> {
-        self.devices.iter().rev().max_by_key(|device| device.peak_allocated)
+        self.devices.iter().rev().max_by_key(|device| device.peak())
     }
 }
 
@@ -55,6 +61,8 @@ pub enum Source {
     #[default]
     Virtual,
     Measured,
+    Snapshot,
+    Log,
 }
 
 impl Source {
@@ -63,6 +71,8 @@ impl Source {
         match self {
             Self::Virtual => "virtual",
             Self::Measured => "measured",
+            Self::Snapshot => "snapshot",
+            Self::Log => "log",
         }
     }
 }
@@ -109,6 +119,8 @@ pub struct Phase {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Oom {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
     pub device: Option<u32>,
     pub requested: Option<Bytes>,
     pub capacity: Option<Bytes>,
@@ -118,6 +130,9 @@ pub struct Oom {
     /// The cap that `set_per_process_memory_fraction` put on the process.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Bytes>,
+    /// All that the process held, with what was outside the allocator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<Bytes>,
     pub cause: Cause,
     pub file: Option<String>,
     pub line: Option<u32>,
@@ -139,28 +154,39 @@ impl Oom {
     /// No CUDA context is this large, so more than this outside the allocator is someone else's.
     const LARGEST_CONTEXT: Bytes = Bytes::gib(2);
 
+    /// What the allocator had reserved and was not using.
+    pub fn cached(&self) -> Option<Bytes> {
+        Some(self.reserved?.saturating_sub(self.allocated?))
+    }
+
+    /// What other processes held. If this one's own total is not known, its context is in the figure too.
+    pub fn held_by_others(&self) -> Option<Bytes> {
+        Some(self.capacity?.saturating_sub(self.process.or(self.reserved)? + self.free?))
+    }
+
     /// The cause that the figures support.
     pub fn diagnose(&self) -> Cause {
-        let (Some(requested), Some(capacity)) = (self.requested, self.capacity) else {
-            return Cause::Unknown;
-        };
-        if requested > capacity {
+        let Some(requested) = self.requested else { return Cause::Unknown };
+        if self.capacity.is_some_and(|capacity| requested > capacity) {
             return Cause::RequestTooLarge;
         }
-        let (Some(allocated), Some(reserved), Some(free)) = (self.allocated, self.reserved, self.free) else {
+        let (Some(cached), Some(reserved), Some(free)) = (self.cached(), self.reserved, self.free) else {
             return Cause::Unknown;
         };
-        let cached = reserved.saturating_sub(allocated);
-        let outside = capacity.saturating_sub(reserved + free);
-        if self.limit.is_some_and(|limit| reserved + requested > limit) && requested <= free {
-            Cause::Limit
-        } else if outside > Self::LARGEST_CONTEXT && outside > cached && outside + free > requested {
+        let others = self.held_by_others().unwrap_or_default();
+        if requested <= free {
+            // The card had room, but the allocator asks for up to 20 MiB at a time.
+            match self.limit {
+                Some(limit) if reserved + requested.max(Bytes::mib(20)) > limit => Cause::Limit,
+                _ if free > requested + Bytes::mib(20) => Cause::Unknown,
+                _ if others > Self::LARGEST_CONTEXT => Cause::OtherProcesses,
+                _ => Cause::Full,
+            }
+        } else if others > Self::LARGEST_CONTEXT && others > cached && others + free > requested {
             Cause::OtherProcesses
-        } else if cached + free >= requested && cached.share_of(capacity) > 0.05 {
+        } else if cached + free >= requested && cached.share_of(self.capacity.unwrap_or(reserved + free)) > 0.05 {
             // Every allocator wastes a few percent. Removing that would only put off the failure.
             Cause::Fragmentation
-        } else if requested <= free {
-            Cause::Unknown
         } else {
             Cause::Full
         }

@@ -11,7 +11,9 @@ mod interrupts;
 mod job;
 mod program;
 mod python;
+mod snapshots;
 mod stage;
+mod what_if;
 mod worker;
 
 pub use bench::Bench;
@@ -21,6 +23,7 @@ pub use fit::Fit;
 pub use job::Job;
 pub use program::Program;
 pub use python::default_python;
+pub use what_if::WhatIf;
 
 use vramscope_report::Bytes;
 
@@ -44,4 +47,5 @@ pub enum Progress {
     Sizing,
     /// A benchmark is running its cells on the virtual GPU too.
     Predicting,
+    Replaying,
 }

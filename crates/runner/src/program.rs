@@ -2,6 +2,7 @@
 
 use std::{
     ffi::OsString,
+    path::PathBuf,
     process::Stdio,
     thread,
     time::{Duration, Instant},
@@ -19,7 +20,7 @@ use crate::{
     error::{Error, Result},
     guard::{self, Guarded},
     interrupts::Interrupts,
-    python,
+    python, snapshots,
     stage::{Stage, read_records},
 };
 
@@ -34,6 +35,8 @@ pub struct Program {
     pub guard: Option<Guard>,
     /// Stop after this many optimizer steps.
     pub steps: Option<u64>,
+    /// Where to save a snapshot with its history.
+    pub snapshot: Option<PathBuf>,
 }
 
 impl Program {
@@ -84,6 +87,9 @@ impl Program {
         let mut guarded = Guarded::new(guard, &stage, &self.command[0])?;
         let command = guarded.command.args(&self.command[1..]);
         command.env("VRAMSCOPE_STEPS", self.steps.unwrap_or(0).to_string());
+        let snapshot = self.snapshot.as_ref().filter(|_| sizing_deadline.is_none());
+        let snapshots = stage.folder("snapshots")?;
+        command.envs(snapshot.map(|_| ("VRAMSCOPE_SNAPSHOTS", &snapshots)));
         let mut child = if sizing_deadline.is_some() {
             command
                 .env(BOUNDLESS_VARIABLE, "1")
@@ -110,8 +116,15 @@ impl Program {
             progress(look_at(&stage));
             thread::sleep(TICK);
         };
-        let findings =
+        let mut findings =
             Findings::gather(&read_records(&stage.records_folder())?, self.gpu, guarded.mirror.as_deref())?;
+        if let Some(target) = snapshot {
+            match snapshots::collect(&snapshots, target) {
+                Ok(0) => findings.unmeasured("No snapshot was saved: the program was killed, or never used the GPU."),
+                Ok(_) => {}
+                Err(error) => findings.unmeasured(&format!("The snapshot could not be saved: {error}.")),
+            }
+        }
         Ok((findings, Ending { exit_code, interrupted: cut_short || interrupts.any() }))
     }
 }

@@ -42,6 +42,7 @@ const OFFLINE: [(&str, &str); 8] = [
 pub struct Stage {
     root: PathBuf,
     gpu: Option<VirtualGpu>,
+    variables: Vec<(&'static str, OsString)>,
 }
 
 impl Stage {
@@ -52,7 +53,7 @@ impl Stage {
             |path: &PathBuf| !path.as_os_str().as_encoded_bytes().iter().any(|byte| b" :$".contains(byte));
         let parent = env::temp_dir().canonicalize().ok().filter(plain).unwrap_or_else(|| "/tmp".into());
         let root = tempfile::Builder::new().prefix("vramscope-").tempdir_in(parent);
-        let stage = Self { root: root.to("make a scratch folder in TMPDIR")?.keep(), gpu };
+        let stage = Self { root: root.to("make a scratch folder in TMPDIR")?.keep(), gpu, variables: Vec::new() };
 
         let (native, agent) = installed()?;
         let libraries = stage.folder("lib")?;
@@ -60,7 +61,7 @@ impl Stage {
             true => symlink(target, link).to("link the libraries into the scratch folder"),
             false => Err(Error::NotInstalled(target)),
         };
-        link(agent, stage.root.join("agent"))?;
+        link(agent, stage.root.join("vramscope_agent"))?;
         link(native.join("libvramscope_probe.so"), libraries.join(PROBE))?;
         for name in gpu.iter().flat_map(|_| [DRIVER, "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so"]) {
             link(native.join("libvramscope_vgpu.so"), libraries.join(name))?;
@@ -71,6 +72,11 @@ impl Stage {
 
     pub fn root(&self) -> &Path {
         &self.root
+    }
+
+    /// Gives an environment variable to all that is launched from here.
+    pub fn set(&mut self, name: &'static str, value: impl Into<OsString>) {
+        self.variables.push((name, value.into()));
     }
 
     /// Makes a folder in the stage.
@@ -87,7 +93,7 @@ impl Stage {
 
     /// The script that runs one of the agent's modules.
     pub fn entry_script(&self) -> PathBuf {
-        self.root.join("agent/site/vramscope_enter.py")
+        self.root.join("vramscope_agent/site/vramscope_enter.py")
     }
 
     /// Loads the probe and the agent, and the virtual GPU if there is one, into all that a command starts.
@@ -95,8 +101,9 @@ impl Stage {
         let libraries = self.root.join("lib");
         let preloaded = self.gpu.iter().map(|_| DRIVER).chain([PROBE]).map(|name| libraries.join(name));
         command
+            .envs(self.variables.iter().cloned())
             .env("LD_PRELOAD", in_front_of("LD_PRELOAD", preloaded))
-            .env(AGENT_VARIABLE, self.root.join("agent/site"))
+            .env(AGENT_VARIABLE, self.root.join("vramscope_agent/site"))
             .env(FOLDER_VARIABLE, self.records_folder());
         let Some(gpu) = self.gpu else { return Ok(()) };
 

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any
 
-from . import environment, failures, probe
+from . import environment, failures, history, probe
 
 #: The process that is using CUDA. A forked child inherits this module, and not the device.
 _owner: int | None = None
@@ -22,6 +22,7 @@ def install() -> None:
         card = torch.cuda.get_device_properties(index)
         probe.tell("card", index=index, name=card.name, major=card.major, capacity=card.total_memory)
     failures.observe_out_of_memory(_on_out_of_memory)
+    history.begin()
 
 
 def finish(error: BaseException | None) -> None:
@@ -39,15 +40,20 @@ def finish(error: BaseException | None) -> None:
         probe.tell("peaks", index=index, allocated=allocated, reserved=reserved)
         if stats["num_alloc_retries"]:
             probe.tell("cache_freed")
+    history.save(_rank())
     # Autograd's thread takes the GIL just after `backward` returns, and aborts if Python has gone.
     time.sleep(0.01)
 
 
-def _tell_process() -> None:
+def _rank() -> int:
     rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0
+
+
+def _tell_process() -> None:
     probe.tell(
         "process",
-        rank=int(rank) if rank.isdecimal() else 0,
+        rank=_rank(),
         versions=environment.versions(),
         allocator_settings=environment.allocator_settings(),
     )

@@ -11,7 +11,7 @@ use vramscope_runner::Program;
 
 use crate::{
     flags::CardFlags,
-    outputs::Outputs,
+    outputs::{self, Outputs},
     progress::StatusLine,
     status::{Status, bad_input},
 };
@@ -30,6 +30,10 @@ pub struct Arguments {
     /// Exit with status 3 if the reserved peak is above this size, such as 20GiB
     #[arg(long, value_name = "SIZE")]
     budget: Option<Bytes>,
+
+    /// Save a snapshot with its history, for `explain` or PyTorch's viewer
+    #[arg(long, value_name = "FILE")]
+    snapshot: Option<PathBuf>,
 
     /// Let a dry run really change files. Checkpoints that it saves hold no real weights
     #[arg(long)]
@@ -59,16 +63,21 @@ impl Arguments {
                 "a run on the real device has no file guard. Add --gpu NAME, or drop --guard",
             ));
         }
-        if self.outputs.use_stdout() {
+        if self.outputs.use_stdout() || self.snapshot.as_ref().is_some_and(|path| path.as_os_str() == "-") {
             return Err(bad_input(
                 "standard output belongs to the program. Give a file name in place of `-`",
             ));
         }
-        self.outputs.check(&self.command.iter().map(PathBuf::from).collect::<Vec<_>>())?;
+        let mut taken: Vec<_> = self.command.iter().map(PathBuf::from).collect();
+        if let Some(snapshot) = &self.snapshot {
+            outputs::check_free(snapshot, &taken)?;
+            taken.push(snapshot.clone());
+        }
+        self.outputs.check(&taken)?;
 
         let guard = if self.allow_writes { Some(Guard::None) } else { self.guard };
         let mut line = StatusLine::new();
-        Program { command: self.command, gpu, guard, steps: self.steps }
+        Program { command: self.command, gpu, guard, steps: self.steps, snapshot: self.snapshot }
             .run(&mut report, &mut move |progress| line.show(progress))?;
         self.outputs.deliver(&report, true)?;
         Ok(Status::of(&report))

@@ -1,16 +1,10 @@
 //! One device's figures, from a process's counters.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, HashMap},
-};
+use std::collections::{BTreeMap, HashMap};
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_record::{Category, Origin, Record};
-use vramscope_report::{Bytes, Device, Line, OtherParts, Site, Split};
-
-const MAX_SITES: usize = 10;
-const MAX_SITES_WITHIN: usize = 3;
+use vramscope_report::{Bytes, Device, OtherParts, Site, Split};
 
 /// The devices on which the probe heard allocations, by index.
 pub fn heard(record: &Record, gpu: Option<VirtualGpu>) -> BTreeMap<u32, Device> {
@@ -20,8 +14,8 @@ pub fn heard(record: &Record, gpu: Option<VirtualGpu>) -> BTreeMap<u32, Device> 
             capacity: gpu.map(|gpu| gpu.capacity),
             context: gpu.map(|gpu| gpu.card.context()),
             load_allocated: Some(Bytes(gauge.loaded)).filter(|loaded| *loaded > Bytes::ZERO),
-            peak_allocated: Bytes(gauge.peak_allocated),
-            peak_reserved: Bytes(gauge.peak_reserved),
+            peak_allocated: Some(Bytes(gauge.peak_allocated)),
+            peak_reserved: Some(Bytes(gauge.peak_reserved)),
             ..Device::default()
         };
         (index, device)
@@ -31,64 +25,31 @@ pub fn heard(record: &Record, gpu: Option<VirtualGpu>) -> BTreeMap<u32, Device> 
 
 /// Fills in what the peak was made of, and which lines held it.
 pub fn explain_peak(device: &mut Device, record: &Record, origins: &HashMap<u32, Origin>) {
-    let peak_time = record.summary.gauges[device.index as usize].peak_time;
+    let gauge = record.summary.gauges[device.index as usize];
     let tallies = record.tallies.iter().filter(|tally| u32::from(tally.device) == device.index);
-    let held: Vec<_> = tallies.map(|tally| (tally, Bytes(tally.at_peak(peak_time)))).collect();
+    let held: Vec<_> = tallies.map(|tally| (tally, Bytes(tally.at_peak(gauge.peak_time)))).collect();
 
     let total = |category: Category| -> Bytes {
         held.iter().filter(|(tally, _)| tally.category == category as u16).map(|(_, bytes)| *bytes).sum()
     };
-    let [parameters, gradients, optimizer, activations, kv_cache] = [
-        Category::Parameters,
-        Category::Gradients,
-        Category::Optimizer,
-        Category::Activations,
-        Category::KvCache,
-    ]
-    .map(total);
-    device.at_peak = Some(Split {
-        parameters,
-        gradients,
-        optimizer,
-        activations,
-        // Only the caches of transformers are recognised, so none found is not the same as none.
-        kv_cache: Some(kv_cache).filter(|bytes| *bytes > Bytes::ZERO),
-        other: device
-            .peak_allocated
-            .saturating_sub(parameters + gradients + optimizer + activations + kv_cache),
-    });
+    let named = [Category::Parameters, Category::Gradients, Category::Optimizer, Category::Activations, Category::KvCache];
+    device.at_peak = Some(Split::of(device.peak(), named.map(total)));
     device.other_includes = Some(OtherParts {
         buffers: total(Category::Buffers),
         optimizer_temporaries: total(Category::OptimizerTemporaries),
         workspaces: total(Category::Workspaces),
     });
 
-    let by_origin: Vec<_> =
-        held.iter().filter_map(|(tally, bytes)| Some((origins.get(&tally.origin)?, *bytes))).collect();
-    device.top_sites = largest(by_origin.iter().map(|(origin, bytes)| (origin.line(), *bytes)), MAX_SITES);
-    for site in &mut device.top_sites {
-        let is_site = |line: &Line| (&line.file, line.line) == (&site.file, site.line);
-        let under = by_origin.iter().filter(|(origin, _)| origin.user.as_ref().is_some_and(is_site));
-        site.within =
-            largest(under.map(|(origin, bytes)| (origin.library.as_ref(), *bytes)), MAX_SITES_WITHIN);
+    device.detail.sites = Site::rank(held.iter().filter_map(|(tally, bytes)| {
+        let origin = origins.get(&tally.origin)?;
+        Some((origin.line()?, origin.user.as_ref().and(origin.library.as_ref()), *bytes))
+    }));
+    device.top_sites = device.detail.sites.iter().take(Device::MAX_SITES).cloned().collect();
+    for (tally, bytes) in held {
+        let lines = origins.get(&tally.origin).into_iter().flat_map(|origin| [&origin.user, &origin.library]).flatten();
+        let category = Category::from_number(tally.category).name().to_owned();
+        device.detail.flame.add([category].into_iter().chain(lines.map(ToString::to_string)), bytes);
     }
-}
-
-fn largest<'a>(held: impl Iterator<Item = (Option<&'a Line>, Bytes)>, count: usize) -> Vec<Site> {
-    let mut totals = BTreeMap::<&Line, Bytes>::new();
-    for (line, bytes) in held {
-        if let Some(line) = line.filter(|_| bytes > Bytes::ZERO) {
-            *totals.entry(line).or_default() += bytes;
-        }
-    }
-    let site = |(line, bytes): (&Line, Bytes)| Site {
-        file: line.file.clone(),
-        line: line.line,
-        bytes,
-        within: vec![],
-    };
-    let mut sites: Vec<_> = totals.into_iter().map(site).collect();
-    sites.sort_by_key(|site| Reverse(site.bytes));
-    sites.truncate(count);
-    sites
+    let course = record.courses.get(device.index as usize);
+    device.detail.timeline = course.map(|course| course.timeline(gauge.allocations)).unwrap_or_default();
 }

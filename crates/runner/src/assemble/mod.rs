@@ -11,7 +11,7 @@ use std::{
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_record::{Entry, Origin, Record};
-use vramscope_report::{Caveat, CaveatKind, Device, Gpu, Line, Oom, Report, Run, Source};
+use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Gpu, Line, Oom, Owner, Report, Run, Source};
 
 pub use self::verdict::{Ending, add_need, describe_exit};
 use crate::error::{Error, Result};
@@ -77,12 +77,15 @@ impl Findings {
                 Entry::Oom { oom, origin } => {
                     let (file, line) = place(&origins, origin);
                     self.run.ooms.push(Oom { cause: oom.diagnose(), file, line, ..oom.clone() });
-                    devices.entry(oom.device.unwrap_or(0)).or_default();
+                    // Its very first allocation may have failed.
+                    let nothing = Some(Bytes::ZERO);
+                    let unused = Device { peak_allocated: nothing, peak_reserved: nothing, ..Device::default() };
+                    devices.entry(oom.device.unwrap_or(0)).or_insert(unused);
                 }
                 Entry::Peaks { index, allocated, reserved } if !was_heard && allocated.0 > 0 => {
                     devices.insert(
                         *index,
-                        Device { peak_allocated: *allocated, peak_reserved: *reserved, ..Device::default() },
+                        Device { peak_allocated: Some(*allocated), peak_reserved: Some(*reserved), ..Device::default() },
                     );
                     self.unmeasured(
                         "The probe heard nothing from this torch. The peaks are PyTorch's own, since it was \
@@ -140,7 +143,7 @@ impl Findings {
         }
     }
 
-    fn unmeasured(&mut self, message: &str) {
+    pub fn unmeasured(&mut self, message: &str) {
         self.run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
     }
 }
@@ -163,9 +166,7 @@ struct Paths<'a> {
 impl Paths<'_> {
     /// A library's file by its import path, and the user's relative to the working directory.
     fn shorten(&self, line: &Line) -> Option<Line> {
-        let installed =
-            ["/site-packages/", "/dist-packages/"].iter().find_map(|mark| line.file.rsplit_once(mark));
-        let path = Path::new(installed.map_or(line.file.as_str(), |(_, path)| path));
+        let path = Path::new(Owner::import_path(&line.file));
         let unmirrored =
             self.mirror.and_then(|root| path.strip_prefix(root).ok()).map(|path| Path::new("/").join(path));
         let path = unmirrored.as_deref().unwrap_or(path);

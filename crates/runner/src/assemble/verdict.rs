@@ -32,7 +32,7 @@ impl Findings {
         } else if self.run.devices.is_empty() {
             self.run.error = Some(match self.run.source {
                 Source::Virtual => "it never put a tensor on the GPU".into(),
-                Source::Measured => {
+                _ => {
                     "it never put a tensor on a GPU. If this machine has none, add --gpu".into()
                 }
             });
@@ -97,7 +97,7 @@ pub fn add_need(run: &mut Run, boundless: Option<Run>) {
         .as_ref()
         .and_then(Run::fullest)
         .cloned()
-        .filter(|device| device.peak_allocated > Bytes::ZERO);
+        .filter(|device| device.peak() > Bytes::ZERO);
     let reached = run.boundless.as_ref().map(Device::least_needed);
     run.needed_at_least = if finished { reached } else { reached.max(asked) };
     if !finished {

@@ -164,16 +164,16 @@ impl Sweep<'_> {
             let message = "The allocator had to give its cache back to make room, which slows the work.";
             run.caveats.push(Caveat::new(CaveatKind::Tight, message));
         }
-        match (&self.card, settled.peak_allocated.zip(settled.peak_reserved)) {
-            (Some(card), Some((peak_allocated, peak_reserved))) => run.devices.push(Device {
+        match &self.card {
+            Some(card) => run.devices.push(Device {
                 index: card.index,
                 capacity: Some(card.capacity),
                 load_allocated: Some(settled.loaded),
-                peak_allocated,
-                peak_reserved,
+                peak_allocated: settled.peak_allocated,
+                peak_reserved: settled.peak_reserved,
                 ..Device::default()
             }),
-            _ => run.host = Some(Host { weights: Some(settled.loaded), peak_resident: settled.peak_resident }),
+            None => run.host = Some(Host { weights: Some(settled.loaded), peak_resident: settled.peak_resident }),
         }
     }
 

@@ -1,19 +1,12 @@
 //! The small print: caveats, defaults and versions.
 
-use vramscope_report::{Guard, Report, Source};
-
-use crate::text::{columns, paragraph, plain};
+use vramscope_report::{Assumption, Guard, Report, Run, Source};
 
 /// The most places that are named for one caveat. The JSON has them all.
 const PLACES: usize = 4;
 
-pub fn caveats(report: &Report) -> String {
-    let items: String = caveat_lines(report).iter().map(|text| format!("\n{}", paragraph("  - ", text))).collect();
-    if items.is_empty() { items } else { format!("Caveats{items}") }
-}
-
 /// Each message once, with the lines or the cells that it is about.
-pub fn caveat_lines(report: &Report) -> Vec<String> {
+pub fn caveats(report: &Report) -> Vec<String> {
     let mut all: Vec<_> = report.runs.iter().flat_map(|run| run.caveats.iter().map(move |c| (run, c))).collect();
     all.sort_by_key(|(_, caveat)| caveat.kind);
     let mut groups = Vec::<(&str, Vec<String>)>::new();
@@ -33,22 +26,26 @@ pub fn caveat_lines(report: &Report) -> Vec<String> {
         1..=PLACES => format!("{message} ({})", places.join(", ")),
         many => format!("{message} ({} and {} more)", places[..PLACES].join(", "), many - PLACES),
     };
-    groups.iter().map(|group| plain(&line(group))).collect()
+    groups.iter().map(line).collect()
 }
 
-pub fn assumptions(report: &Report) -> String {
-    let rows = report.assumed.iter().map(|assumed| {
-        let joint = if assumed.name.starts_with("--") { " " } else { ": " };
-        vec![plain(&format!("{}{joint}{}", assumed.name, assumed.value)), plain(&assumed.reason)]
-    });
-    if report.assumed.is_empty() { String::new() } else { format!("Assumed\n{}", columns("ll", rows)) }
+/// Each default, and the reason for it.
+pub fn assumptions(report: &Report) -> Vec<[String; 2]> {
+    let row = |Assumption { name, value, reason }: &Assumption| {
+        [format!("{name}{}{value}", if name.starts_with("--") { " " } else { ": " }), reason.clone()]
+    };
+    report.assumed.iter().map(row).collect()
 }
 
+/// Where the figures come from.
 pub fn setup(report: &Report) -> String {
-    let Some(run) = report.runs.iter().find(|run| !run.devices.is_empty() || run.host.is_some()) else { return String::new() };
-    let source = match run.source {
-        Source::Virtual => "Counted on the virtual GPU",
-        Source::Measured => "Measured on the real device",
+    let has_figures = |run: &&Run| !run.devices.is_empty() || run.host.is_some();
+    let source = match report.runs.iter().rfind(has_figures).filter(|_| report.diff.is_none()) {
+        Some(Run { what_if: Some(_), .. }) => "Replayed on the virtual GPU",
+        Some(Run { source: Source::Virtual, .. }) => "Counted on the virtual GPU",
+        Some(Run { source: Source::Measured, .. }) => "Measured on the real device",
+        Some(Run { source: Source::Snapshot, .. }) if report.allocator_settings.is_some() => "Recorded by PyTorch",
+        _ => return String::new(),
     };
     let version = |name| Some(format!("{name} {}", report.versions.get(name)?));
     let mut parts: Vec<_> = ["torch", "transformers", "driver"].into_iter().filter_map(version).collect();
@@ -60,5 +57,5 @@ pub fn setup(report: &Report) -> String {
         }
         _ => "",
     };
-    paragraph("", &plain(&format!("{source}{with}.{files}")))
+    format!("{source}{with}.{files}")
 }

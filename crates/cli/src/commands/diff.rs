@@ -1,0 +1,33 @@
+use std::{path::PathBuf, slice};
+
+use anyhow::Result;
+use clap::Args;
+use vramscope_report::{Comparison, Report};
+
+use crate::{inputs, outputs::Outputs, status::Status};
+
+/// What changed between two snapshots, logs or saved reports? Needs no torch and no GPU
+#[derive(Args)]
+pub struct Arguments {
+    /// A file, or a folder of ranks
+    before: PathBuf,
+    /// A file, or a folder of ranks
+    after: PathBuf,
+
+    #[command(flatten)]
+    outputs: Outputs,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Status> {
+        let paths = [self.before, self.after];
+        self.outputs.check(&paths)?;
+        let read = |path| inputs::read(slice::from_ref(path), |_, _, _| Ok(())).map(|report| report.runs);
+        let (before, after) = (read(&paths[0])?, read(&paths[1])?);
+
+        let diff = Comparison::new(paths.each_ref().map(|path| path.display().to_string()), &before, &after);
+        let report = Report { diff: Some(diff), runs: [before, after].concat(), ..Report::new() };
+        self.outputs.deliver(&report, false)?;
+        Ok(Status::Done)
+    }
+}

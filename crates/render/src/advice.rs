@@ -1,0 +1,120 @@
+//! Causes in plain words, and what to do about them.
+
+use vramscope_report::{Bytes, Cause, Device, Oom, Report, Run, Source, Verdict};
+
+use crate::grid::need;
+
+const EXPANDABLE: &str = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
+
+fn size(size: Option<Bytes>) -> String {
+    size.map_or("an unknown amount".into(), |size| size.to_string())
+}
+
+/// The cause in a few words.
+pub fn cause(oom: &Oom) -> &'static str {
+    match oom.cause {
+        Cause::Full => "the card was full",
+        Cause::Fragmentation => "fragmentation",
+        Cause::OtherProcesses => "other processes held the card",
+        Cause::Limit => "it reached its own limit",
+        Cause::RequestTooLarge => "one tensor is larger than the card",
+        Cause::Unknown => "the figures do not show why",
+    }
+}
+
+/// What happened, why, and what to do.
+pub fn failure(oom: &Oom) -> String {
+    let who = oom.rank.map_or("It".into(), |rank| format!("Rank {rank}"));
+    let place = oom.file.as_ref().zip(oom.line).map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
+    let asking = oom.requested.map(|size| format!(", asking for {size}")).unwrap_or_default();
+    let holding = oom.allocated.map(|size| format!(" with {size} allocated")).unwrap_or_default();
+    let why = match oom.cause {
+        Cause::Full => "The card was full. Use a smaller batch or length, gradient checkpointing, a narrower dtype, \
+                        or a larger card."
+            .into(),
+        Cause::Fragmentation => format!(
+            "That is fragmentation: {} was reserved and unused, in pieces too small for it. Set {EXPANDABLE}.",
+            size(oom.cached())
+        ),
+        Cause::OtherProcesses => format!(
+            "{} of the card was held outside this allocator, most likely by other processes. Find them with \
+             `vramscope watch`, or use another card.",
+            size(oom.held_by_others())
+        ),
+        Cause::Limit => {
+            format!("The card had room, but the process was limited to {}. Raise its memory fraction.", size(oom.limit))
+        }
+        Cause::RequestTooLarge => "That one tensor is larger than the card. Check its shape: look for a broadcast, \
+                                   or a very long input."
+            .into(),
+        Cause::Unknown if oom.requested.zip(oom.free).is_some_and(|(requested, free)| requested <= free) => {
+            "The card seemed to have room, so something else refused it: a limit on the process or on one \
+             allocation, or another process at that moment."
+                .into()
+        }
+        Cause::Unknown => "The message has too few figures to say why. See who holds the card with `vramscope \
+                           watch`, and run the program under `vramscope run`."
+            .into(),
+    };
+    format!("{who} ran out{place}{asking}{holding}. {why}")
+}
+
+/// What is wrong in a snapshot's device, if anything, a sentence or two for each fault.
+pub fn faults(device: &Device) -> Vec<String> {
+    let Some(found) = &device.snapshot else { return Vec::new() };
+    let leaks = found.leaks.iter().take(3).map(|leak| {
+        format!(
+            "{} leaks: what it holds grows step after step, to {}. Look for a list or a sum that keeps tensors, and \
+             use .item(), .detach() or .cpu().",
+            leak.place(),
+            leak.bytes
+        )
+    });
+    let fragmentation = found.fragmentation.is_serious.then(|| match found.fragmentation.reserved_beyond_peak {
+        Some(beyond) => format!(
+            "There is fragmentation: the allocator reserved {beyond} more than tensors ever needed. See what \
+             {EXPANDABLE} changes with `--what-if expandable_segments:True`."
+        ),
+        None => format!(
+            "There is fragmentation: {} is free in segments that cannot be given back. Try {EXPANDABLE}.",
+            found.fragmentation.unusable
+        ),
+    });
+    leaks.chain(fragmentation).collect()
+}
+
+/// The answer for a file that was read.
+pub fn explained(run: &Run) -> String {
+    let found = run.fullest().and_then(|device| device.snapshot.as_ref());
+    let leak = run.devices.iter().filter_map(|device| device.snapshot.as_ref()?.leaks.first()).max_by_key(|leak| leak.bytes);
+    match (run.ooms.last(), leak, found) {
+        (Some(oom), None, _) => format!("It ran out of memory: {}.", cause(oom)),
+        (Some(_), Some(leak), _) => format!("It ran out of memory, and {} leaks.", leak.place()),
+        (None, Some(leak), _) => format!("{} leaks: it has grown to {}.", leak.place(), leak.bytes),
+        (None, None, Some(found)) => {
+            let fault = if found.fragmentation.is_serious { " Much is lost to fragmentation." } else { "" };
+            match (found.peak_requested, run.fullest().and_then(|device| device.peak_reserved)) {
+                (Some(peak), Some(reserved)) => format!("It peaked at {peak}, with {reserved} reserved.{fault}"),
+                _ => format!("It held {}, with {} reserved.{fault}", found.allocated, found.reserved),
+            }
+        }
+        (None, None, None) => "The snapshot is empty: the program had put nothing on a GPU.".into(),
+    }
+}
+
+/// The answer for a replay.
+pub fn what_if(report: &Report, run: &Run) -> Option<String> {
+    let is_original = |other: &&Run| other.source == Source::Snapshot && other.file == run.file;
+    let before = report.runs.iter().find(is_original).and_then(Run::fullest).and_then(|device| device.peak_reserved);
+    let device = run.fullest();
+    let outcome = match run.verdict {
+        Verdict::Oom => format!("it would not have fitted: it {}", need(run).unwrap_or_default()),
+        Verdict::Unknown => format!("the replay failed: {}", run.error.as_deref().unwrap_or_default()),
+        Verdict::Fits | Verdict::Tight => {
+            let fitted = if device.is_some_and(|device| device.capacity.is_some()) { "it would have fitted, and " } else { "" };
+            let reserved = size(device.and_then(|device| device.peak_reserved));
+            format!("{fitted}the reserved peak is {reserved}, where it was {}", size(before))
+        }
+    };
+    Some(format!("With {}, {outcome}.", run.what_if.as_ref()?))
+}

@@ -1,0 +1,101 @@
+//! Where one run's memory went.
+
+use vramscope_report::{Bytes, Device, Oom, Phase, Run, Site, Source, Verdict};
+
+use super::{Block, Table, snapshot};
+use crate::{advice, text::known};
+
+const SITES: usize = 5;
+/// A line that holds less of the peak than this is not worth a row.
+const LEAST_SHARE: f64 = 0.005;
+/// The most rows for the errors in one log.
+const OOMS: usize = 20;
+
+pub fn blocks(run: &Run) -> Vec<Block> {
+    let mut blocks = Vec::new();
+    let ooms = run.ooms.iter().rev().take(if run.verdict == Verdict::Oom { OOMS } else { 0 });
+    let mut causes = Vec::new();
+    for oom in ooms.take(if run.source == Source::Log { OOMS } else { 1 }) {
+        if !causes.contains(&oom.cause) {
+            causes.push(oom.cause);
+            blocks.push(Block::Paragraph(advice::failure(oom)));
+        }
+    }
+    blocks.extend(run.devices.iter().flat_map(advice::faults).map(Block::Paragraph));
+
+    let mut tables = vec![errors(run), every_device(run)];
+    if let Some(device) = run.boundless.as_ref().or(run.fullest()) {
+        let title = match run.devices.len() {
+            _ if run.boundless.is_some() => "On a card with no limit".into(),
+            ..=1 => String::new(),
+            _ => format!("The fullest: rank {}, card {}", device.rank, device.index),
+        };
+        tables.extend([totals(&title, device), split(device), sites(device)]);
+        tables.extend(device.snapshot.iter().flat_map(snapshot::tables));
+    }
+    tables.push(phases(run));
+    blocks.extend(tables.into_iter().map(Block::Table));
+    let host = run.host.map(|host| format!("On the host, the process held up to {}.", host.peak_resident));
+    blocks.extend(host.map(Block::Paragraph));
+    blocks
+}
+
+fn errors(run: &Run) -> Table {
+    let row = |oom: &Oom| {
+        let sizes = [oom.requested, oom.allocated, oom.cached(), oom.free, oom.capacity].map(known);
+        [known(oom.rank), known(oom.device)].into_iter().chain(sizes).chain([advice::cause(oom).into()]).collect()
+    };
+    let head = ["rank", "card", "requested", "allocated", "cached", "free", "capacity", "cause"];
+    let title = if run.ooms.len() > OOMS { format!("The first {OOMS} of {} errors", run.ooms.len()) } else { String::new() };
+    Table::new(&title, "rrrrrrrl", &head, run.ooms.iter().filter(|_| run.source == Source::Log).take(OOMS).map(row))
+}
+
+fn every_device(run: &Run) -> Table {
+    let row = |device: &Device| {
+        vec![device.rank.to_string(), device.index.to_string(), device.peak().to_string(), known(device.peak_reserved)]
+    };
+    let rows = run.devices.iter().filter(|_| run.devices.len() > 1).map(row);
+    Table::new("", "rrrr", &["rank", "card", "peak allocated", "peak reserved"], rows)
+}
+
+fn totals(title: &str, device: &Device) -> Table {
+    let found = device.snapshot.as_ref();
+    let earlier = found.and_then(|found| found.from_before_recording).filter(|size| *size > Bytes::ZERO);
+    let rows = [
+        ("after loading", device.load_allocated, ""),
+        ("peak allocated", device.peak_allocated, ""),
+        ("peak requested", found.and_then(|found| found.peak_requested), "a little under the allocated peak"),
+        ("peak reserved", device.peak_reserved, ""),
+        ("before the trace", earlier, "already live, and counted in the peak while it stayed so"),
+        ("whole process", device.peak_process, "sampled from the driver"),
+        ("CUDA context", device.context, "estimated, and on top of these"),
+    ];
+    let row = |(name, size, note): (&str, Option<Bytes>, &str)| Some(vec![name.into(), size?.to_string(), note.into()]);
+    Table::new(title, "lrl", &[], rows.into_iter().filter_map(row))
+}
+
+fn split(device: &Device) -> Table {
+    let mut parts = device.parts();
+    parts.retain(|(_, size)| *size > Bytes::ZERO);
+    let rows = parts.iter().map(|(name, size)| vec![name.to_string(), size.to_string()]);
+    let bars = parts.iter().map(|(_, size)| size.share_of(device.peak())).collect();
+    Table { bars, ..Table::new("At the peak", "lr", &[], rows) }
+}
+
+fn sites(device: &Device) -> Table {
+    let matters = |site: &&Site| site.bytes.share_of(device.peak()) >= LEAST_SHARE;
+    let mut rows = Vec::new();
+    for site in device.top_sites.iter().filter(matters).take(SITES) {
+        rows.push(vec![site.bytes.to_string(), site.place()]);
+        let within = site.within.iter().filter(matters);
+        rows.extend(within.map(|inner| vec![String::new(), format!("  {} in {}", inner.bytes, inner.place())]));
+    }
+    Table::new("The lines that hold the most", "rl", &[], rows)
+}
+
+fn phases(run: &Run) -> Table {
+    let row = |Phase { name, calls, peak_allocated, peak_reserved }: &Phase| {
+        vec![name.clone(), calls.to_string(), peak_allocated.to_string(), peak_reserved.to_string()]
+    };
+    Table::new("", "lrrr", &["phase", "calls", "peak allocated", "peak reserved"], run.phases.iter().map(row))
+}

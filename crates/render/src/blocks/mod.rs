@@ -1,0 +1,66 @@
+//! The body of a report as headings, sentences and tables, which the terminal and the page both lay out.
+
+mod changes;
+mod memory;
+mod snapshot;
+
+use vramscope_report::{Report, Run, Source};
+
+use crate::advice;
+
+pub enum Block {
+    /// The file that the blocks after it are about.
+    Heading(String),
+    Paragraph(String),
+    Table(Table),
+}
+
+#[derive(Default)]
+pub struct Table {
+    pub title: String,
+    /// An `l` or an `r` for each column.
+    pub alignment: &'static str,
+    pub head: Vec<String>,
+    pub rows: Vec<Vec<String>>,
+    /// A bar for each row, as a share of the whole.
+    pub bars: Vec<f64>,
+}
+
+impl Table {
+    fn new(title: &str, alignment: &'static str, head: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
+        let head = head.iter().map(|name| name.to_string()).collect();
+        Self { title: title.into(), alignment, head, rows: rows.into_iter().collect(), bars: Vec::new() }
+    }
+}
+
+/// Whether the runs are the cells of a sweep, which go in one grid.
+pub fn is_sweep(report: &Report) -> bool {
+    let are_cells = report.diff.is_none() && report.runs.iter().all(|run| run.batch.is_some());
+    are_cells && (report.runs.len() > 1 || report.method.is_some())
+}
+
+/// The snapshot that matters most among several: one that ran out, or else the fullest.
+pub fn worst(report: &Report) -> Option<&Run> {
+    let snapshots = report.runs.iter().rev().filter(|run| run.source == Source::Snapshot);
+    snapshots.max_by_key(|run| (!run.ooms.is_empty(), run.fullest().map(|device| device.peak())))
+}
+
+/// It is empty for a sweep.
+pub fn body(report: &Report) -> Vec<Block> {
+    let mut blocks = Vec::new();
+    if let Some(comparison) = &report.diff {
+        blocks.extend(changes::blocks(comparison));
+    } else if !is_sweep(report) {
+        let files = report.runs.iter().filter(|run| run.what_if.is_none());
+        let has_many = files.clone().count() > 1;
+        blocks.extend(report.runs.iter().filter_map(|run| advice::what_if(report, run)).map(Block::Paragraph));
+        blocks.push(Block::Table(snapshot::overview(report)));
+        let is_shown = |run: &&Run| run.source != Source::Snapshot || worst(report).is_some_and(|worst| std::ptr::eq(worst, *run));
+        for run in files.filter(is_shown) {
+            blocks.extend(run.file.clone().filter(|_| has_many).map(Block::Heading));
+            blocks.extend(memory::blocks(run));
+        }
+    }
+    blocks.retain(|block| !matches!(block, Block::Table(table) if table.rows.is_empty()));
+    blocks
+}

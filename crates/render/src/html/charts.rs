@@ -1,0 +1,88 @@
+//! The data for the charts that the page's script draws.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+use vramscope_report::{Report, Run, Source, Timeline};
+
+use crate::{blocks, grid};
+
+#[derive(Serialize)]
+pub struct Chart {
+    title: String,
+    /// `timeline` or `curves`.
+    kind: &'static str,
+    /// `bytes`, `seconds` or `rate`.
+    unit: &'static str,
+    x_name: &'static str,
+    x: Vec<u64>,
+    series: Vec<Series>,
+}
+
+#[derive(Serialize)]
+struct Series {
+    name: String,
+    values: Vec<Option<f64>>,
+}
+
+/// `shown` is the run that the page is about, if it is about one.
+pub fn all(report: &Report, shown: Option<&Run>) -> Vec<Chart> {
+    if blocks::is_sweep(report) {
+        return curves(report);
+    }
+    let is_charted = |run: &&Run| match shown {
+        Some(shown) => std::ptr::eq(shown, *run) || (run.what_if.is_some() && run.file == shown.file),
+        None => report.runs.len() == 2,
+    };
+    report.runs.iter().filter(is_charted).filter_map(|run| timeline(run, shown.is_none())).collect()
+}
+
+fn timeline(run: &Run, name_the_file: bool) -> Option<Chart> {
+    let Timeline { events_per_point, points, .. } = &run.boundless.as_ref().or(run.fullest())?.detail.timeline;
+    let series = |(place, name): (usize, &str)| Series {
+        name: name.into(),
+        values: points.iter().map(|point| Some(point[place] as f64)).collect(),
+    };
+    let title = match (&run.what_if, &run.file) {
+        (Some(what_if), _) => format!("With {what_if}"),
+        (None, Some(file)) if name_the_file => file.clone(),
+        _ if run.boundless.is_some() => "Memory over the run, on a card with no limit".into(),
+        _ => "Memory over the run".into(),
+    };
+    (points.len() > 1).then(|| Chart {
+        title,
+        kind: "timeline",
+        unit: "bytes",
+        x_name: if run.source == Source::Snapshot { "event" } else { "allocation" },
+        x: (0..points.len() as u64).map(|index| index * events_per_point).collect(),
+        series: [(1, "reserved"), (0, "allocated")].map(series).into(),
+    })
+}
+
+type Curve = (&'static str, &'static str, fn(&Run) -> Option<f64>);
+
+const CURVES: [Curve; 4] = [
+    ("Median latency", "seconds", |run| Some(run.timing.as_ref()?.eager?.median)),
+    ("Tokens a second", "rate", |run| Some(run.timing.as_ref()?.eager?.tokens_per_s)),
+    ("Peak allocated", "bytes", |run| Some(run.boundless.as_ref().or(grid::finished(run))?.peak().0 as f64)),
+    ("Peak resident", "bytes", |run| Some(run.host?.peak_resident.0 as f64)),
+];
+
+/// A line for each batch against the length; or, if there is one length, a line against the batch.
+fn curves(report: &Report) -> Vec<Chart> {
+    let cells = || report.runs.iter().filter_map(|run| Some(([run.length?, run.batch?], run)));
+    let values = |axis: usize| cells().map(|(key, _)| key[axis]).collect::<BTreeSet<_>>();
+    let (along, across) = if values(0).len() > 1 { (0, 1) } else { (1, 0) };
+    let names = ["length", "batch"];
+    let chart = |(title, unit, figure): Curve| {
+        let at = |x: u64, line: u64| cells().find(|(key, _)| (key[along], key[across]) == (x, line));
+        let series = |line| Series {
+            name: format!("{} {line}", names[across]),
+            values: values(along).into_iter().map(|x| at(x, line).and_then(|(_, run)| figure(run))).collect(),
+        };
+        let (x, series) = (values(along).into_iter().collect(), values(across).into_iter().map(series).collect());
+        Chart { title: title.into(), kind: "curves", unit, x_name: names[along], x, series }
+    };
+    let has_points = |chart: &Chart| chart.x.len() > 1 && chart.series.iter().flat_map(|line| &line.values).any(Option::is_some);
+    CURVES.map(chart).into_iter().filter(has_points).collect()
+}

@@ -1,0 +1,65 @@
+//! The report as one page that needs no network. The template escapes all text.
+
+mod charts;
+mod pictures;
+
+use minijinja::{Environment, Value, context};
+use vramscope_report::Report;
+
+use crate::{
+    blocks::{self, Block},
+    grid,
+    headline::{self, Tone},
+    notes,
+};
+
+pub fn html(report: &Report) -> String {
+    let mut templates = Environment::new();
+    templates.set_trim_blocks(true);
+    templates.set_lstrip_blocks(true);
+    // The name's ending is what turns escaping on.
+    let page = templates.render_named_str("report.html", include_str!("../../page/report.html"), content(report));
+    page.expect("the template is valid")
+}
+
+fn content(report: &Report) -> Value {
+    let answer = |(tone, text): (Tone, String)| {
+        let tone = match tone {
+            Tone::Good => "good",
+            Tone::Doubtful => "doubtful",
+            Tone::Bad => "bad",
+            Tone::Plain => "plain",
+        };
+        context! { tone, text }
+    };
+    let block = |block: Block| match block {
+        Block::Heading(heading) => context! { heading },
+        Block::Paragraph(paragraph) => context! { paragraph },
+        Block::Table(table) => {
+            let blocks::Table { title, alignment, head, rows, bars } = table;
+            context! { title, alignment, head, rows, bars }
+        }
+    };
+    let shown = blocks::worst(report).or(report.runs.first()).filter(|_| report.diff.is_none() && !blocks::is_sweep(report));
+    let device = shown.and_then(|run| run.boundless.as_ref().or(run.fullest()));
+    let trusted = |parts: &[&str]| Value::from_safe_string(parts.concat());
+    context! {
+        style => trusted(&[include_str!("../../page/uplot/uPlot.min.css"), include_str!("../../page/report.css")]),
+        script => trusted(&[include_str!("../../page/uplot/uPlot.iife.min.js"), include_str!("../../page/report.js")]),
+        answers => headline::answers(report).into_iter().map(answer).collect::<Vec<_>>(),
+        subject => headline::subject(report),
+        charts => charts::all(report, shown),
+        sweep => blocks::is_sweep(report).then(|| sweep(report)),
+        blocks => blocks::body(report).into_iter().map(block).collect::<Vec<_>>(),
+        flame => device.map(|device| pictures::flame(&device.detail.flame)),
+        segments => device.map(pictures::segments),
+        caveats => notes::caveats(report),
+        assumed => notes::assumptions(report),
+        setup => notes::setup(report),
+    }
+}
+
+fn sweep(report: &Report) -> Value {
+    let (head, alignment, rows) = grid::whole(report);
+    context! { head, rows, alignment, fit => pictures::fit_grid(report), footnote => grid::footnote(report) }
+}

@@ -1,0 +1,63 @@
+//! The pictures that are made of boxes, and need no script.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use minijinja::{Value, context};
+use vramscope_report::{Bytes, Device, Flame, Report, Run};
+
+use crate::grid;
+
+/// A thinner box could not be seen.
+const THINNEST: f64 = 0.002;
+
+/// The boxes of a flame graph, each with its place as shares of the whole width.
+pub fn flame(root: &Flame) -> Vec<Value> {
+    let mut boxes = Vec::new();
+    let mut waiting = vec![(root, Bytes::ZERO, 0, None)];
+    while let Some((node, mut start, depth, purpose)) = waiting.pop() {
+        let mut children: Vec<_> = node.children.iter().collect();
+        children.sort_by_key(|(_, child)| Reverse(child.bytes));
+        for (name, child) in children.into_iter().filter(|(_, child)| child.bytes.share_of(root.bytes) >= THINNEST) {
+            let (purpose, size) = (purpose.unwrap_or(name), child.bytes.to_string());
+            let (left, width) = (start.share_of(root.bytes), child.bytes.share_of(root.bytes));
+            boxes.push(context! { name, size, depth, left, width, purpose });
+            waiting.push((child, start, depth + 1, Some(purpose)));
+            start += child.bytes;
+        }
+    }
+    boxes
+}
+
+/// The segments to scale, to be laid in rows.
+pub fn segments(device: &Device) -> Vec<Value> {
+    const ROWS: f64 = 8.0;
+    let segments = &device.detail.segments;
+    let total: Bytes = segments.iter().map(|segment| segment.size).sum();
+    let largest = segments.first().map_or(0.0, |segment| segment.size.share_of(total));
+    let scale = ROWS.min(1.0 / largest);
+    let draw = |segment: &vramscope_report::SegmentMap| {
+        let stretches = segment.stretches.iter().map(|stretch| {
+            let what = if stretch.is_free { "free" } else { stretch.holder.as_deref().unwrap_or("in use") };
+            let title = format!("{}, {what}, in a segment of {}", stretch.bytes, segment.size);
+            context! { title, free => stretch.is_free, width => stretch.bytes.share_of(segment.size) }
+        });
+        context! { width => scale * segment.size.share_of(total), stretches => stretches.collect::<Vec<_>>() }
+    };
+    segments.iter().map(draw).collect()
+}
+
+/// The verdicts, with a row for each batch and a column for each length.
+pub fn fit_grid(report: &Report) -> Value {
+    let sorted = |key: fn(&Run) -> Option<u64>| report.runs.iter().filter_map(key).collect::<BTreeSet<_>>();
+    let lengths = sorted(|run| run.length);
+    let row = |batch: u64| {
+        let cell = |length: &u64| {
+            let run = report.runs.iter().find(|run| (run.batch, run.length) == (Some(batch), Some(*length)))?;
+            let taken = grid::finished(run).and_then(|device| device.peak_reserved).or(run.host.map(|host| host.peak_resident));
+            let size = taken.map(|size| size.to_string()).or(run.needed_at_least.map(|size| format!("needs {size}")));
+            Some(context! { verdict => run.verdict.name(), size })
+        };
+        context! { batch, cells => lengths.iter().map(cell).collect::<Vec<_>>() }
+    };
+    context! { lengths, rows => sorted(|run| run.batch).into_iter().map(row).collect::<Vec<_>>() }
+}

@@ -1,0 +1,83 @@
+//! What a page draws and a comparison needs, and is too bulky for the JSON form.
+
+use std::collections::BTreeMap;
+
+use crate::{Bytes, Site};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Detail {
+    pub timeline: Timeline,
+    pub flame: Flame,
+    pub segments: Vec<SegmentMap>,
+    /// Every line, at the peak and at the end.
+    pub sites: Vec<Site>,
+    pub end_sites: Vec<Site>,
+}
+
+/// Memory against the number of events. Each point has the highest totals of the events that it stands for,
+/// so that thinning loses no peak.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Timeline {
+    pub events_per_point: u64,
+    /// Allocated and reserved bytes.
+    pub points: Vec<[u64; 2]>,
+    /// How many more events the last point takes.
+    room: u64,
+}
+
+impl Timeline {
+    pub fn new(events_per_point: u64) -> Self {
+        Self::from_points(events_per_point, Vec::new())
+    }
+
+    pub fn from_points(events_per_point: u64, points: Vec<[u64; 2]>) -> Self {
+        Self { events_per_point: events_per_point.max(1), points, room: 0 }
+    }
+
+    #[inline]
+    pub fn add(&mut self, allocated: u64, reserved: u64) {
+        match self.points.last_mut() {
+            Some(last) if self.room > 0 => *last = [last[0].max(allocated), last[1].max(reserved)],
+            _ => {
+                self.points.push([allocated, reserved]);
+                self.room = self.events_per_point;
+            }
+        }
+        self.room -= 1;
+    }
+}
+
+/// Bytes by their path of calls.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Flame {
+    pub bytes: Bytes,
+    pub children: BTreeMap<String, Flame>,
+}
+
+impl Flame {
+    /// Deeper calls count towards the last that is kept.
+    const MAX_DEPTH: usize = 40;
+
+    pub fn add(&mut self, path: impl IntoIterator<Item = String>, bytes: Bytes) {
+        self.bytes += bytes;
+        let mut node = self;
+        for name in path.into_iter().take(Self::MAX_DEPTH) {
+            node = node.children.entry(name).or_default();
+            node.bytes += bytes;
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SegmentMap {
+    pub size: Bytes,
+    pub stretches: Vec<Stretch>,
+}
+
+/// A block, or several small ones.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stretch {
+    pub bytes: Bytes,
+    pub is_free: bool,
+    pub holder: Option<String>,
+}

@@ -1,0 +1,96 @@
+//! The allocator at the moment of the snapshot.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use vramscope_report::{Bytes, Fragmentation, Pin, SegmentMap, Share, SnapshotFigures, Stretch};
+
+use super::purposes::Stacks;
+use crate::model::{DeviceRecord, Segment, State};
+
+/// A segment is pinned if it is at least this large and its blocks take no more than a tenth of it.
+const LARGE_SEGMENT: u64 = 20 << 20;
+const MAX_PINS: usize = 10;
+const MAPPED_SEGMENTS: usize = 300;
+/// Blocks that are a smaller share of their segment are merged on the map.
+const FINEST: u64 = 200;
+
+fn active(segment: &Segment) -> u64 {
+    segment.bytes(|state| state != State::Free)
+}
+
+pub fn describe(record: &DeviceRecord, stacks: &Stacks) -> SnapshotFigures {
+    let segments = &record.segments;
+    let sum = |bytes: &dyn Fn(&Segment) -> u64| Bytes(segments.iter().map(bytes).sum());
+    let free = segments.iter().flat_map(|segment| &segment.blocks).filter(|block| block.state == State::Free);
+    let reserved = sum(&|segment| segment.size);
+    // An expandable segment can give back its free pages, and an empty one can be given back whole.
+    let is_stuck = |segment: &Segment| !segment.is_expandable && active(segment) > 0;
+    SnapshotFigures {
+        segments: segments.len() as u64,
+        reserved,
+        allocated: sum(&|segment| segment.bytes(|state| state == State::Allocated)),
+        largest_free_block: Bytes(free.map(|block| block.size).max().unwrap_or(0)),
+        active_ratio: (reserved > Bytes::ZERO).then(|| sum(&active).share_of(reserved)),
+        events: record.events.len() as u64,
+        fragmentation: Fragmentation {
+            unusable: sum(&|segment| if is_stuck(segment) { segment.bytes(|state| state == State::Free) } else { 0 }),
+            pins: pins(segments.iter().filter(|segment| is_stuck(segment)), stacks),
+            ..Fragmentation::default()
+        },
+        streams: shares(segments, |segment| Some(format!("{:#x}", segment.stream))),
+        private_pools: shares(segments, |segment| (segment.pool != [0, 0]).then(|| format!("{:?}", segment.pool))),
+        ..SnapshotFigures::default()
+    }
+}
+
+fn pins<'a>(segments: impl Iterator<Item = &'a Segment>, stacks: &Stacks) -> Vec<Pin> {
+    let mut by_line = BTreeMap::<_, (u64, u64)>::new();
+    for segment in segments.filter(|segment| segment.size >= LARGE_SEGMENT && active(segment) <= segment.size / 10) {
+        let largest = segment.blocks.iter().filter(|block| block.state != State::Free).max_by_key(|block| block.size);
+        let (bytes, pinned) = by_line.entry(largest.and_then(|block| stacks.line(block.stack))).or_default();
+        (*bytes, *pinned) = (*bytes + active(segment), *pinned + segment.size);
+    }
+    let mut pins = Vec::new();
+    for (place, (bytes, pinned)) in by_line {
+        let (file, line) = place.map(|place| (place.file.clone(), place.line)).unzip();
+        pins.push(Pin { file, line, bytes: Bytes(bytes), pinned: Bytes(pinned) });
+    }
+    pins.sort_by_key(|pin| Reverse(pin.pinned));
+    pins.truncate(MAX_PINS);
+    pins
+}
+
+fn shares(segments: &[Segment], id: impl Fn(&Segment) -> Option<String>) -> Vec<Share> {
+    let mut by_id = BTreeMap::<String, Share>::new();
+    for (id, segment) in segments.iter().filter_map(|segment| Some((id(segment)?, segment))) {
+        let share = by_id.entry(id).or_insert_with_key(|id| Share { id: id.clone(), ..Share::default() });
+        share.reserved += Bytes(segment.size);
+        share.allocated += Bytes(segment.bytes(|state| state == State::Allocated));
+    }
+    let mut shares: Vec<_> = by_id.into_values().collect();
+    shares.sort_by_key(|share| Reverse(share.reserved));
+    shares
+}
+
+/// The largest segments, each as stretches that are in use or free.
+pub fn map(record: &DeviceRecord, stacks: &Stacks) -> Vec<SegmentMap> {
+    let mut segments: Vec<_> = record.segments.iter().collect();
+    segments.sort_by_key(|segment| Reverse(segment.size));
+    let draw = |segment: &Segment| {
+        let mut stretches = Vec::<Stretch>::new();
+        for block in &segment.blocks {
+            let (is_free, is_fine) = (block.state == State::Free, block.size < segment.size / FINEST);
+            match stretches.last_mut() {
+                Some(last) if is_fine && (last.is_free == is_free || last.bytes.0 < segment.size / FINEST) => {
+                    last.bytes += Bytes(block.size);
+                }
+                _ => {
+                    let holder = stacks.line(block.stack).filter(|_| !is_free).map(ToString::to_string);
+                    stretches.push(Stretch { bytes: Bytes(block.size), is_free, holder });
+                }
+            }
+        }
+        SegmentMap { size: Bytes(segment.size), stretches }
+    };
+    segments.into_iter().take(MAPPED_SEGMENTS).map(draw).collect()
+}

@@ -1,0 +1,269 @@
+//! From a pickle to a snapshot, in any of the forms that PyTorch has written.
+
+use std::{collections::BTreeMap, io::Read, mem};
+
+use rustc_hash::FxHashMap;
+use vramscope_report::{Line, Owner};
+
+use crate::{
+    error::{Error, Result},
+    model::{Action, Annotation, Block, DeviceRecord, Event, Frame, Segment, Snapshot, State},
+    pickle::{self, Digest, Heap, Kind, Value},
+};
+
+/// No card has this many bytes. The limit keeps every sum within 64 bits.
+const MAX_SIZE: u64 = 1 << 50;
+const MAX_TOTAL: u64 = 1 << 62;
+const MAX_DEVICES: usize = 256;
+/// Dicts are searched in order, and those of a snapshot have a dozen keys.
+const MAX_KEYS: usize = 100;
+
+/// Gives each word a value that is known before the file is read, so that matching one is comparing integers.
+macro_rules! words {
+    ($($name:ident)*) => {
+        const WORDS: &[&str] = &[$(stringify!($name)),*];
+        #[allow(non_upper_case_globals, non_camel_case_types)]
+        mod word {
+            enum Place { $($name),* }
+            $(pub const $name: super::Value = super::Value::known_text(Place::$name as usize);)*
+        }
+    };
+}
+
+words! {
+    segments device_traces allocator_settings external_annotations PYTORCH_CUDA_ALLOC_CONF
+    device address total_size stream segment_pool_id is_expandable blocks
+    size requested_size state history real_size frames filename name line active_allocated inactive
+    action addr device_free time_us stage START
+    alloc free free_completed segment_alloc segment_map segment_free segment_unmap oom
+}
+
+/// Takes the events out of the pickle as it is read.
+#[derive(Default)]
+struct Events {
+    events: Vec<Event>,
+    /// The list of frames of each event, until it is known which lists are the same.
+    frames: Vec<Value>,
+}
+
+impl Digest for Events {
+    #[inline]
+    fn digest(&mut self, heap: &Heap, items: &[Value]) -> Option<u32> {
+        let mut event = Event { action: Action::Other, address: 0, size: 0, stream: 0, time: 0, stack: 0 };
+        let (mut action, mut frames) = (None, Value::NONE);
+        for pair in items.chunks_exact(2) {
+            let number = || heap.unsigned(pair[1]).unwrap_or(0);
+            match pair[0] {
+                word::action => action = Some(pair[1]),
+                word::addr | word::device_free => event.address = number(),
+                word::size => event.size = number(),
+                word::stream => event.stream = number(),
+                word::time_us => event.time = number(),
+                word::frames => frames = pair[1],
+                _ => {}
+            }
+        }
+        event.action = match action? {
+            word::alloc => Action::Allocate,
+            word::free_completed | word::free => Action::Free,
+            word::segment_alloc | word::segment_map => Action::Reserve,
+            word::segment_free | word::segment_unmap => Action::Release,
+            word::oom => Action::OutOfMemory,
+            _ => Action::Other,
+        };
+        self.events.push(event);
+        self.frames.push(frames);
+        Some(self.events.len() as u32 - 1)
+    }
+}
+
+pub fn snapshot(reader: impl Read) -> Result<Snapshot> {
+    let (mut heap, mut events) = (Heap::with_texts(WORDS), Events::default());
+    let (root, length) = pickle::load(reader, &mut heap, &mut events)?;
+    let (frames, frame_indices, stack_indices, devices) = Default::default();
+    let mut decoder =
+        Decoder { heap: &heap, allowance: length, total: 0, devices, frames, frame_indices, stacks: vec![vec![]], stack_indices };
+
+    let segments = decoder.get(root, word::segments).unwrap_or(root);
+    for &segment in heap.sequence(segments).ok_or(Error::NotASnapshot("it has no list of segments"))? {
+        decoder.segment(segment)?;
+    }
+    decoder.traces(root, events)?;
+    for &annotation in decoder.list(root, word::external_annotations)? {
+        decoder.annotation(annotation)?;
+    }
+    let settings = decoder.get(root, word::allocator_settings);
+    let settings = settings.and_then(|settings| heap.text(decoder.get(settings, word::PYTORCH_CUDA_ALLOC_CONF)?));
+    decoder.devices.retain(|_, device| !device.segments.is_empty() || !device.events.is_empty());
+    Ok(Snapshot {
+        devices: decoder.devices.into_values().collect(),
+        frames: decoder.frames,
+        stacks: decoder.stacks,
+        allocator_settings: settings.filter(|settings| !settings.is_empty()),
+    })
+}
+
+struct Decoder<'a> {
+    heap: &'a Heap,
+    /// How many more items may be visited. Lists can be shared, so a small file could stand for a vast one.
+    allowance: u64,
+    total: u64,
+    devices: BTreeMap<u32, DeviceRecord>,
+    frames: Vec<Frame>,
+    /// These two go by where the heap keeps the items, which is the same place for equal containers.
+    frame_indices: FxHashMap<(*const Value, usize), u32>,
+    stacks: Vec<Vec<u32>>,
+    stack_indices: FxHashMap<(*const Value, usize), u32>,
+}
+
+impl<'a> Decoder<'a> {
+    fn get(&self, dict: Value, key: Value) -> Option<Value> {
+        let (_, items) = self.heap.items(dict).filter(|(kind, _)| *kind == Kind::Dict)?;
+        items.chunks_exact(2).take(MAX_KEYS).find(|pair| pair[0] == key).map(|pair| pair[1])
+    }
+
+    fn number(&self, dict: Value, key: Value) -> Option<u64> {
+        self.heap.unsigned(self.get(dict, key)?)
+    }
+
+    fn spend(&mut self, items: usize) -> Result<()> {
+        let left = self.allowance.checked_sub(items as u64);
+        self.allowance = left.ok_or(Error::NotASnapshot("it repeats its own parts without end"))?;
+        Ok(())
+    }
+
+    /// A list that may be absent.
+    fn list(&mut self, dict: Value, key: Value) -> Result<&'a [Value]> {
+        let items = self.get(dict, key).and_then(|list| self.heap.sequence(list)).unwrap_or_default();
+        self.spend(items.len()).map(|()| items)
+    }
+
+    #[inline]
+    fn size(&mut self, size: Option<u64>) -> Result<u64> {
+        let size = size.ok_or(Error::NotASnapshot("a segment or a block has no size"))?;
+        self.total += size.min(MAX_SIZE);
+        if size < MAX_SIZE && self.total < MAX_TOTAL { Ok(size) } else { Err(Error::NotASnapshot("its sizes are absurd")) }
+    }
+
+    fn device(&mut self, index: u64) -> Result<&mut DeviceRecord> {
+        if index >= MAX_DEVICES as u64 {
+            return Err(Error::NotASnapshot("it has too many devices"));
+        }
+        let index = index as u32;
+        Ok(self.devices.entry(index).or_insert_with(|| DeviceRecord { index, ..DeviceRecord::default() }))
+    }
+
+    fn segment(&mut self, dict: Value) -> Result<()> {
+        let size = self.size(self.number(dict, word::total_size))?;
+        let mut address = self.number(dict, word::address).unwrap_or(0);
+        let mut blocks = Vec::new();
+        for &block in self.list(dict, word::blocks)? {
+            let block = self.block(block, address)?;
+            address = block.address.wrapping_add(block.size);
+            blocks.push(block);
+        }
+        let pool = match *self.list(dict, word::segment_pool_id)? {
+            [first, second] => [first, second].map(|part| self.heap.unsigned(part).unwrap_or(0)),
+            _ => [0, 0],
+        };
+        let stream = self.number(dict, word::stream).unwrap_or(0);
+        let is_expandable = self.get(dict, word::is_expandable) == Some(Value::TRUE);
+        let device = self.device(self.number(dict, word::device).unwrap_or(0))?;
+        device.segments.push(Segment { size, stream, pool, is_expandable, blocks });
+        Ok(())
+    }
+
+    /// In early 2023 a block had no address, and its latest use was the first of its `history`.
+    fn block(&mut self, dict: Value, next_address: u64) -> Result<Block> {
+        let size = self.size(self.number(dict, word::size))?;
+        let latest = self.list(dict, word::history)?.first().copied().unwrap_or(dict);
+        let requested = self.number(dict, word::requested_size).or(self.number(latest, word::real_size));
+        Ok(Block {
+            address: self.number(dict, word::address).unwrap_or(next_address),
+            size,
+            requested: requested.unwrap_or(size).min(size),
+            state: match self.get(dict, word::state) {
+                Some(word::active_allocated) => State::Allocated,
+                Some(word::inactive) => State::Free,
+                Some(_) => State::AwaitingFree,
+                None => return Err(Error::NotASnapshot("a block has no state")),
+            },
+            stack: self.stack(self.get(latest, word::frames).unwrap_or(Value::NONE))?,
+        })
+    }
+
+    fn traces(&mut self, root: Value, Events { mut events, frames }: Events) -> Result<()> {
+        for (event, frames) in events.iter_mut().zip(frames) {
+            match event.action {
+                // A request that failed can be of any size.
+                Action::OutOfMemory => event.address = event.address.min(MAX_SIZE),
+                _ => _ = self.size(Some(event.size))?,
+            }
+            if !matches!(event.action, Action::Free | Action::Other) {
+                event.stack = self.stack(frames)?;
+            }
+        }
+        let (heap, traces) = (self.heap, self.list(root, word::device_traces)?);
+        let traces: Vec<_> = traces.iter().map(|trace| heap.sequence(*trace).unwrap_or_default()).collect();
+        if traces.iter().map(|trace| trace.len()).sum::<usize>() > events.len() {
+            return Err(Error::NotASnapshot("its traces hold something other than events"));
+        }
+        for (index, trace) in traces.into_iter().enumerate().filter(|(_, trace)| !trace.is_empty()) {
+            let places = trace.iter().map(|event| heap.digest(*event));
+            // Usually one device has all the events, and they need not be copied.
+            self.device(index as u64)?.events = if places.clone().eq((0..events.len()).map(Some)) {
+                mem::take(&mut events)
+            } else {
+                let picked: Option<Vec<_>> = places.map(|place| events.get(place?).copied()).collect();
+                picked.ok_or(Error::NotASnapshot("an event has no action"))?
+            };
+        }
+        // An event that stands in a trace twice counts twice.
+        let sizes: u128 = self.devices.values().flat_map(|device| &device.events).map(Self::counted).sum();
+        if sizes < MAX_TOTAL.into() { Ok(()) } else { Err(Error::NotASnapshot("its sizes are absurd")) }
+    }
+
+    fn counted(event: &Event) -> u128 {
+        if event.action == Action::OutOfMemory { 0 } else { event.size.into() }
+    }
+
+    fn annotation(&mut self, dict: Value) -> Result<()> {
+        let name = self.get(dict, word::name).and_then(|name| self.heap.text(name));
+        if let (Some(name), Some(time)) = (name, self.number(dict, word::time_us)) {
+            let is_start = self.get(dict, word::stage) == Some(word::START);
+            self.device(self.number(dict, word::device).unwrap_or(0))?.annotations.push(Annotation { name, time, is_start });
+        }
+        Ok(())
+    }
+
+    fn stack(&mut self, list: Value) -> Result<u32> {
+        let Some(items) = self.heap.sequence(list).filter(|items| !items.is_empty()) else { return Ok(0) };
+        if let Some(&index) = self.stack_indices.get(&(items.as_ptr(), items.len())) {
+            return Ok(index);
+        }
+        self.spend(items.len())?;
+        let stack = items.iter().filter_map(|frame| self.frame(*frame)).collect();
+        self.stacks.push(stack);
+        self.stack_indices.insert((items.as_ptr(), items.len()), self.stacks.len() as u32 - 1);
+        Ok(self.stacks.len() as u32 - 1)
+    }
+
+    fn frame(&mut self, dict: Value) -> Option<u32> {
+        let (_, items) = self.heap.items(dict)?;
+        if let Some(&index) = self.frame_indices.get(&(items.as_ptr(), items.len())) {
+            return Some(index);
+        }
+        let (file, function) = (self.heap.text(self.get(dict, word::filename)?)?, self.heap.text(self.get(dict, word::name)?)?);
+        let line = self.number(dict, word::line).and_then(|line| line.try_into().ok()).unwrap_or(0);
+        let owner = if is_python(&file) { Owner::of(&file) } else { Owner::Plumbing };
+        self.frames.push(Frame { function, place: Line { file: Owner::import_path(&file).into(), line }, owner });
+        self.frame_indices.insert((items.as_ptr(), items.len()), self.frames.len() as u32 - 1);
+        Some(self.frames.len() as u32 - 1)
+    }
+}
+
+/// A C++ frame has a source file, a library, or `??`. A Python script need have no extension.
+fn is_python(file: &str) -> bool {
+    let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
+    name.ends_with(".py") || name.ends_with(".ipynb") || name.starts_with('<') || (file.contains('/') && !name.contains('.'))
+}

@@ -1,0 +1,141 @@
+//! Tells what a file is by its content, and unwraps it.
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use base64::{engine::general_purpose::STANDARD, read::DecoderReader};
+use encoding_rs::{UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use vramscope_report::{Oom, Report, SCHEMA};
+
+use crate::{
+    MAX_BYTES, Snapshot, decode,
+    error::{Error, Result},
+    log,
+};
+
+/// How much of a file is looked at to tell its kind.
+const HEAD: u64 = 64 << 10;
+const MAX_WRAPPERS: usize = 4;
+const MAX_REPORT_BYTES: u64 = 256 << 20;
+/// In a page from `trace_plot`, the pickle follows this.
+const EMBEDDED: &str = r#""base64": ""#;
+
+/// Kinds of file that are often given by mistake, by how they begin.
+const MISTAKES: [(&[u8], &str); 5] = [
+    (b"PK\x03\x04", "a zip archive, such as torch.save writes"),
+    (b"version https://git-lfs", "a Git LFS pointer, which `git lfs pull` would replace"),
+    (b"\xfd7zXZ", "compressed with xz, which must be undone first"),
+    (b"BZh", "compressed with bzip2, which must be undone first"),
+    (b"\x89PNG", "an image"),
+];
+
+pub enum Content {
+    Snapshot(Snapshot),
+    Log(Vec<Oom>),
+    Report(Box<Report>),
+}
+
+type Source<'a> = Box<dyn Read + 'a>;
+
+pub fn read<'a>(source: impl Read + 'a) -> Result<Content> {
+    let mut source: Source<'a> = Box::new(source);
+    for _ in 0..=MAX_WRAPPERS {
+        let (head, whole) = peek(Box::new(Limited { source, left: MAX_BYTES }))?;
+        source = match head[..] {
+            [] => return Err(Error::Empty),
+            [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(whole)),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Box::new(zstd::Decoder::new(whole)?),
+            [0x80, ..] => return decode::snapshot(whole).map(Content::Snapshot),
+            _ => match text(&head, whole)? {
+                Text::Content(content) => return Ok(content),
+                Text::Page(embedded) => embedded,
+            },
+        };
+    }
+    Err(Error::Foreign("compressed too many times over"))
+}
+
+/// The start of a source, and then the whole of it.
+fn peek(mut source: Source) -> Result<(Vec<u8>, Source)> {
+    let mut head = Vec::new();
+    source.by_ref().take(HEAD).read_to_end(&mut head)?;
+    Ok((head.clone(), Box::new(Cursor::new(head).chain(source))))
+}
+
+enum Text<'a> {
+    Content(Content),
+    Page(Source<'a>),
+}
+
+fn text<'a>(head: &[u8], whole: Source<'a>) -> Result<Text<'a>> {
+    if let Some((_, kind)) = MISTAKES.iter().find(|(start, _)| head.starts_with(start)) {
+        return Err(Error::Foreign(kind));
+    }
+    // UTF-16 does not always come with a byte order mark.
+    let unmarked = match head {
+        [1..0x80, 0, _, 0, ..] => Some(UTF_16LE),
+        [0, 1..0x80, 0, ..] => Some(UTF_16BE),
+        _ => None,
+    };
+    let mut builder = DecodeReaderBytesBuilder::new();
+    let (head, mut whole) = peek(Box::new(builder.encoding(unmarked).utf8_passthru(true).strip_bom(true).build(whole)))?;
+
+    if let Some(place) = head.windows(EMBEDDED.len()).position(|window| window == EMBEDDED.as_bytes()) {
+        io::copy(&mut whole.by_ref().take((place + EMBEDDED.len()) as u64), &mut io::sink())?;
+        return Ok(Text::Page(Box::new(DecoderReader::new(UntilQuote(BufReader::new(whole)), &STANDARD))));
+    }
+    if head.trim_ascii_start().starts_with(b"{") {
+        let mut json = Vec::new();
+        whole.by_ref().take(MAX_REPORT_BYTES).read_to_end(&mut json)?;
+        if let Some(report) = report(&json)? {
+            return Ok(Text::Content(Content::Report(Box::new(report))));
+        }
+        whole = Box::new(Cursor::new(json).chain(whole));
+    }
+    match log::scan(BufReader::new(whole))? {
+        ooms if !ooms.is_empty() => Ok(Text::Content(Content::Log(ooms))),
+        _ if head.contains(&0) => Err(Error::Foreign("a binary file of an unknown kind")),
+        _ => Err(Error::Foreign("text with no out-of-memory message in it")),
+    }
+}
+
+/// `None` if the JSON is something else, such as a notebook or a structured log.
+fn report(json: &[u8]) -> Result<Option<Report>> {
+    let value: serde_json::Value = match serde_json::from_slice(json) {
+        Ok(value) => value,
+        Err(error) if json.starts_with(b"{\n  \"schema\"") => return Err(Error::Report(error)),
+        Err(_) => return Ok(None),
+    };
+    match value["schema"].as_u64().filter(|_| value["runs"].is_array()) {
+        None => Ok(None),
+        Some(schema) if schema > SCHEMA.into() => Err(Error::LaterReport(schema)),
+        Some(_) => serde_json::from_value(value).map(Some).map_err(Error::Report),
+    }
+}
+
+/// Fails, where `Take` would end in silence.
+struct Limited<'a> {
+    source: Source<'a>,
+    left: u64,
+}
+
+impl Read for Limited<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        self.left = self.left.checked_sub(count as u64).ok_or(io::ErrorKind::FileTooLarge)?;
+        Ok(count)
+    }
+}
+
+/// The rest of a string in a script.
+struct UntilQuote<R>(R);
+
+impl<R: BufRead> Read for UntilQuote<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let available = self.0.fill_buf()?;
+        let count = available.iter().take(buffer.len()).take_while(|byte| **byte != b'"').count();
+        buffer[..count].copy_from_slice(&available[..count]);
+        self.0.consume(count);
+        Ok(count)
+    }
+}
