@@ -127,7 +127,7 @@ def test_a_healthy_loop_is_explained_in_every_form_and_has_no_leak(cli):
     assert device["peak_requested"] == pytest.approx(ran.device["peak_allocated"], rel=0.001)
     for part in ("parameters", "optimizer"):
         assert device["at_peak"][part] == pytest.approx(ran.device["at_peak"][part], rel=0.01)
-    assert (device["top_sites"][0]["file"].endswith("/train.py"), device["top_sites"][0]["line"]) == (True, 6)
+    assert (device["top_sites"][0]["file"], device["top_sites"][0]["line"]) == ("train.py", 6)
 
     import torch.cuda._memory_viz as viewer
 
@@ -144,7 +144,8 @@ def test_a_healthy_loop_is_explained_in_every_form_and_has_no_leak(cli):
     for name, form in forms.items():
         (cli.folder / name).write_bytes(form)
         assert figures(explain(cli, name)) == figures(outcome), name
-    piped = subprocess.run([VRAMSCOPE, "explain", "-", "--json", "-"], input=content, capture_output=True)
+    command = [VRAMSCOPE, "explain", "-", "--json", "-"]
+    piped = subprocess.run(command, input=content, capture_output=True, cwd=cli.folder)
     assert json.loads(piped.stdout)["runs"][0]["devices"] == [device]
 
     (cli.folder / "bare").write_bytes(pickle.dumps(pickle.loads(content)["segments"]))

@@ -64,8 +64,8 @@ pub fn faults(device: &Device) -> Vec<String> {
     let Some(found) = &device.snapshot else { return Vec::new() };
     let leaks = found.leaks.iter().take(3).map(|leak| {
         format!(
-            "{} leaks: what it holds grows step after step, to {}. Look for a list or a sum that keeps tensors, and \
-             use .item(), .detach() or .cpu().",
+            "What {} allocates piles up step after step, to {}. Look for a list or a sum that keeps tensors, and \
+             use .item() or .cpu().",
             leak.place(),
             leak.bytes
         )

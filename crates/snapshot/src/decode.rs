@@ -1,6 +1,6 @@
 //! From a pickle to a snapshot, in any of the forms that PyTorch has written.
 
-use std::{collections::BTreeMap, io::Read, mem};
+use std::{collections::BTreeMap, env, io::Read, mem};
 
 use rustc_hash::FxHashMap;
 use vramscope_report::{Line, Owner};
@@ -82,7 +82,7 @@ pub fn snapshot(reader: impl Read) -> Result<Snapshot> {
     let (root, length) = pickle::load(reader, &mut heap, &mut events)?;
     let (frames, frame_indices, stack_indices, devices) = Default::default();
     let mut decoder =
-        Decoder { heap: &heap, allowance: length, total: 0, devices, frames, frame_indices, stacks: vec![vec![]], stack_indices };
+        Decoder { heap: &heap, here: format!("{}/", env::current_dir().unwrap_or("/".into()).display()), allowance: length, total: 0, devices, frames, frame_indices, stacks: vec![vec![]], stack_indices };
 
     let segments = decoder.get(root, word::segments).unwrap_or(root);
     for &segment in heap.sequence(segments).ok_or(Error::NotASnapshot("it has no list of segments"))? {
@@ -105,6 +105,8 @@ pub fn snapshot(reader: impl Read) -> Result<Snapshot> {
 
 struct Decoder<'a> {
     heap: &'a Heap,
+    /// The working directory, which is left off the paths that are in it.
+    here: String,
     /// How many more items may be visited. Lists can be shared, so a small file could stand for a vast one.
     allowance: u64,
     total: u64,
@@ -256,7 +258,9 @@ impl<'a> Decoder<'a> {
         let (file, function) = (self.heap.text(self.get(dict, word::filename)?)?, self.heap.text(self.get(dict, word::name)?)?);
         let line = self.number(dict, word::line).and_then(|line| line.try_into().ok()).unwrap_or(0);
         let owner = if is_python(&file) { Owner::of(&file) } else { Owner::Plumbing };
-        self.frames.push(Frame { function, place: Line { file: Owner::import_path(&file).into(), line }, owner });
+        let file = Owner::import_path(&file);
+        let file = file.strip_prefix(&self.here).unwrap_or(file).into();
+        self.frames.push(Frame { function, place: Line { file, line }, owner });
         self.frame_indices.insert((items.as_ptr(), items.len()), self.frames.len() as u32 - 1);
         Some(self.frames.len() as u32 - 1)
     }

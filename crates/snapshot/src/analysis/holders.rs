@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Snapshot,
-    model::{Action, DeviceRecord, State},
+    model::{Action, DeviceRecord, Frame, State},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -126,10 +126,16 @@ impl Holders {
     pub fn flame(&self, snapshot: &Snapshot) -> Flame {
         let mut flame = Flame::default();
         for (&(purpose, stack), &bytes) in &self.0 {
-            let shown = snapshot.stack(stack).rev().filter(|frame| frame.owner != Owner::Plumbing);
+            let shown = snapshot.stack(stack).rev().filter(|frame| is_worth_showing(frame));
             let calls = shown.map(|frame| format!("{} ({})", frame.function, frame.place));
             flame.add([purpose.name().into()].into_iter().chain(calls), bytes);
         }
         flame
     }
+}
+
+/// A library's decorators would take up most of a flame graph.
+fn is_worth_showing(frame: &Frame) -> bool {
+    let is_decorator = ["wrap", "decorat", "new_f", "inner", "__call__"].iter().any(|part| frame.function.contains(part));
+    frame.owner == Owner::User || (frame.owner == Owner::Library && !is_decorator)
 }

@@ -50,8 +50,8 @@ impl<'a> Stacks<'a> {
             let outside = frames.clone().rev().take_while(|frame| frame.function != "_call_impl");
             let activity = PRECEDENCE.into_iter().find(|wanted| stack.iter().any(|f| clues[*f as usize] == *wanted));
             Summary {
-                // Autograd's threads have no Python stack, so without C++ frames theirs is empty.
-                activity: activity.unwrap_or(if stack.is_empty() { Activity::Backward } else { Activity::Other }),
+                // Autograd's threads have no line of the program on their stacks.
+                activity: activity.unwrap_or(if user.or(library).is_none() { Activity::Backward } else { Activity::Other }),
                 site: user.or(library).map(&mut number),
                 within: user.and(library).map(&mut number),
                 caller: outside.filter(is_users).last().or(user).or(library).map(&mut number),
