@@ -1,4 +1,4 @@
-"""Builds the Rust workspace into the package. One `cargo build` makes the program, its libraries and the extension."""
+"""Builds the Rust workspace into the package: the program, its libraries and the extension."""
 
 import json
 import shutil

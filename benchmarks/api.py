@@ -10,9 +10,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from timing import VRAMSCOPE, judge
-
 import vramscope
+from timing import VRAMSCOPE, judge
 
 ROUNDS = 40
 
@@ -61,7 +60,9 @@ def cost_of_usage() -> float:
 
 
 def main() -> bool:
-    verdicts = [judge(f"track() on {each}", cost_of_tracking(each), "%", at_most=2) for each in ("cuda", "cpu")]
+    verdicts = [
+        judge(f"track() on {each}", cost_of_tracking(each), "%", at_most=2) for each in ("cuda", "cpu")
+    ]
     return judge("usage() over PyTorch's two calls", cost_of_usage(), " times", at_most=1) and all(verdicts)
 
 

@@ -24,7 +24,12 @@ BATCHES, LENGTH, SECONDS, ROUNDS = (1, 8), 50, 3, 7
 
 def ours(name: str) -> list[float]:
     cells = f"--batch {','.join(map(str, BATCHES))} --length {LENGTH} --time-budget {SECONDS}"
-    command = [str(VRAMSCOPE), "bench", name, *f"{cells} --device cpu --dtype float32 --no-save --json -".split()]
+    command = [
+        str(VRAMSCOPE),
+        "bench",
+        name,
+        *f"{cells} --device cpu --dtype float32 --no-save --json -".split(),
+    ]
     report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     return [run["timing"]["eager"]["median"] for run in report["runs"]]
 
@@ -33,7 +38,9 @@ def theirs(name: str, batch: int) -> float:
     model = MODELS[name].from_pretrained(name, torch_dtype=torch.float32).eval()
     tokens = torch.randint(1000, 20_000, (batch, LENGTH))
     names = {"model": model, "tokens": tokens, "mask": torch.ones_like(tokens)}
-    timer = Timer("model(input_ids=tokens, attention_mask=mask)", globals=names, num_threads=torch.get_num_threads())
+    timer = Timer(
+        "model(input_ids=tokens, attention_mask=mask)", globals=names, num_threads=torch.get_num_threads()
+    )
     with torch.no_grad():
         return float(timer.blocked_autorange(min_run_time=SECONDS).median)
 

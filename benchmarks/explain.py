@@ -18,7 +18,9 @@ CHROMIUM = ("chromium", "--headless", "--no-sandbox", "--disable-gpu", "--dump-d
 def main(folder: Path) -> bool:
     small, large, page = folder / "small.pickle", folder / "large.pickle", folder / "page.html"
     for events, path in ((MILLION, small), (10 * MILLION, large)):
-        subprocess.run([sys.executable, Path(__file__).with_name("snapshots.py"), str(events), path], check=True)
+        subprocess.run(
+            [sys.executable, Path(__file__).with_name("snapshots.py"), str(events), path], check=True
+        )
     subprocess.run([VRAMSCOPE, "explain", small, "--html", page], check=True, stdout=subprocess.DEVNULL)
     costs = compare(
         {
@@ -29,7 +31,7 @@ def main(folder: Path) -> bool:
         }
     )
     ours, theirs, tenfold = costs["small"], costs["pickle"], costs["large"]
-    print(f"A million events are {small.stat().st_size / MILLION:.0f} MB, which pickle loads in {theirs.seconds:.1f} s.")
+    print(f"pickle loads the {small.stat().st_size / MILLION:.0f} MB in {theirs.seconds:.1f} s.")
     verdicts = [
         judge("time", 100 * ours.seconds / theirs.seconds, "% of pickle.load", at_most=100 / 8),
         judge("memory", 100 * ours.memory / theirs.memory, "% of pickle.load", at_most=33),

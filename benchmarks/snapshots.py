@@ -28,7 +28,13 @@ def snapshot(events: int) -> dict[str, Any]:
         for block in reversed(range(LIVE_BLOCKS)):
             note("free_requested", block)
             note("free_completed", block)
-    free = {"address": 1 << 46, "size": 2 * sum(sizes), "requested_size": 0, "state": "inactive", "frames": []}
+    free = {
+        "address": 1 << 46,
+        "size": 2 * sum(sizes),
+        "requested_size": 0,
+        "state": "inactive",
+        "frames": [],
+    }
     segment = {"device": 0, "address": 1 << 46, "total_size": free["size"], "stream": 0, "blocks": [free]}
     return {"segments": [segment], "device_traces": [trace]}
 

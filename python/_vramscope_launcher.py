@@ -1,4 +1,4 @@
-"""Hands over to the `vramscope` program. It stands outside the package, whose imports would slow every start."""
+"""Hands over to the `vramscope` program. It is outside the package, whose imports take time."""
 
 import os
 import sys

@@ -6,9 +6,8 @@ import pickle
 
 import pytest
 import torch
-from torch import nn
-
 import vramscope
+from torch import nn
 
 MIB = 1 << 20
 CONTEXT = 676 * MIB
@@ -78,7 +77,11 @@ def test_track_nests_and_leaves_pytorchs_counters_alone():
         torch.cuda.reset_peak_memory_stats()
         assert outer.peak_allocated == held.nbytes + 200 * MIB
     block(500)
-    assert (outer.peak_allocated, inner.peak_allocated, inner.peak_reserved) == (210 * MIB, 30 * MIB, 210 * MIB)
+    assert (outer.peak_allocated, inner.peak_allocated, inner.peak_reserved) == (
+        210 * MIB,
+        30 * MIB,
+        210 * MIB,
+    )
     assert outer.phases["step"] == vramscope.Phase(2, 60 * MIB, 210 * MIB)
     (run,) = outer.report.to_dict()["runs"]
     assert (run["devices"][0]["peak_process"], run["caveats"]) == (210 * MIB + CONTEXT, [])
@@ -102,7 +105,11 @@ def test_running_out_saves_a_snapshot(tmp_path):
     with pytest.raises(torch.OutOfMemoryError), vramscope.track(on_oom=tmp_path / "{rank}.pickle") as tracker:
         [block(30_000) for _ in range(3)]
     trace = pickle.loads((tmp_path / "0.pickle").read_bytes())["device_traces"][0]
-    assert [event["action"] for event in trace if event["action"] in ("alloc", "oom")] == ["alloc", "alloc", "oom"]
+    assert [event["action"] for event in trace if event["action"] in ("alloc", "oom")] == [
+        "alloc",
+        "alloc",
+        "oom",
+    ]
     assert tracker.report.to_dict()["runs"][0]["verdict"] == "oom"
     assert not torch._C._cuda_isHistoryEnabled()
 

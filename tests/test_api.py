@@ -11,11 +11,10 @@ import sys
 import numpy
 import pytest
 import torch
+import vramscope
 from conftest import ROOT
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-
-import vramscope
 
 MIB = 1 << 20
 
@@ -59,11 +58,18 @@ def test_failing_nvml_and_an_unheard_allocator_are_flagged(cli):
 
 
 def test_importing_and_asking_do_not_import_torch():
-    code = "import sys, vramscope as v; print(v.usage(), v.block_usage().active_ratio, 'torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code]) == b"0 B allocated, 0 B cache, 0 B misc 0.0 False\n"
+    code = (
+        "import sys, vramscope as v; print(v.usage(), v.block_usage().active_ratio, 'torch' in sys.modules)"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", code])
+        == b"0 B allocated, 0 B cache, 0 B misc 0.0 False\n"
+    )
 
 
-@pytest.mark.parametrize("device", [None, "auto", "cpu", 0, "cuda:3", torch.device("cpu"), torch.device("cuda")])
+@pytest.mark.parametrize(
+    "device", [None, "auto", "cpu", 0, "cuda:3", torch.device("cpu"), torch.device("cuda")]
+)
 def test_every_call_is_harmless_with_no_gpu(device, tmp_path):
     with vramscope.track(device=device, on_oom=tmp_path / "unused") as tracker:
         assert vramscope.usage(device) == vramscope.Usage(0, 0, 0)
@@ -89,7 +95,9 @@ def test_the_log_line_is_the_callers(caplog):
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_shared_parameters_count_once(device):
     with torch.device(device):
-        model = nn.Sequential(nn.Embedding(100, 8), nn.BatchNorm1d(8).half(), nn.Linear(8, 100), nn.LazyLinear(3))
+        model = nn.Sequential(
+            nn.Embedding(100, 8), nn.BatchNorm1d(8).half(), nn.Linear(8, 100), nn.LazyLinear(3)
+        )
     model[2].weight = model[0].weight
     model[0].requires_grad_(False)
     size = vramscope.model_size(model)
@@ -145,7 +153,12 @@ def test_the_collector_plays_its_samples_back():
     collector.sample()
 
     assert [collector.fetch(), collector.fetch()] == [first, second]
-    assert (first.model_data, first.overall, first.host_model_data, second.host_model_data) == (0, 0, 400, 800)
+    assert (first.model_data, first.overall, first.host_model_data, second.host_model_data) == (
+        0,
+        0,
+        400,
+        800,
+    )
     with pytest.raises(IndexError, match="rewind"):
         collector.fetch()
     collector.rewind()
@@ -161,7 +174,9 @@ def test_attach_samples_around_each_module_even_one_that_works_in_place():
     collector.start()
     model(torch.ones(2, 4)).sum().backward()
     passes = [("forward", "012"), ("backward", "210")]
-    expected = [f"{when} {name} {way}" for way, names in passes for name in names for when in ("before", "after")]
+    expected = [
+        f"{when} {name} {way}" for way, names in passes for name in names for when in ("before", "after")
+    ]
     assert [sample.label for sample in collector.samples] == expected
     assert collector.samples[-1].host_model_data == 2 * collector.samples[0].host_model_data
     collector.detach()
@@ -251,7 +266,8 @@ def test_the_trainers_callback_logs_each_steps_own_peak(cli):
         arguments = transformers.TrainingArguments(
             "out", max_steps=2, logging_steps=1, per_device_train_batch_size=1, report_to=[]
         )
-        trainer = transformers.Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=Shrinking())
+        model = transformers.GPT2LMHeadModel(config)
+        trainer = transformers.Trainer(model, arguments, train_dataset=Shrinking())
         MemoryCallback().attach(trainer)
         trainer.train()
         peaks = [entry["memory/peak_allocated"] for entry in trainer.state.log_history[:2]]
@@ -275,7 +291,7 @@ def test_lightnings_callback_logs_to_its_loggers(cli):
                 return torch.optim.Adam(self.parameters())
         logger = lightning.pytorch.loggers.CSVLogger(".", name="", version="")
         trainer = lightning.Trainer(
-            max_epochs=1, logger=logger, log_every_n_steps=2, callbacks=[MemoryCallback()], enable_progress_bar=False
+            max_epochs=1, logger=logger, log_every_n_steps=2, callbacks=[MemoryCallback()]
         )
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(4, 2048)))
     """
@@ -289,7 +305,13 @@ def test_lightnings_callback_logs_to_its_loggers(cli):
 def test_the_examples_in_the_manual_print_what_it_says(cli):
     page = (ROOT / "docs/api.md").read_text()
     examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    variables = {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "0",
+    }
     outcome = cli.run(examples, env=variables)
     assert outcome.status == 0, outcome.stderr
     promised = re.findall(r"^# => (.*)", examples, re.MULTILINE)

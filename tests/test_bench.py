@@ -9,7 +9,13 @@ import pytest
 from conftest import TINY_LLAMA, VRAMSCOPE
 
 QUICK = ("--iterations", 2, "--warmup", 0)
-TINY = {**TINY_LLAMA, "torch_dtype": "float32", "vocab_size": 500, "hidden_size": 64, "intermediate_size": 128}
+TINY = {
+    **TINY_LLAMA,
+    "torch_dtype": "float32",
+    "vocab_size": 500,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+}
 
 #: A model that logs what it is given, and how. `BODY` stands for more of its forward pass.
 SPY = """
@@ -93,7 +99,10 @@ def test_real_weights_run_on_real_text_of_the_exact_length(cli, hub, name, expec
     text = cli.folder / "text.txt"
     text.write_bytes("Größe matters.\r\n".encode("utf-16"))
     outcome = bench(cli, hub(name, weights=True), *QUICK, "--batch", 2, "--length", "1,37", "--text", text)
-    assert (outcome.report["model"]["class"], outcome.report["method"]["text"]) == (expected, "Größe matters.\n")
+    assert (outcome.report["model"]["class"], outcome.report["method"]["text"]) == (
+        expected,
+        "Größe matters.\n",
+    )
     assert [(run["length"], run["verdict"]) for run in outcome.report["runs"]] == [(1, "fits"), (37, "fits")]
 
 
@@ -112,10 +121,14 @@ def test_the_flags_reach_the_model_and_each_cell_has_its_own_process(cli):
 
 
 def test_generating_gives_the_first_token_and_decoding_apart(cli):
-    outcome = bench(cli, TINY, "--iterations", 1, "--mode", "generate", "--new-tokens", 9, "--batch", 2, "--length", 4)
+    outcome = bench(
+        cli, TINY, "--iterations", 1, "--mode", "generate", "--new-tokens", 9, "--batch", 2, "--length", 4
+    )
     times = outcome.run["timing"]["eager"]
     assert 0 < times["time_to_first_token"] < times["median"]
-    assert times["decode_tokens_per_s"] == pytest.approx(2 * 8 / (times["median"] - times["time_to_first_token"]))
+    assert times["decode_tokens_per_s"] == pytest.approx(
+        2 * 8 / (times["median"] - times["time_to_first_token"])
+    )
 
 
 def test_a_cell_that_dies_keeps_its_row(cli):
@@ -142,7 +155,15 @@ def test_ctrl_c_loses_no_finished_cell(cli):
 
 @pytest.mark.parametrize("mode", ["forward", "train", "generate"])
 def test_on_the_virtual_gpu_memory_equals_fits_and_there_is_no_timing(cli, mode):
-    flags = ("--mode", mode, *["--new-tokens", 3] * (mode == "generate"), "--batch", "4096,64,1", "--length", 500)
+    flags = (
+        "--mode",
+        mode,
+        *["--new-tokens", 3] * (mode == "generate"),
+        "--batch",
+        "4096,64,1",
+        "--length",
+        500,
+    )
     outcome = bench(cli, TINY_LLAMA, *QUICK, *flags, "--check", virtual="t4")
     runs = outcome.report["runs"]
     assert [run["verdict"] for run in runs] == [run["predicted"]["verdict"] for run in runs]
@@ -161,7 +182,9 @@ def test_a_graph_is_captured_once_after_warming_up_on_a_side_stream(cli):
     flags = ("--batch", 64, "--length", 1024, "--iterations", 5, "--tf32")
     outcome, calls = spy(cli, *flags, virtual="h100")
     graph = [call for call in calls if call["process"] == calls[-1]["process"]]
-    assert [(call["side_stream"], call["capturing"]) for call in graph] == [(True, False)] * 3 + [(True, True)]
+    assert [(call["side_stream"], call["capturing"]) for call in graph] == [(True, False)] * 3 + [
+        (True, True)
+    ]
     assert {(call["gradients"], call["tf32"]) for call in calls} == {(False, True)}
     output = 64 * 1024 * 256 * 4
     assert output < outcome.run["cuda_graph"]["peak_allocated"] <= outcome.run["cuda_graph"]["peak_reserved"]
@@ -169,7 +192,9 @@ def test_a_graph_is_captured_once_after_warming_up_on_a_side_stream(cli):
 
 
 def test_a_graph_that_cannot_be_captured_keeps_its_row_with_the_reason(cli):
-    outcome, _ = spy(cli, *QUICK, "--batch", 1, "--length", "8,9", body="input_ids.max().item()", virtual="h100")
+    outcome, _ = spy(
+        cli, *QUICK, "--batch", 1, "--length", "8,9", body="input_ids.max().item()", virtual="h100"
+    )
     for run in outcome.report["runs"]:
         assert run["verdict"] == "fits"
         assert "not permitted when stream is capturing" in run["cuda_graph"]["error"]
@@ -178,9 +203,23 @@ def test_a_graph_that_cannot_be_captured_keeps_its_row_with_the_reason(cli):
 
 def test_another_process_on_the_card_is_warned_of(cli):
     config = cli.write("config.json", json.dumps(TINY))
-    squatter = "import subprocess, sys, torch; x = torch.empty(1 << 28, device='cuda'); subprocess.run(sys.argv[1:])"
+    squatter = (
+        "import subprocess, sys, torch; x = torch.empty(1 << 28, device='cuda'); subprocess.run(sys.argv[1:])"
+    )
     inner = [VRAMSCOPE, "bench", config, "--random-weights", *QUICK, "--batch", 1, "--length", 4]
-    outcome = cli("run", "--gpu", "t4", "--allow-writes", "--", sys.executable, "-c", squatter, *inner, "--json", cli.report)
+    outcome = cli(
+        "run",
+        "--gpu",
+        "t4",
+        "--allow-writes",
+        "--",
+        sys.executable,
+        "-c",
+        squatter,
+        *inner,
+        "--json",
+        cli.report,
+    )
     assert "holding 1.50 GiB" in outcome.caveats("other_processes")[0]["message"]
 
 

@@ -33,7 +33,9 @@ def test_real_snapshots_give_the_published_figures(cli, shared):
 
 
 def wrapped(message, width, prefix=""):
-    lines = [line[start : start + width] for line in message.splitlines() for start in range(0, len(line), width)]
+    lines = [
+        line[start : start + width] for line in message.splitlines() for start in range(0, len(line), width)
+    ]
     return "".join(f"{prefix}{line}\n" for line in lines)
 
 
@@ -79,9 +81,13 @@ def simulate(sizes, kept):
     for address, size in enumerate(sizes):
         if size:
             live.append({"addr": address << 50, "size": size})
-            trace.append({"action": "alloc", **live[-1], "frames": [{"filename": "a.py", "name": "f", "line": 1}]})
+            trace.append(
+                {"action": "alloc", **live[-1], "frames": [{"filename": "a.py", "name": "f", "line": 1}]}
+            )
         elif live:
-            trace.append({"action": "free_completed", **live.pop(address % len(live)), "odd": {"key": (1.5, None)}})
+            trace.append(
+                {"action": "free_completed", **live.pop(address % len(live)), "odd": {"key": (1.5, None)}}
+            )
         else:
             continue
         levels.append(sum(block["size"] for block in live))
@@ -90,7 +96,9 @@ def simulate(sizes, kept):
     return {"segments": segments, "device_traces": [[], trace[-kept:]]}, max(levels[-kept - 1 :])
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 @given(st.lists(st.integers(0, 1 << 40) | st.just(0), max_size=60), st.integers(1, 70), st.integers(2, 5))
 def test_the_peak_is_true_however_late_the_trace_begins(cli, sizes, kept, protocol):
     snapshot, peak = simulate([*sizes, 1], kept)
@@ -150,7 +158,11 @@ def test_a_healthy_loop_is_explained_in_every_form_and_has_no_leak(cli):
 
     (cli.folder / "bare").write_bytes(pickle.dumps(pickle.loads(content)["segments"]))
     bare = explain(cli, "bare").device
-    assert (bare["allocated"], bare["peak_requested"], bare["peak_reserved"]) == (device["allocated"], None, None)
+    assert (bare["allocated"], bare["peak_requested"], bare["peak_reserved"]) == (
+        device["allocated"],
+        None,
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -171,13 +183,16 @@ def test_a_planted_leak_is_named_by_its_line(cli, leak, line):
 def test_ever_longer_batches_are_fragmentation_that_expandable_segments_cure(cli):
     source = """
         import torch
-        model = torch.nn.Sequential(torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1024)).cuda()
+        from torch import nn
+        model = nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)).cuda()
         for length in range(4096, 20_000, 1024):
             batch = torch.ones(length, 1024, device="cuda")
             model(batch).sum().backward()
     """
     path, ran = record(cli, "longer.pickle", source)
-    cured = cli.run(source, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}).device["peak_reserved"]
+    cured = cli.run(source, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}).device[
+        "peak_reserved"
+    ]
     outcome = explain(cli, path, "--what-if", "default", "--what-if", "expandable_segments:True")
     recorded, same, expandable = (run["devices"][0] for run in outcome.report["runs"])
     assert (recorded["fragmentation"]["is_serious"], recorded["leaks"]) == (True, [])
@@ -198,7 +213,9 @@ def test_an_error_in_a_trace_is_explained_and_replayed_in_the_room_that_it_had(c
         pin = block(2)
         block(13_000)
     """
-    outcome = explain(cli, record(cli, "oom.pickle", source, gpu="t4")[0], "--what-if", "expandable_segments:True")
+    outcome = explain(
+        cli, record(cli, "oom.pickle", source, gpu="t4")[0], "--what-if", "expandable_segments:True"
+    )
     recorded, replayed = outcome.report["runs"]
     (oom,) = recorded["ooms"]
     assert (outcome.status, oom["cause"], oom["line"], replayed["verdict"]) == (0, "fragmentation", 2, "fits")
@@ -207,7 +224,9 @@ def test_an_error_in_a_trace_is_explained_and_replayed_in_the_room_that_it_had(c
 
 
 def test_replaying_a_real_run_gives_its_peak_to_the_byte(cli, shared):
-    recorded, replayed = explain(cli, shared / "snapshots/whole-run-windows.pickle", "--gpu", "4090").report["runs"]
+    recorded, replayed = explain(cli, shared / "snapshots/whole-run-windows.pickle", "--gpu", "4090").report[
+        "runs"
+    ]
     assert replayed["devices"][0]["peak_reserved"] == recorded["devices"][0]["peak_reserved"]
 
 
@@ -217,7 +236,9 @@ def test_a_folder_of_ranks_makes_one_report(cli):
     cli.write("job/notes.txt", "nothing")
     outcome = explain(cli, "job")
     assert [run["devices"][0]["rank"] for run in outcome.report["runs"]] == [2, 10]
-    assert [line.split()[0] for line in outcome.stdout.splitlines() if "worst" in line] == ["job/rank10.pickle"]
+    assert [line.split()[0] for line in outcome.stdout.splitlines() if "worst" in line] == [
+        "job/rank10.pickle"
+    ]
     assert "job/notes.txt" in outcome.stdout
 
 

@@ -16,7 +16,8 @@ MARKUP = "<img src=x onerror=document.title='ran'><!--<script>"
 PROBE = """<script>
 addEventListener("load", () => setTimeout(() => {
   const seen = {canvases: document.querySelectorAll("canvas").length, images: document.images.length};
-  const plot = plots[0], box = plot.over.getBoundingClientRect(), span = () => plot.scales.x.max - plot.scales.x.min;
+  const plot = plots[0], box = plot.over.getBoundingClientRect();
+  const span = () => plot.scales.x.max - plot.scales.x.min;
   const mouse = (type, share) => plot.over.dispatchEvent(new MouseEvent(type, {
     bubbles: true, clientX: box.left + share * box.width, clientY: box.top + 9, movementX: 1}));
   const whole = span();
@@ -42,12 +43,13 @@ def look(cli):
 
     def at(page, *flags):
 
-
         probed = cli.folder / "probed.html"
         probed.write_text((cli.folder / page).read_text() + PROBE)
         options = ["--headless", "--no-sandbox", "--disable-gpu", "--virtual-time-budget=5000", "--dump-dom"]
         profile = f"--user-data-dir={cli.folder / 'browser'}"
-        dom = subprocess.check_output([browser, *options, profile, *flags, probed.as_uri()], text=True, timeout=90)
+        dom = subprocess.check_output(
+            [browser, *options, profile, *flags, probed.as_uri()], text=True, timeout=90
+        )
         return json.loads(unquote(re.search("<body>SEEN(.*?)</body>", dom)[1]))
 
     return at
@@ -72,7 +74,9 @@ def test_a_snapshots_page_keeps_its_peak_zooms_and_shows_markup_as_text(cli, loo
 
 
 def test_a_runs_page_has_its_timeline_and_its_flame_graph(cli, look):
-    source = "import torch\nsmall = torch.ones(1 << 20, device='cuda')\nlarge = torch.ones(1 << 24, device='cuda')"
+    source = (
+        "import torch\nsmall = torch.ones(1 << 20, device='cuda')\nlarge = torch.ones(1 << 24, device='cuda')"
+    )
     outcome = cli.run(source, "--html", "page.html")
     seen = look("page.html")
     assert seen["highest"] == [outcome.device["peak_reserved"], outcome.device["peak_allocated"]]

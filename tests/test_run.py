@@ -277,3 +277,28 @@ def test_the_probe_reads_the_line_in_every_python(cli, minor):
     )
     outcome = cli("run", "--gpu", "t4", "--json", cli.report, "--", interpreter(minor), script)
     assert outcome.device["top_sites"] == [{"file": "lines.py", "line": 6, "bytes": 512}]
+
+
+def test_the_first_step_is_told_from_the_steady_state_and_a_climb_is_flagged(cli):
+    steady = cli.run(TRAINING)
+    device = steady.device
+    assert device["first_step_peak"] < device["last_step_peak"] == device["peak_allocated"]
+    assert steady.report == cli.run(TRAINING).report
+
+    leaking = TRAINING.replace("optimizer.step()", "optimizer.step(); locals()[step] = batch.clone()")
+    assert "768.0 MiB" in cli.run(leaking).caveats("climbing")[0]["message"]
+
+
+def test_no_weights_loads_from_headers_and_spares_the_cache(cli, hub, tmp_path):
+    source = f"""
+        import json, os, huggingface_hub, torch, transformers
+        name = "{hub("HuggingFaceTB/SmolLM2-135M-Instruct")}"
+        transformers.AutoModelForCausalLM.from_pretrained(name, torch_dtype=torch.bfloat16).cuda()
+        weights = os.stat(huggingface_hub.hf_hub_download(name, "model.safetensors"))
+        print(json.dumps([weights.st_size, weights.st_blocks * 512]))
+    """
+    outcome = cli.run(source, "--no-weights", "--allow-writes", env={"HF_HOME": str(tmp_path / "hf")})
+    size, on_disk = outcome.printed
+    assert outcome.device["load_allocated"] == pytest.approx(size, rel=0.001)
+    assert on_disk < MIB
+    assert not list((tmp_path / "hf").rglob("*.safetensors"))

@@ -18,7 +18,20 @@ subprocess.run([word.replace("PID", str(os.getpid())) for word in sys.argv[1:]],
 
 def watching(cli, *flags):
     holder = [sys.executable, cli.write("hold\x1b[2Jer.py", HOLDER)]
-    return ["run", "--gpu", "h100", "--count", "2", "--", *holder, VRAMSCOPE, "watch", "--interval", "0.1", *flags]
+    return [
+        "run",
+        "--gpu",
+        "h100",
+        "--count",
+        "2",
+        "--",
+        *holder,
+        VRAMSCOPE,
+        "watch",
+        "--interval",
+        "0.1",
+        *flags,
+    ]
 
 
 def test_json_lines_show_each_card_and_its_processes(cli):

@@ -74,7 +74,9 @@ class Collector:
         index = _devices.resolve(self._device)
         held = self._model_data()
         overall = 0 if index is None else stretch.peaks_of(index)[0]
-        sample = Sample(held.get(f"cuda:{index}", 0), overall, held.get("cpu", 0), sampler.take_resident_peak(), label)
+        sample = Sample(
+            held.get(f"cuda:{index}", 0), overall, held.get("cpu", 0), sampler.take_resident_peak(), label
+        )
         self._samples.append(sample)
         return sample
 
@@ -88,7 +90,11 @@ class Collector:
     def fetch(self) -> Sample:
         """The next sample, in the order in which they were recorded."""
         if self._next >= len(self._samples):
-            advice = "Call rewind() to start over" if self._samples else "Call start(), sample() and finish() first"
+            advice = (
+                "Call rewind() to start over"
+                if self._samples
+                else "Call start(), sample() and finish() first"
+            )
             raise IndexError(f"All {len(self._samples)} samples have been fetched. {advice}.")
         self._next += 1
         return self._samples[self._next - 1]
@@ -114,7 +120,9 @@ class Collector:
         for name, module in self._model.named_modules():
             is_usual = bool(module._parameters) or not module._modules
             if is_usual if chosen is None else id(module) in chosen:
-                self._hooks += surround(module, name or "model", self.sample, lambda: self._collecting is not None)
+                self._hooks += surround(
+                    module, name or "model", self.sample, lambda: self._collecting is not None
+                )
         return self
 
     def detach(self) -> None:

@@ -25,7 +25,9 @@ def parse(device: Device) -> tuple[bool, int | None]:
     """Whether a device is a CUDA one, and its index if it has one."""
     match = _NAME.fullmatch("auto" if device is None else str(device))
     if match is None or not match[0]:
-        raise ValueError(f'{device!r} is not a device. Give an index, "cuda:N", "cpu", "auto" or a torch.device.')
+        raise ValueError(
+            f'{device!r} is not a device. Give an index, "cuda:N", "cpu", "auto" or a torch.device.'
+        )
     return match["kind"] in (None, "auto", "cuda"), int(match["index"]) if match["index"] else None
 
 
@@ -44,7 +46,11 @@ def resolve(device: Device) -> int | None:
 def in_use() -> list[int]:
     """The devices on which this process has a context."""
     module = active_torch()
-    return [] if module is None else list(filter(module._C._cuda_hasPrimaryContext, range(module.cuda.device_count())))
+    return (
+        []
+        if module is None
+        else list(filter(module._C._cuda_hasPrimaryContext, range(module.cuda.device_count())))
+    )
 
 
 def counters(index: int, which: str = "current") -> tuple[int, int]:

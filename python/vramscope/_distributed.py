@@ -36,7 +36,9 @@ def init_distributed(backend: str | None = None, timeout: timedelta | None = Non
     import torch
 
     if _group() is None:
-        rank, world_size, port = map(_number, _variables("RANK", "WORLD_SIZE", "MASTER_PORT", "MASTER_ADDR")[:3])
+        rank, world_size, port = map(
+            _number, _variables("RANK", "WORLD_SIZE", "MASTER_PORT", "MASTER_ADDR")[:3]
+        )
         backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
         if "nccl" in backend:
             _select_card(_number(*_variables("LOCAL_RANK")))
@@ -70,7 +72,9 @@ def _select_card(local_rank: int) -> None:
     count = torch.cuda.device_count()
     # Some launchers show each rank only its own card.
     if local_rank >= count != 1:
-        raise RuntimeError(f"LOCAL_RANK is {local_rank}, and there are {count} cards. Start fewer ranks, or use gloo.")
+        raise RuntimeError(
+            f"LOCAL_RANK is {local_rank}, and there are {count} cards. Start fewer ranks, or use gloo."
+        )
     torch.cuda.set_device(local_rank % count)
 
 

@@ -40,7 +40,9 @@ def model_size(model: torch.nn.Module) -> ModelSize:
     for parameter in parameters:
         by_dtype[parameter.dtype] += parameter.numel() * parameter.element_size()
     own = {name: _distinct(module.parameters(recurse=False)) for name, module in model.named_modules()}
-    name, largest = max(((name, sum(map(_count, held))) for name, held in own.items()), key=lambda pair: pair[1])
+    name, largest = max(
+        ((name, sum(map(_count, held))) for name, held in own.items()), key=lambda pair: pair[1]
+    )
     return ModelSize(
         parameters=sum(map(_count, parameters)),
         trainable=sum(_count(parameter) for parameter in parameters if parameter.requires_grad),
@@ -72,7 +74,11 @@ def _distinct(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         if torch.nn.parameter.is_lazy(tensor):
             continue
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-        key = (tensor.device, tensor.data_ptr(), tensor.numel()) if is_plain and tensor.data_ptr() else id(tensor)
+        key = (
+            (tensor.device, tensor.data_ptr(), tensor.numel())
+            if is_plain and tensor.data_ptr()
+            else id(tensor)
+        )
         if key not in seen:
             seen.add(key)
             yield tensor

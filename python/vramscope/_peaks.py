@@ -80,7 +80,9 @@ class Stretch:
         return {index: _devices.counters(index, "peak") for index in _devices.in_use() if self._is_deaf}
 
     def _credit_from_counters(self) -> None:
-        """PyTorch's peak belongs to this stretch only if it has moved. Otherwise the present is a lower bound."""
+        """PyTorch's peak belongs to this stretch only if it has moved. Else the present is a floor."""
         for index, peaks in self._pytorchs_peaks().items():
             before, now = self._counters_before.get(index, (0, 0)), _devices.counters(index)
-            self.credit(index, *(peaks[each] if peaks[each] != before[each] else now[each] for each in range(2)))
+            self.credit(
+                index, *(peaks[each] if peaks[each] != before[each] else now[each] for each in range(2))
+            )

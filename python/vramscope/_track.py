@@ -158,22 +158,26 @@ class Tracker:
         run = {
             **visit.outcome,
             "source": "virtual" if "VRAMSCOPE_GPU" in os.environ else "measured",
-            "devices": [visit.device(index, *pair) for index, pair in peaks if is_cuda and wanted in (None, index)],
+            "devices": [
+                visit.device(index, *pair) for index, pair in peaks if is_cuda and wanted in (None, index)
+            ],
             "host": {"peak_resident": self.peak_resident},
             "phases": [{"name": str(name), **vars(phase)} for name, phase in visit.phases.items()],
             "caveats": [],
         }
         if reason := _peaks.why_deaf():
             message = (
-                f"The allocator cannot be heard: {reason}. The peaks come from PyTorch's counters, and are lower "
-                "bounds unless the block set a new peak for the process."
+                f"The allocator cannot be heard: {reason}. The peaks come from PyTorch's counters, "
+                "and are lower bounds unless the block set a new peak for the process."
             )
             run["caveats"] = [{"kind": "unmeasured", "message": message}]
         setup = {
             "versions": {**environment.versions(), "vramscope": _core.version},
             "allocator_settings": environment.allocator_settings(),
         }
-        return Report({"schema": _core.SCHEMA, "title": self._name or "The tracked block", **setup, "runs": [run]})
+        return Report(
+            {"schema": _core.SCHEMA, "title": self._name or "The tracked block", **setup, "runs": [run]}
+        )
 
 
 @overload

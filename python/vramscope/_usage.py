@@ -36,7 +36,9 @@ class Usage:
         if self.misc is not None:
             misc = format_bytes(self.misc)
         elif self.card_used is not None:
-            misc = f"unknown (process ids are hidden here; the whole card uses {format_bytes(self.card_used)})"
+            misc = (
+                f"unknown (process ids are hidden here; the whole card uses {format_bytes(self.card_used)})"
+            )
         else:
             misc = "unknown"
         return f"{format_bytes(self.allocated)} allocated, {format_bytes(self.cache)} cache, {misc} misc"
@@ -90,7 +92,7 @@ class BlockUsage:
 
 
 def block_usage(device: Device = None) -> BlockUsage:
-    """How well the allocator's blocks on a device are used. It walks every block, so it is slower than `usage`."""
+    """How well the allocator's blocks on a device are used. It is slower than `usage`."""
     index = _devices.resolve(device)
     segments = [] if index is None else sys.modules["torch"].cuda.memory_snapshot()
     blocks = [block for segment in segments if segment["device"] == index for block in segment["blocks"]]

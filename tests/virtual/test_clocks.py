@@ -1,5 +1,4 @@
 import torch
-
 from vramscope._agent.workload import clocks
 
 

@@ -92,7 +92,9 @@ def test_a_call_that_strays_into_the_real_runtime_is_named(flagged, capfd):
 
 def test_every_function_that_torch_imports_is_answered():
     listing = subprocess.check_output(["nm", "-D", "-u", *(SITE / "torch/lib").glob("*.so")], text=True)
-    imported = set(re.findall(r"\b(?:__cuda|cuda[A-Z]|cublas|cudnn|cu(?!File)[A-Z])\w+", listing))
+    imported = set(
+        re.findall(r"\b(?:__cuda|cuda[A-Z]|cublas|cudnn|cusolverDn|cufft|cu(?!File)[A-Z])\w+", listing)
+    )
     left_to_nvidia = {name for name in imported if re.search("Version$|Error(String|Name)$|Property$", name)}
     ours = ctypes.CDLL("libcuda.so.1")
     assert len(imported) > 250

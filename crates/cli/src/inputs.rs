@@ -21,18 +21,26 @@ pub fn read(
     for given in paths {
         let runs_before = report.runs.len();
         for path in files(given)? {
-            let name = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
+            let name =
+                if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
             let file = Some(name.clone());
             match open(&path) {
                 Ok(Content::Snapshot(snapshot)) => {
                     let mut run = Run { file, ..snapshot.analyse() };
                     run.devices.iter_mut().for_each(|device| device.rank = rank(&path).unwrap_or(0));
-                    report.allocator_settings = report.allocator_settings.or(snapshot.allocator_settings.clone());
+                    report.allocator_settings =
+                        report.allocator_settings.or(snapshot.allocator_settings.clone());
                     report.runs.push(run);
                     each_snapshot(&snapshot, &name, &mut report)?;
                 }
                 Ok(Content::Log(ooms)) => {
-                    report.runs.push(Run { source: Source::Log, verdict: Verdict::Oom, file, ooms, ..Run::default() });
+                    report.runs.push(Run {
+                        source: Source::Log,
+                        verdict: Verdict::Oom,
+                        file,
+                        ooms,
+                        ..Run::default()
+                    });
                 }
                 Ok(Content::Report(earlier)) => {
                     let named = |run: &Run| Run { file: run.file.clone().or(file.clone()), ..run.clone() };
@@ -40,7 +48,9 @@ pub fn read(
                     saved.push(*earlier);
                 }
                 // A folder of ranks often has other things in it. A damaged snapshot is still an error.
-                Err(Error::Foreign(_) | Error::NamesCode(_) | Error::NotASnapshot(_)) if path != *given => skipped.push(name),
+                Err(Error::Foreign(_) | Error::NamesCode(_) | Error::NotASnapshot(_)) if path != *given => {
+                    skipped.push(name)
+                }
                 Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => {
                     return Err(bad_input(format!("there is no file {name}. Check the spelling")));
                 }
@@ -48,7 +58,10 @@ pub fn read(
             }
         }
         if given.is_dir() && report.runs.len() == runs_before {
-            return Err(bad_input(format!("{} holds no snapshot, out-of-memory log or saved report", given.display())));
+            return Err(bad_input(format!(
+                "{} holds no snapshot, out-of-memory log or saved report",
+                given.display()
+            )));
         }
     }
     // One saved report opens whole, with its model, its card and its versions.
@@ -73,14 +86,16 @@ fn open(path: &Path) -> Result<Content, Error> {
 /// The path itself; or the files in a folder, and in its subfolders that are named for a rank.
 fn files(path: &Path) -> Result<Vec<PathBuf>> {
     let list = |folder: &Path| -> io::Result<Vec<PathBuf>> {
-        let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+        let mut paths =
+            fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
         paths.retain(|path| path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
         Ok(paths)
     };
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    let mut found = list(path).map_err(|error| bad_input(format!("cannot list {}: {}", path.display(), error.kind())))?;
+    let mut found =
+        list(path).map_err(|error| bad_input(format!("cannot list {}: {}", path.display(), error.kind())))?;
     for folder in found.clone().iter().filter(|inner| inner.is_dir() && rank(inner).is_some()) {
         found.extend(list(folder)?);
     }

@@ -38,7 +38,12 @@ pub struct Outputs {
 
 impl Outputs {
     fn files(&self) -> Vec<(&Path, Renderer)> {
-        let formats = [(&self.json, vramscope_render::json as Renderer), (&self.csv, vramscope_render::csv), (&self.markdown, vramscope_render::markdown), (&self.html, vramscope_render::html)];
+        let formats = [
+            (&self.json, vramscope_render::json as Renderer),
+            (&self.csv, vramscope_render::csv),
+            (&self.markdown, vramscope_render::markdown),
+            (&self.html, vramscope_render::html),
+        ];
         formats.into_iter().filter_map(|(path, renderer)| Some((path.as_deref()?, renderer))).collect()
     }
 
@@ -52,7 +57,10 @@ impl Outputs {
         for (path, _) in self.files() {
             check_free(path, inputs)?;
             if taken.contains(&resolve(path)) {
-                return Err(bad_input(format!("two outputs go to {}. Give each a file of its own", path.display())));
+                return Err(bad_input(format!(
+                    "two outputs go to {}. Give each a file of its own",
+                    path.display()
+                )));
             }
             taken.push(resolve(path));
         }
@@ -125,7 +133,10 @@ fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
 /// Fails if a file could not be written, or is one of `inputs`.
 pub fn check_free(path: &Path, inputs: &[PathBuf]) -> Result<()> {
     if !is_stdout(path) && inputs.iter().any(|input| resolve(input) == resolve(path)) {
-        return Err(bad_input(format!("{} is an input, and would be replaced. Pick another name", path.display())));
+        return Err(bad_input(format!(
+            "{} is an input, and would be replaced. Pick another name",
+            path.display()
+        )));
     }
     check_writable(path)
 }

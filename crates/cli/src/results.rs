@@ -33,7 +33,9 @@ impl Results {
     pub fn save(&mut self, report: &Report) -> Result<PathBuf> {
         let stem = match self.stem.take() {
             Some(stem) => stem,
-            None => self.make_room(stem(report)).with_context(|| format!("cannot use {}", self.folder.display()))?,
+            None => self
+                .make_room(stem(report))
+                .with_context(|| format!("cannot use {}", self.folder.display()))?,
         };
         let [table, json] = self.paths(&stem);
         self.stem = Some(stem);

@@ -41,7 +41,8 @@ extern "C" fn hear(address: usize, size: i64, allocated: u64, reserved: u64, dev
 /// Starts to listen. `folder` holds torch's libraries, which must be loaded. Calling it again does no harm.
 pub fn listen(folder: &Path) -> io::Result<()> {
     let library = Library::find(&folder.join("libc10_cuda.so"))?;
-    let next = library.resolve(FUNCTION).ok_or(io::Error::other("this torch does not report its allocations"))?;
+    let next =
+        library.resolve(FUNCTION).ok_or(io::Error::other("this torch does not report its allocations"))?;
     // SAFETY: the mangled name fixes the signature of both functions, and Python never unloads an extension.
     unsafe {
         NEXT.get_or_init(|| mem::transmute::<usize, Listener>(next));
@@ -51,6 +52,9 @@ pub fn listen(folder: &Path) -> io::Result<()> {
 
 /// The index and the allocated and reserved peaks of each device that has allocated since the last call.
 pub fn take_peaks() -> Vec<(usize, u64, u64)> {
-    let active = PEAKS.iter().enumerate().filter(|(_, peaks)| peaks.iter().any(|peak| peak.load(Relaxed) > 0));
-    active.map(|(index, [allocated, reserved])| (index, allocated.swap(0, Relaxed), reserved.swap(0, Relaxed))).collect()
+    let active =
+        PEAKS.iter().enumerate().filter(|(_, peaks)| peaks.iter().any(|peak| peak.load(Relaxed) > 0));
+    active
+        .map(|(index, [allocated, reserved])| (index, allocated.swap(0, Relaxed), reserved.swap(0, Relaxed)))
+        .collect()
 }

@@ -42,7 +42,9 @@ pub struct Process {
 pub enum Holding {
     Own(Bytes),
     /// The driver does not list the process, as when a container hides its id. This is the whole card's use.
-    Hidden { card_used: Bytes },
+    Hidden {
+        card_used: Bytes,
+    },
 }
 
 pub struct Driver(Nvml);
@@ -78,7 +80,8 @@ impl Driver {
 
     pub fn holding(&self, uuid: &str, pid: u32) -> Result<Holding, Error> {
         let device = self.0.device_by_uuid(uuid)?;
-        let own = processes(device.running_compute_processes()?).into_iter().find(|process| process.pid == pid);
+        let own =
+            processes(device.running_compute_processes()?).into_iter().find(|process| process.pid == pid);
         Ok(match own.and_then(|process| process.used) {
             Some(used) => Holding::Own(used),
             None => Holding::Hidden { card_used: Bytes(device.memory_info()?.used) },

@@ -28,10 +28,13 @@ pub fn resident() -> io::Result<Resident> {
     let status = fs::read("/proc/self/status")?;
     let status = String::from_utf8_lossy(&status);
     let field = |name| {
-        let kib = status.lines().find_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse().ok());
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse().ok());
         kib.map(|kib: u64| Bytes(kib << 10))
     };
-    let now = field("VmRSS:").ok_or(io::Error::other("the system does not say how much RAM this process holds"))?;
+    let now =
+        field("VmRSS:").ok_or(io::Error::other("the system does not say how much RAM this process holds"))?;
     Ok(Resident { now, peak: field("VmHWM:").unwrap_or(now) })
 }
 

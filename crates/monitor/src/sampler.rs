@@ -49,7 +49,9 @@ impl Shared {
     fn sample_cards(&self) {
         let uuids: Vec<_> = self.state().cards.keys().cloned().collect();
         for uuid in uuids {
-            if let Ok(Holding::Own(used)) = Driver::shared().and_then(|driver| driver.holding(&uuid, process::id())) {
+            if let Ok(Holding::Own(used)) =
+                Driver::shared().and_then(|driver| driver.holding(&uuid, process::id()))
+            {
                 self.state().cards.entry(uuid).and_modify(|peak| *peak = Some(used).max(*peak));
             }
         }
@@ -62,7 +64,8 @@ impl Shared {
             if state.stopped {
                 return;
             }
-            state.resident_peak = state.resident_peak.max(host::resident().map_or(Bytes::ZERO, |read| read.now));
+            state.resident_peak =
+                state.resident_peak.max(host::resident().map_or(Bytes::ZERO, |read| read.now));
             drop(state);
             if tick % CARD_EVERY == 0 {
                 self.sample_cards();

@@ -46,6 +46,7 @@ impl Holdings {
         gauge.allocations += 1;
         (gauge.allocated, gauge.reserved) = (totals.allocated, totals.reserved);
         gauge.peak_reserved = gauge.peak_reserved.max(totals.reserved);
+        gauge.step_peak = gauge.step_peak.max(totals.allocated);
         if totals.allocated > gauge.peak_allocated {
             (gauge.peak_allocated, gauge.peak_time) = (totals.allocated, gauge.allocations);
         }

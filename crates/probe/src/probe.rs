@@ -12,7 +12,7 @@ use std::{
 };
 
 use rustc_hash::FxHashSet;
-use vramscope_record::{Category, Entry, FOLDER_VARIABLE, MAX_DEVICES, Writer};
+use vramscope_record::{Category, Entry, FOLDER_VARIABLE, Gauge, MAX_DEVICES, Writer};
 use vramscope_report::CaveatKind;
 
 use crate::{
@@ -96,7 +96,9 @@ impl Probe {
     }
 
     pub fn count_step(&mut self) {
-        self.writer.counters().summary.steps += 1;
+        let summary = &mut self.writer.counters().summary;
+        summary.steps += 1;
+        summary.gauges.iter_mut().for_each(Gauge::end_step);
     }
 
     /// Journals an entry. A caveat about a place, and an out-of-memory error, get the current origin.

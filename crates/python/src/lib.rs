@@ -70,14 +70,17 @@ mod _core {
 
     #[pyfunction]
     fn render(report: &str, format: &str) -> PyResult<String> {
-        let report: Report = serde_json::from_str(report).map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let report: Report =
+            serde_json::from_str(report).map_err(|error| PyValueError::new_err(error.to_string()))?;
         match format {
             "txt" => Ok(vramscope_render::terminal(&report, false)),
             "json" => Ok(vramscope_render::json(&report)),
             "csv" => Ok(vramscope_render::csv(&report)),
             "html" => Ok(vramscope_render::html(&report)),
             "md" => Ok(vramscope_render::markdown(&report)),
-            _ => Err(PyValueError::new_err(format!("there is no format {format:?}. Use .json, .txt, .csv, .md or .html"))),
+            _ => Err(PyValueError::new_err(format!(
+                "there is no format {format:?}. Use .json, .txt, .csv, .md or .html"
+            ))),
         }
     }
 

@@ -114,6 +114,31 @@ pub struct Gauge {
     pub allocations: u64,
     /// The allocation that set `peak_allocated`.
     pub peak_time: u64,
+    /// The allocated peak since the last optimizer step, and that of the first.
+    pub step_peak: u64,
+    pub first_step_peak: u64,
+    /// The latest steps, oldest first: the allocated peak, and what was allocated and reserved at the end.
+    pub recent_steps: [[u64; 3]; 4],
+}
+
+impl Gauge {
+    pub fn end_step(&mut self) {
+        if self.first_step_peak == 0 {
+            self.first_step_peak = self.step_peak;
+        }
+        self.recent_steps.rotate_left(1);
+        self.recent_steps[3] = [self.step_peak, self.allocated, self.reserved];
+        self.step_peak = self.allocated;
+    }
+
+    /// How much the allocated and the reserved total grew over the latest steps, if they did in every one.
+    pub fn climb(&self) -> [Option<u64>; 2] {
+        let steps = &self.recent_steps;
+        let rises = |total: usize| {
+            steps[0][total] > 0 && steps.windows(2).all(|pair| pair[0][total] < pair[1][total])
+        };
+        [1, 2].map(|total| rises(total).then(|| steps[3][total] - steps[0][total]))
+    }
 }
 
 /// The bytes of one category that one source line holds on one device.

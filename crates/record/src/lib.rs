@@ -17,5 +17,7 @@ pub use journal::{Entry, Origin};
 pub const FOLDER_VARIABLE: &str = "VRAMSCOPE_RECORD";
 /// The environment variable that names the folder with the agent's `sitecustomize`.
 pub const AGENT_VARIABLE: &str = "VRAMSCOPE_AGENT";
+/// The size of the job that a lone rank stands for, if it does.
+pub const WORLD_VARIABLE: &str = "VRAMSCOPE_WORLD_SIZE";
 /// While this environment variable is set, the virtual GPU grants more memory than it has.
 pub const BOUNDLESS_VARIABLE: &str = "VRAMSCOPE_BOUNDLESS";

@@ -25,13 +25,16 @@ pub fn cause(oom: &Oom) -> &'static str {
 /// What happened, why, and what to do.
 pub fn failure(oom: &Oom) -> String {
     let who = oom.rank.map_or("It".into(), |rank| format!("Rank {rank}"));
-    let place = oom.file.as_ref().zip(oom.line).map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
+    let place =
+        oom.file.as_ref().zip(oom.line).map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
     let asking = oom.requested.map(|size| format!(", asking for {size}")).unwrap_or_default();
     let holding = oom.allocated.map(|size| format!(" with {size} allocated")).unwrap_or_default();
     let why = match oom.cause {
-        Cause::Full => "The card was full. Use a smaller batch or length, gradient checkpointing, a narrower dtype, \
+        Cause::Full => {
+            "The card was full. Use a smaller batch or length, gradient checkpointing, a narrower dtype, \
                         or a larger card."
-            .into(),
+                .into()
+        }
         Cause::Fragmentation => format!(
             "That is fragmentation: {} was reserved and unused, in pieces too small for it. Set {EXPANDABLE}.",
             size(oom.cached())
@@ -42,19 +45,26 @@ pub fn failure(oom: &Oom) -> String {
             size(oom.held_by_others())
         ),
         Cause::Limit => {
-            format!("The card had room, but the process was limited to {}. Raise its memory fraction.", size(oom.limit))
+            format!(
+                "The card had room, but the process was limited to {}. Raise its memory fraction.",
+                size(oom.limit)
+            )
         }
-        Cause::RequestTooLarge => "That one tensor is larger than the card. Check its shape: look for a broadcast, \
+        Cause::RequestTooLarge => {
+            "That one tensor is larger than the card. Check its shape: look for a broadcast, \
                                    or a very long input."
-            .into(),
+                .into()
+        }
         Cause::Unknown if oom.requested.zip(oom.free).is_some_and(|(requested, free)| requested <= free) => {
             "The card seemed to have room, so something else refused it: a limit on the process or on one \
              allocation, or another process at that moment."
                 .into()
         }
-        Cause::Unknown => "The message has too few figures to say why. See who holds the card with `vramscope \
+        Cause::Unknown => {
+            "The message has too few figures to say why. See who holds the card with `vramscope \
                            watch`, and run the program under `vramscope run`."
-            .into(),
+                .into()
+        }
     };
     format!("{who} ran out{place}{asking}{holding}. {why}")
 }
@@ -86,7 +96,11 @@ pub fn faults(device: &Device) -> Vec<String> {
 /// The answer for a file that was read.
 pub fn explained(run: &Run) -> String {
     let found = run.fullest().and_then(|device| device.snapshot.as_ref());
-    let leak = run.devices.iter().filter_map(|device| device.snapshot.as_ref()?.leaks.first()).max_by_key(|leak| leak.bytes);
+    let leak = run
+        .devices
+        .iter()
+        .filter_map(|device| device.snapshot.as_ref()?.leaks.first())
+        .max_by_key(|leak| leak.bytes);
     match (run.ooms.last(), leak, found) {
         (Some(oom), None, _) => format!("It ran out of memory: {}.", cause(oom)),
         (Some(_), Some(leak), _) => format!("It ran out of memory, and {} leaks.", leak.place()),
@@ -94,7 +108,9 @@ pub fn explained(run: &Run) -> String {
         (None, None, Some(found)) => {
             let fault = if found.fragmentation.is_serious { " Much is lost to fragmentation." } else { "" };
             match (found.peak_requested, run.fullest().and_then(|device| device.peak_reserved)) {
-                (Some(peak), Some(reserved)) => format!("It peaked at {peak}, with {reserved} reserved.{fault}"),
+                (Some(peak), Some(reserved)) => {
+                    format!("It peaked at {peak}, with {reserved} reserved.{fault}")
+                }
                 _ => format!("It held {}, with {} reserved.{fault}", found.allocated, found.reserved),
             }
         }
@@ -105,13 +121,18 @@ pub fn explained(run: &Run) -> String {
 /// The answer for a replay.
 pub fn what_if(report: &Report, run: &Run) -> Option<String> {
     let is_original = |other: &&Run| other.source == Source::Snapshot && other.file == run.file;
-    let before = report.runs.iter().find(is_original).and_then(Run::fullest).and_then(|device| device.peak_reserved);
+    let before =
+        report.runs.iter().find(is_original).and_then(Run::fullest).and_then(|device| device.peak_reserved);
     let device = run.fullest();
     let outcome = match run.verdict {
         Verdict::Oom => format!("it would not have fitted: it {}", need(run).unwrap_or_default()),
         Verdict::Unknown => format!("the replay failed: {}", run.error.as_deref().unwrap_or_default()),
         Verdict::Fits | Verdict::Tight => {
-            let fitted = if device.is_some_and(|device| device.capacity.is_some()) { "it would have fitted, and " } else { "" };
+            let fitted = if device.is_some_and(|device| device.capacity.is_some()) {
+                "it would have fitted, and "
+            } else {
+                ""
+            };
             let reserved = size(device.and_then(|device| device.peak_reserved));
             format!("{fitted}the reserved peak is {reserved}, where it was {}", size(before))
         }

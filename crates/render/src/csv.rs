@@ -89,14 +89,17 @@ fn inert(text: &str) -> String {
 
 pub fn csv(report: &Report) -> String {
     let times = if report.method.is_some() { TIMES } else { &[] };
-    let heads = ["", "graph_"].into_iter().flat_map(|way| times.iter().map(move |(name, _)| format!("{way}{name}")));
+    let heads =
+        ["", "graph_"].into_iter().flat_map(|way| times.iter().map(move |(name, _)| format!("{way}{name}")));
     let mut records = vec![COLUMNS.iter().map(|(name, _)| name.to_string()).chain(heads).collect::<Vec<_>>()];
     for run in &report.runs {
         let Timing { eager, cuda_graph } = run.timing.clone().unwrap_or_default();
-        let figures = |way: Option<Latency>| times.iter().map(move |(_, figure)| Some(figure(way?)?.to_string()));
+        let figures =
+            |way: Option<Latency>| times.iter().map(move |(_, figure)| Some(figure(way?)?.to_string()));
         let devices = run.devices.iter().map(Some).chain(run.devices.is_empty().then_some(None));
         for row in devices.map(|device| Row { report, run, device }) {
-            let cells = COLUMNS.iter().map(|(_, cell)| cell(&row)).chain(figures(eager)).chain(figures(cuda_graph));
+            let cells =
+                COLUMNS.iter().map(|(_, cell)| cell(&row)).chain(figures(eager)).chain(figures(cuda_graph));
             records.push(cells.map(Option::unwrap_or_default).collect());
         }
     }

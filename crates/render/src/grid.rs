@@ -15,6 +15,9 @@ pub struct Group {
     pub columns: Vec<Column>,
 }
 
+type Figure = (&'static str, fn(Latency) -> Option<String>);
+type Way = (&'static str, fn(&Timing) -> Option<Latency>);
+
 struct Builder<'a> {
     runs: &'a [Run],
     columns: Vec<Column>,
@@ -35,9 +38,8 @@ impl Builder<'_> {
     }
 
     /// Adds some figures for eager execution, and then the same for the graph.
-    fn both_ways(mut self, figures: &[(&str, fn(Latency) -> Option<String>)]) -> Self {
-        let ways: [(&str, fn(&Timing) -> Option<Latency>); 2] =
-            [("", |timing| timing.eager), ("graph ", |timing| timing.cuda_graph)];
+    fn both_ways(mut self, figures: &[Figure]) -> Self {
+        let ways: [Way; 2] = [("", |timing| timing.eager), ("graph ", |timing| timing.cuda_graph)];
         for (prefix, way) in ways {
             for (head, figure) in figures {
                 self = self.add(&format!("{prefix}{head}"), |run| figure(way(run.timing.as_ref()?)?));
@@ -55,7 +57,10 @@ pub fn finished(run: &Run) -> Option<&Device> {
 /// The columns that say which cell a row is.
 pub fn keys(report: &Report) -> Vec<Column> {
     let builder = Builder { runs: &report.runs, columns: Vec::new() };
-    builder.add("batch", |run| Some(run.batch?.to_string())).add("length", |run| Some(run.length?.to_string())).columns
+    builder
+        .add("batch", |run| Some(run.batch?.to_string()))
+        .add("length", |run| Some(run.length?.to_string()))
+        .columns
 }
 
 pub fn groups(report: &Report) -> Vec<Group> {
@@ -78,15 +83,22 @@ pub fn groups(report: &Report) -> Vec<Group> {
         .size("graph allocated", |run| run.cuda_graph.as_ref()?.peak_allocated)
         .size("graph reserved", |run| run.cuda_graph.as_ref()?.peak_reserved)
         .size("peak resident", |run| Some(run.host?.peak_resident));
-    let predicted = |field: fn(&Device) -> Option<Bytes>| move |run: &Run| Some(compare(run, run.predicted.as_ref()?, field));
+    let predicted = |field: fn(&Device) -> Option<Bytes>| {
+        move |run: &Run| Some(compare(run, run.predicted.as_ref()?, field))
+    };
     let check = new()
         .add("predicted allocated", predicted(|device| device.peak_allocated))
         .add("predicted reserved", predicted(|device| device.peak_reserved));
-    [("Latency", latency), ("Throughput", throughput), ("Memory", memory), ("The virtual GPU's prediction", check)]
-        .into_iter()
-        .map(|(title, builder)| Group { title, columns: builder.columns })
-        .filter(|group| !group.columns.is_empty())
-        .collect()
+    [
+        ("Latency", latency),
+        ("Throughput", throughput),
+        ("Memory", memory),
+        ("The virtual GPU's prediction", check),
+    ]
+    .into_iter()
+    .map(|(title, builder)| Group { title, columns: builder.columns })
+    .filter(|group| !group.columns.is_empty())
+    .collect()
 }
 
 /// Every column in one table: its head, its alignment and its rows.
@@ -98,8 +110,13 @@ pub fn whole(report: &Report) -> (Vec<String>, String, Vec<Vec<String>>) {
         columns.push(Column { head: String::new(), cells: report.runs.iter().map(remark).collect() });
         alignment.push('l');
     }
-    let row = |index: usize| columns.iter().map(|column| column.cells[index].clone().unwrap_or_default()).collect();
-    (columns.iter().map(|column| column.head.clone()).collect(), alignment, (0..report.runs.len()).map(row).collect())
+    let row =
+        |index: usize| columns.iter().map(|column| column.cells[index].clone().unwrap_or_default()).collect();
+    (
+        columns.iter().map(|column| column.head.clone()).collect(),
+        alignment,
+        (0..report.runs.len()).map(row).collect(),
+    )
 }
 
 fn compare(measured: &Run, predicted: &Run, field: fn(&Device) -> Option<Bytes>) -> String {
@@ -148,7 +165,8 @@ pub fn footnote(report: &Report) -> String {
     let weights = report.runs.iter().find_map(|run| run.host?.weights);
     let sentences = [
         devices().find_map(|device| device.load_allocated).map(|size| format!("After loading: {size}.")),
-        weights.map(|size| format!("The weights take {size}. Peak resident is the RAM of the whole process.")),
+        weights
+            .map(|size| format!("The weights take {size}. Peak resident is the RAM of the whole process.")),
         (devices().find_map(|device| device.context))
             .map(|size| format!("The CUDA context, estimated at {size}, is on top of the peaks.")),
     ];

@@ -39,8 +39,11 @@ pub fn answers(report: &Report) -> Vec<(Tone, String)> {
         (.., runs) => (Tone::Plain, format!("{finished} of {} fit on {card}.", runs.len())),
     };
     let budget = report.budget.and_then(|budget| match report.over_budget() {
-        Some(excess) => Some((Tone::Bad, format!("The reserved peak is {excess} over the budget of {budget}."))),
-        None => (finished > 0).then(|| (Tone::Plain, format!("The reserved peak is within the budget of {budget}."))),
+        Some(excess) => {
+            Some((Tone::Bad, format!("The reserved peak is {excess} over the budget of {budget}.")))
+        }
+        None => (finished > 0)
+            .then(|| (Tone::Plain, format!("The reserved peak is within the budget of {budget}."))),
     });
     [answer].into_iter().chain(budget).collect()
 }
@@ -62,7 +65,9 @@ fn judged(run: &Run, card: &str) -> (Tone, String) {
 fn tracked(title: &str, run: &Run) -> (Tone, String) {
     match (run.verdict, run.fullest()) {
         (Verdict::Oom, _) => (Tone::Bad, format!("{title} ran out of memory.")),
-        (Verdict::Unknown, _) => (Tone::Doubtful, format!("{title} failed: {}", run.error.as_deref().unwrap_or_default())),
+        (Verdict::Unknown, _) => {
+            (Tone::Doubtful, format!("{title} failed: {}", run.error.as_deref().unwrap_or_default()))
+        }
         (_, Some(device)) => (Tone::Plain, format!("{title} peaked at {} allocated.", device.peak())),
         (_, None) => (Tone::Plain, format!("{title} used no GPU.")),
     }
@@ -80,14 +85,26 @@ fn benchmarked(report: &Report) -> String {
 }
 
 fn compared(comparison: &Comparison) -> String {
-    let [pair] = &comparison.pairs[..] else { return format!("{} runs were compared.", comparison.pairs.len()) };
+    let [pair] = &comparison.pairs[..] else {
+        return format!("{} runs were compared.", comparison.pairs.len());
+    };
     let mut known = pair.totals.iter().filter_map(|change| Some((&change.name, change.growth()?)));
     let Some((name, moved)) = known.clone().find(|(_, moved)| *moved != 0) else {
-        return if known.next().is_some() { "Memory did not change." } else { "They have no figure in common." }.into();
+        return if known.next().is_some() {
+            "Memory did not change."
+        } else {
+            "They have no figure in common."
+        }
+        .into();
     };
-    let most = pair.sites.iter().chain(&pair.end_sites).filter_map(|site| Some((site.growth()? * moved.signum(), site)));
+    let most = pair
+        .sites
+        .iter()
+        .chain(&pair.end_sites)
+        .filter_map(|site| Some((site.growth()? * moved.signum(), site)));
     let blame = most.max_by_key(|(amount, _)| *amount).filter(|(amount, _)| *amount > 0);
-    let blame = blame.map(|(amount, site)| format!(" The most is at {}: {}.", site.name, growth(amount * moved.signum())));
+    let blame = blame
+        .map(|(amount, site)| format!(" The most is at {}: {}.", site.name, growth(amount * moved.signum())));
     let (way, amount) = (if moved > 0 { "grew" } else { "shrank" }, Bytes(moved.unsigned_abs() as u64));
     let (initial, rest) = name.split_at_checked(1).unwrap_or(("", name));
     format!("{}{rest} {way} by {amount}.{}", initial.to_uppercase(), blame.unwrap_or_default())

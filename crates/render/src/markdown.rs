@@ -15,15 +15,19 @@ fn escape(text: &str) -> String {
 }
 
 fn table(head: &[String], alignment: &str, rows: &[Vec<String>]) -> String {
-    let line = |cells: &[String]| format!("| {} |", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "));
-    let rule: Vec<String> = alignment.chars().map(|side| if side == 'r' { "--:" } else { "---" }.into()).collect();
+    let line = |cells: &[String]| {
+        format!("| {} |", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
+    };
+    let rule: Vec<String> =
+        alignment.chars().map(|side| if side == 'r' { "--:" } else { "---" }.into()).collect();
     let blank = vec![String::new(); rule.len()];
     let head = if head.is_empty() { &blank } else { head };
     [head, &rule].into_iter().chain(rows.iter().map(Vec::as_slice)).map(line).collect::<Vec<_>>().join("\n")
 }
 
 pub fn markdown(report: &Report) -> String {
-    let mut sections: Vec<_> = headline::answers(report).iter().map(|(_, text)| format!("**{}**", escape(text))).collect();
+    let mut sections: Vec<_> =
+        headline::answers(report).iter().map(|(_, text)| format!("**{}**", escape(text))).collect();
     sections.push(escape(&headline::subject(report).join("; ")));
     if blocks::is_sweep(report) {
         let (head, alignment, rows) = grid::whole(report);
@@ -34,7 +38,8 @@ pub fn markdown(report: &Report) -> String {
             Block::Heading(text) => sections.push(format!("### {}", escape(&text))),
             Block::Paragraph(text) => sections.push(escape(&text)),
             Block::Table(content) => {
-                sections.extend([escape(&content.title), table(&content.head, content.alignment, &content.rows)]);
+                sections
+                    .extend([escape(&content.title), table(&content.head, content.alignment, &content.rows)]);
             }
         }
     }

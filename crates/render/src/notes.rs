@@ -7,7 +7,8 @@ const PLACES: usize = 4;
 
 /// Each message once, with the lines or the cells that it is about.
 pub fn caveats(report: &Report) -> Vec<String> {
-    let mut all: Vec<_> = report.runs.iter().flat_map(|run| run.caveats.iter().map(move |c| (run, c))).collect();
+    let mut all: Vec<_> =
+        report.runs.iter().flat_map(|run| run.caveats.iter().map(move |c| (run, c))).collect();
     all.sort_by_key(|(_, caveat)| caveat.kind);
     let mut groups = Vec::<(&str, Vec<String>)>::new();
     for &(run, caveat) in &all {
@@ -16,8 +17,13 @@ pub fn caveats(report: &Report) -> Vec<String> {
             groups.len() - 1
         });
         let is_general = report.runs.iter().all(|run| run.caveats.contains(caveat));
-        let cell = run.batch.zip(run.length).filter(|_| !is_general).map(|(batch, length)| format!("{batch}×{length}"));
-        let place = caveat.file.as_ref().zip(caveat.line).map(|(file, line)| format!("{file}:{line}")).or(cell);
+        let cell = run
+            .batch
+            .zip(run.length)
+            .filter(|_| !is_general)
+            .map(|(batch, length)| format!("{batch}×{length}"));
+        let place =
+            caveat.file.as_ref().zip(caveat.line).map(|(file, line)| format!("{file}:{line}")).or(cell);
         let places = &mut groups[index].1;
         places.extend(place.filter(|place| !places.contains(place)));
     }
@@ -44,7 +50,9 @@ pub fn setup(report: &Report) -> String {
         Some(Run { what_if: Some(_), .. }) => "Replayed on the virtual GPU",
         Some(Run { source: Source::Virtual, .. }) => "Counted on the virtual GPU",
         Some(Run { source: Source::Measured, .. }) => "Measured on the real device",
-        Some(Run { source: Source::Snapshot, .. }) if report.allocator_settings.is_some() => "Recorded by PyTorch",
+        Some(Run { source: Source::Snapshot, .. }) if report.allocator_settings.is_some() => {
+            "Recorded by PyTorch"
+        }
         _ => return String::new(),
     };
     let version = |name| Some(format!("{name} {}", report.versions.get(name)?));

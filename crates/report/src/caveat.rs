@@ -27,6 +27,8 @@ pub enum CaveatKind {
     Incomplete,
     /// Part of the measurement is missing.
     Unmeasured,
+    /// Memory was still growing when the run ended.
+    Climbing,
     /// The times vary too much to be relied on.
     Noise,
     /// Other processes were using the card.

@@ -107,13 +107,18 @@ impl Pair {
         let devices = runs.map(device);
         let parts = devices.map(|device| device.map(Device::parts).unwrap_or_default());
         let categories = parts[0].iter().zip(&parts[1]).filter(|(old, new)| old.1 + new.1 > Bytes::ZERO);
-        let at_end = |device: &Device| device.snapshot.as_ref().map(|found| holdings(&device.detail.end_sites, &found.end_sites));
-        let at_peak = |device: &Device| device.at_peak.map(|_| holdings(&device.detail.sites, &device.top_sites));
+        let at_end = |device: &Device| {
+            device.snapshot.as_ref().map(|found| holdings(&device.detail.end_sites, &found.end_sites))
+        };
+        let at_peak =
+            |device: &Device| device.at_peak.map(|_| holdings(&device.detail.sites, &device.top_sites));
         Self {
             name,
             verdicts: runs.map(|run| run.verdict),
             totals: figures(&TOTALS, runs),
-            categories: categories.map(|(old, new)| Change { name: old.0.into(), before: Some(old.1), after: Some(new.1) }).collect(),
+            categories: categories
+                .map(|(old, new)| Change { name: old.0.into(), before: Some(old.1), after: Some(new.1) })
+                .collect(),
             sites: lines(devices.map(|device| device.and_then(at_peak))),
             end_sites: lines(devices.map(|device| device.and_then(at_end))),
             times: figures(&TIMES, runs),
@@ -122,7 +127,11 @@ impl Pair {
 }
 
 fn figures<T: Copy>(figures: &[Figure<T>], runs: [&Run; 2]) -> Vec<Change<T>> {
-    let change = |(name, figure): &Figure<T>| Change { name: name.to_string(), before: figure(runs[0]), after: figure(runs[1]) };
+    let change = |(name, figure): &Figure<T>| Change {
+        name: name.to_string(),
+        before: figure(runs[0]),
+        after: figure(runs[1]),
+    };
     figures.iter().map(change).filter(|change| change.before.or(change.after).is_some()).collect()
 }
 
@@ -138,9 +147,13 @@ fn lines(holdings: [Option<Holdings>; 2]) -> Vec<Change<Bytes>> {
     let [Some(old), Some(new)] = holdings else { return Vec::new() };
     let held = |(sites, otherwise): &Holdings, place| sites.get(place).copied().or(*otherwise);
     let places: BTreeSet<_> = old.0.keys().chain(new.0.keys()).collect();
-    let change = |place| Change { before: held(&old, place), after: held(&new, place), name: String::clone(place) };
-    let mut changes: Vec<_> = places.into_iter().map(change).filter(|change| change.before != change.after).collect();
-    let moved = |change: &Change<Bytes>| i128::from(change.after.unwrap_or_default().0) - i128::from(change.before.unwrap_or_default().0);
+    let change =
+        |place| Change { before: held(&old, place), after: held(&new, place), name: String::clone(place) };
+    let mut changes: Vec<_> =
+        places.into_iter().map(change).filter(|change| change.before != change.after).collect();
+    let moved = |change: &Change<Bytes>| {
+        i128::from(change.after.unwrap_or_default().0) - i128::from(change.before.unwrap_or_default().0)
+    };
     changes.sort_by_key(|change| -moved(change).abs());
     changes.truncate(MAX_LINES);
     changes.sort_by_key(|change| -moved(change));

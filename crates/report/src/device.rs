@@ -16,6 +16,11 @@ pub struct Device {
     /// A snapshot has only `peak_requested`, and with no trace it has no peaks at all.
     pub peak_allocated: Option<Bytes>,
     pub peak_reserved: Option<Bytes>,
+    /// After two optimizer steps or more: the allocated peak up to the end of the first, and that of the last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_step_peak: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_step_peak: Option<Bytes>,
     /// The most that the driver was seen to give the process, with its context and other libraries.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_process: Option<Bytes>,
@@ -35,7 +40,8 @@ impl Device {
 
     /// The most that tensors are known to have held. The split and the lines are of this.
     pub fn peak(&self) -> Bytes {
-        let from_snapshot = self.snapshot.as_ref().map(|found| found.peak_requested.unwrap_or(found.allocated));
+        let from_snapshot =
+            self.snapshot.as_ref().map(|found| found.peak_requested.unwrap_or(found.allocated));
         self.peak_allocated.or(from_snapshot).unwrap_or_default()
     }
 
@@ -93,7 +99,14 @@ impl Split {
         let [parameters, gradients, optimizer, activations, kv_cache] = parts;
         // Only the caches of transformers are recognised, so none found is not the same as none.
         let kv_cache = Some(kv_cache).filter(|bytes| *bytes > Bytes::ZERO);
-        Self { parameters, gradients, optimizer, activations, kv_cache, other: peak.saturating_sub(parts.into_iter().sum()) }
+        Self {
+            parameters,
+            gradients,
+            optimizer,
+            activations,
+            kv_cache,
+            other: peak.saturating_sub(parts.into_iter().sum()),
+        }
     }
 }
 

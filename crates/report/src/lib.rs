@@ -24,9 +24,9 @@ pub use comparison::{Change, Comparison, Pair};
 pub use detail::{Detail, Flame, SegmentMap, Stretch, Timeline};
 pub use device::{Device, Host, OtherParts, Split};
 pub use lines::{Line, Owner, Site};
-pub use snapshot::{Annotated, Fragmentation, Pin, Share, SnapshotFigures};
 pub use run::{Cause, Oom, Phase, Run, Source, Verdict};
 pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Workload};
+pub use snapshot::{Annotated, Fragmentation, Pin, Share, SnapshotFigures};
 pub use timing::{Graph, Latency, Timing};
 
 /// The version of the JSON form.
@@ -77,7 +77,8 @@ impl Report {
 
     /// By how much the highest reserved peak exceeds the budget. The context, an estimate, is left out.
     pub fn over_budget(&self) -> Option<Bytes> {
-        let used = self.runs.iter().flat_map(|run| &run.devices).filter_map(|device| device.peak_reserved).max()?;
+        let used =
+            self.runs.iter().flat_map(|run| &run.devices).filter_map(|device| device.peak_reserved).max()?;
         self.budget.filter(|budget| used > *budget).map(|budget| used.saturating_sub(budget))
     }
 }

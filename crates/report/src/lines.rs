@@ -81,7 +81,11 @@ impl Owner {
         let is_typed_in = matches!(file, "<string>" | "<stdin>") || file.starts_with("<ipython");
         let is_standard = path.contains("/lib/python3.") || (file.contains('\\') && path.contains("/Lib/"));
         let is_ours = path.contains("/vramscope_agent/") || TORCH.iter().any(|folder| path.contains(folder));
-        if (file.starts_with('<') && !is_typed_in) || is_standard || is_ours { Self::Plumbing } else { Self::User }
+        if (file.starts_with('<') && !is_typed_in) || is_standard || is_ours {
+            Self::Plumbing
+        } else {
+            Self::User
+        }
     }
 
     /// An installed file by its path from the package's name on. Any other is left as it is.

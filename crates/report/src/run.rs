@@ -184,7 +184,9 @@ impl Oom {
             }
         } else if others > Self::LARGEST_CONTEXT && others > cached && others + free > requested {
             Cause::OtherProcesses
-        } else if cached + free >= requested && cached.share_of(self.capacity.unwrap_or(reserved + free)) > 0.05 {
+        } else if cached + free >= requested
+            && cached.share_of(self.capacity.unwrap_or(reserved + free)) > 0.05
+        {
             // Every allocator wastes a few percent. Removing that would only put off the failure.
             Cause::Fragmentation
         } else {

@@ -10,7 +10,7 @@ use std::{
 
 use rustix::process::Signal;
 use vramscope_gpus::VirtualGpu;
-use vramscope_record::BOUNDLESS_VARIABLE;
+use vramscope_record::{BOUNDLESS_VARIABLE, WORLD_VARIABLE};
 use vramscope_report::{Bytes, Caveat, CaveatKind, Guard, Report, Verdict};
 
 use crate::{
@@ -37,6 +37,10 @@ pub struct Program {
     pub steps: Option<u64>,
     /// Where to save a snapshot with its history.
     pub snapshot: Option<PathBuf>,
+    /// Run one rank, which stands for a job of this size.
+    pub world_size: Option<u32>,
+    /// Fetch only the headers of the weights that come from the Hub.
+    pub no_weights: bool,
 }
 
 impl Program {
@@ -71,6 +75,13 @@ impl Program {
                            the working directory, or add --allow-writes if nothing that it writes matters.";
             run.caveats.push(Caveat::new(CaveatKind::Environment, message));
         }
+        run.caveats.extend(self.world_size.map(|size| {
+            let message = format!(
+                "Rank 0 ran alone, and stands for {size} ranks. Every other was taken to send what it sent. Real \
+                 ranks differ somewhat, and the stages of a pipeline differ a lot."
+            );
+            Caveat::new(CaveatKind::Estimated, message)
+        }));
         report.runs.push(run);
         Ok(())
     }
@@ -83,7 +94,14 @@ impl Program {
         interrupts: &mut Interrupts,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Findings, Ending)> {
-        let stage = Stage::new(self.gpu)?;
+        let mut stage = Stage::new(self.gpu)?;
+        if let Some(size) = self.world_size {
+            stage.set(WORLD_VARIABLE, size.to_string());
+        }
+        if self.no_weights {
+            let cache = stage.folder("hub")?;
+            ["HF_HUB_CACHE", "VRAMSCOPE_NO_WEIGHTS"].into_iter().for_each(|name| stage.set(name, &cache));
+        }
         let mut guarded = Guarded::new(guard, &stage, &self.command[0])?;
         let command = guarded.command.args(&self.command[1..]);
         command.env("VRAMSCOPE_STEPS", self.steps.unwrap_or(0).to_string());
@@ -120,7 +138,8 @@ impl Program {
             Findings::gather(&read_records(&stage.records_folder())?, self.gpu, guarded.mirror.as_deref())?;
         if let Some(target) = snapshot {
             match snapshots::collect(&snapshots, target) {
-                Ok(0) => findings.unmeasured("No snapshot was saved: the program was killed, or never used the GPU."),
+                Ok(0) => findings
+                    .unmeasured("No snapshot was saved: the program was killed, or never used the GPU."),
                 Ok(_) => {}
                 Err(error) => findings.unmeasured(&format!("The snapshot could not be saved: {error}.")),
             }

@@ -53,7 +53,8 @@ impl Stage {
             |path: &PathBuf| !path.as_os_str().as_encoded_bytes().iter().any(|byte| b" :$".contains(byte));
         let parent = env::temp_dir().canonicalize().ok().filter(plain).unwrap_or_else(|| "/tmp".into());
         let root = tempfile::Builder::new().prefix("vramscope-").tempdir_in(parent);
-        let stage = Self { root: root.to("make a scratch folder in TMPDIR")?.keep(), gpu, variables: Vec::new() };
+        let stage =
+            Self { root: root.to("make a scratch folder in TMPDIR")?.keep(), gpu, variables: Vec::new() };
 
         let (native, agent) = installed()?;
         let libraries = stage.folder("lib")?;

@@ -54,8 +54,17 @@ impl WhatIf {
         for device in run.devices.iter_mut().chain(&mut run.boundless) {
             let Device { peak_allocated, peak_reserved, capacity, context, .. } = *device;
             let (capacity, context) = known.and(capacity.zip(context)).unzip();
-            let detail = vramscope_report::Detail { timeline: device.detail.timeline.clone(), ..Default::default() };
-            *device = Device { index: script.device, peak_allocated, peak_reserved, capacity, context, detail, ..Device::default() };
+            let detail =
+                vramscope_report::Detail { timeline: device.detail.timeline.clone(), ..Default::default() };
+            *device = Device {
+                index: script.device,
+                peak_allocated,
+                peak_reserved,
+                capacity,
+                context,
+                detail,
+                ..Device::default()
+            };
         }
         run.caveats.extend(caveats(script));
         Ok(run)
@@ -75,7 +84,8 @@ impl WhatIf {
             Step::EmptyCache => [2, 0, 0],
         });
         let path = stage.root().join("script");
-        fs::write(&path, words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>()).to("write the trace to TMPDIR")?;
+        fs::write(&path, words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())
+            .to("write the trace to TMPDIR")?;
 
         let mut worker = Worker::start(&self.python, "replay", &stage, Guard::None)?;
         worker.send(&path)?;
@@ -100,8 +110,10 @@ fn caveats(script: &Script) -> impl Iterator<Item = Caveat> {
             script.from_before_recording
         )
     });
-    let pools = script.has_private_pools.then(|| "The replay has no private pools, and the program had.".into());
-    let cut = script.room.map(|_| "The trace ends where the program ran out. It may need more after that.".into());
+    let pools =
+        script.has_private_pools.then(|| "The replay has no private pools, and the program had.".into());
+    let cut =
+        script.room.map(|_| "The trace ends where the program ran out. It may need more after that.".into());
     let estimated = late.into_iter().chain(pools).map(|message| Caveat::new(CaveatKind::Estimated, message));
     estimated.chain(cut.map(|message: String| Caveat::new(CaveatKind::Incomplete, message)))
 }

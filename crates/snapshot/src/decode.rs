@@ -22,7 +22,7 @@ const MAX_KEYS: usize = 100;
 macro_rules! words {
     ($($name:ident)*) => {
         const WORDS: &[&str] = &[$(stringify!($name)),*];
-        #[allow(non_upper_case_globals, non_camel_case_types)]
+        #[allow(non_upper_case_globals, non_camel_case_types, clippy::upper_case_acronyms)]
         mod word {
             enum Place { $($name),* }
             $(pub const $name: super::Value = super::Value::known_text(Place::$name as usize);)*
@@ -81,8 +81,17 @@ pub fn snapshot(reader: impl Read) -> Result<Snapshot> {
     let (mut heap, mut events) = (Heap::with_texts(WORDS), Events::default());
     let (root, length) = pickle::load(reader, &mut heap, &mut events)?;
     let (frames, frame_indices, stack_indices, devices) = Default::default();
-    let mut decoder =
-        Decoder { heap: &heap, here: format!("{}/", env::current_dir().unwrap_or("/".into()).display()), allowance: length, total: 0, devices, frames, frame_indices, stacks: vec![vec![]], stack_indices };
+    let mut decoder = Decoder {
+        heap: &heap,
+        here: format!("{}/", env::current_dir().unwrap_or("/".into()).display()),
+        allowance: length,
+        total: 0,
+        devices,
+        frames,
+        frame_indices,
+        stacks: vec![vec![]],
+        stack_indices,
+    };
 
     let segments = decoder.get(root, word::segments).unwrap_or(root);
     for &segment in heap.sequence(segments).ok_or(Error::NotASnapshot("it has no list of segments"))? {
@@ -93,7 +102,8 @@ pub fn snapshot(reader: impl Read) -> Result<Snapshot> {
         decoder.annotation(annotation)?;
     }
     let settings = decoder.get(root, word::allocator_settings);
-    let settings = settings.and_then(|settings| heap.text(decoder.get(settings, word::PYTORCH_CUDA_ALLOC_CONF)?));
+    let settings =
+        settings.and_then(|settings| heap.text(decoder.get(settings, word::PYTORCH_CUDA_ALLOC_CONF)?));
     decoder.devices.retain(|_, device| !device.segments.is_empty() || !device.events.is_empty());
     Ok(Snapshot {
         devices: decoder.devices.into_values().collect(),
@@ -144,7 +154,11 @@ impl<'a> Decoder<'a> {
     fn size(&mut self, size: Option<u64>) -> Result<u64> {
         let size = size.ok_or(Error::NotASnapshot("a segment or a block has no size"))?;
         self.total += size.min(MAX_SIZE);
-        if size < MAX_SIZE && self.total < MAX_TOTAL { Ok(size) } else { Err(Error::NotASnapshot("its sizes are absurd")) }
+        if size < MAX_SIZE && self.total < MAX_TOTAL {
+            Ok(size)
+        } else {
+            Err(Error::NotASnapshot("its sizes are absurd"))
+        }
     }
 
     fn device(&mut self, index: u64) -> Result<&mut DeviceRecord> {
@@ -233,7 +247,11 @@ impl<'a> Decoder<'a> {
         let name = self.get(dict, word::name).and_then(|name| self.heap.text(name));
         if let (Some(name), Some(time)) = (name, self.number(dict, word::time_us)) {
             let is_start = self.get(dict, word::stage) == Some(word::START);
-            self.device(self.number(dict, word::device).unwrap_or(0))?.annotations.push(Annotation { name, time, is_start });
+            self.device(self.number(dict, word::device).unwrap_or(0))?.annotations.push(Annotation {
+                name,
+                time,
+                is_start,
+            });
         }
         Ok(())
     }
@@ -255,7 +273,8 @@ impl<'a> Decoder<'a> {
         if let Some(&index) = self.frame_indices.get(&(items.as_ptr(), items.len())) {
             return Some(index);
         }
-        let (file, function) = (self.heap.text(self.get(dict, word::filename)?)?, self.heap.text(self.get(dict, word::name)?)?);
+        let (file, function) =
+            (self.heap.text(self.get(dict, word::filename)?)?, self.heap.text(self.get(dict, word::name)?)?);
         let line = self.number(dict, word::line).and_then(|line| line.try_into().ok()).unwrap_or(0);
         let owner = if is_python(&file) { Owner::of(&file) } else { Owner::Plumbing };
         let file = Owner::import_path(&file);
@@ -269,5 +288,8 @@ impl<'a> Decoder<'a> {
 /// A C++ frame has a source file, a library, or `??`. A Python script need have no extension.
 fn is_python(file: &str) -> bool {
     let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
-    name.ends_with(".py") || name.ends_with(".ipynb") || name.starts_with('<') || (file.contains('/') && !name.contains('.'))
+    name.ends_with(".py")
+        || name.ends_with(".ipynb")
+        || name.starts_with('<')
+        || (file.contains('/') && !name.contains('.'))
 }

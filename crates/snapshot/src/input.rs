@@ -44,7 +44,9 @@ pub fn read<'a>(source: impl Read + 'a) -> Result<Content> {
         source = match head[..] {
             [] => return Err(Error::Empty),
             [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(whole)),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Box::new(zstd::Decoder::new(whole)?),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+                Box::new(zstd::Decoder::new(whole)?)
+            }
             [0x80, ..] => return decode::snapshot(whole).map(Content::Snapshot),
             _ => match text(&head, whole)? {
                 Text::Content(content) => return Ok(content),
@@ -78,7 +80,8 @@ fn text<'a>(head: &[u8], whole: Source<'a>) -> Result<Text<'a>> {
         _ => None,
     };
     let mut builder = DecodeReaderBytesBuilder::new();
-    let (head, mut whole) = peek(Box::new(builder.encoding(unmarked).utf8_passthru(true).strip_bom(true).build(whole)))?;
+    let (head, mut whole) =
+        peek(Box::new(builder.encoding(unmarked).utf8_passthru(true).strip_bom(true).build(whole)))?;
 
     if let Some(place) = head.windows(EMBEDDED.len()).position(|window| window == EMBEDDED.as_bytes()) {
         io::copy(&mut whole.by_ref().take((place + EMBEDDED.len()) as u64), &mut io::sink())?;

@@ -127,7 +127,8 @@ fn bytes(size: &str) -> Option<Bytes> {
 fn parse(message: &str) -> Oom {
     let size = |pattern: &Regex| first_group(pattern, message).and_then(bytes);
     let allocated = size(&ALLOCATED);
-    let reserved = size(&RESERVED).or(allocated.zip(size(&CACHED)).map(|(allocated, cached)| allocated + cached));
+    let reserved =
+        size(&RESERVED).or(allocated.zip(size(&CACHED)).map(|(allocated, cached)| allocated + cached));
     // In a container the message cannot tell which process is this one. It is the smallest that is large enough.
     let listed = PROCESS.captures_iter(message).filter_map(|found| bytes(&found[1]));
     let oom = Oom {
@@ -138,7 +139,8 @@ fn parse(message: &str) -> Oom {
         reserved,
         free: size(&FREE),
         limit: size(&LIMIT),
-        process: size(&OWN).or(listed.filter(|held| reserved.is_some_and(|reserved| *held >= reserved)).min()),
+        process: size(&OWN)
+            .or(listed.filter(|held| reserved.is_some_and(|reserved| *held >= reserved)).min()),
         ..Oom::default()
     };
     let cause = if message.contains("allocatemorethan1EB") { Cause::RequestTooLarge } else { oom.diagnose() };

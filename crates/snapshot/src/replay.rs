@@ -29,7 +29,8 @@ pub struct Script {
 impl Snapshot {
     /// The script of the device that has the longest trace; `None` if none has one.
     pub fn replay_script(&self) -> Option<Script> {
-        let has_requests = |record: &&DeviceRecord| record.events.iter().any(|event| event.action == Action::Allocate);
+        let has_requests =
+            |record: &&DeviceRecord| record.events.iter().any(|event| event.action == Action::Allocate);
         let record = self.devices.iter().filter(has_requests).max_by_key(|record| record.events.len())?;
         let mut lifetimes = Lifetimes::of(record);
         let mut script = Script {
@@ -49,8 +50,8 @@ impl Snapshot {
         for elder in &lifetimes.elders {
             let block = allocate(&mut script.steps, elder.size, elder.stream);
             if let Some(slot) = freed_by.get_mut(elder.freed_at as usize) {
- *slot = block;
-}
+                *slot = block;
+            }
         }
         let mut reserved = lifetimes.initially_reserved;
         for (index, event) in record.events.iter().enumerate() {
@@ -58,15 +59,16 @@ impl Snapshot {
                 Action::Allocate => {
                     let block = allocate(&mut script.steps, event.size, event.stream);
                     if let Some(slot) = freed_by.get_mut(lifetimes.partners[index] as usize) {
- *slot = block;
-}
+                        *slot = block;
+                    }
                 }
                 Action::Free => script.steps.extend(freed_by[index].map(|block| Step::Free { block })),
                 Action::Reserve => reserved += event.size,
                 Action::Release => {
                     reserved = reserved.saturating_sub(event.size);
                     // Other releases were the allocator's own doing, under pressure.
-                    let was_asked = self.stack(event.stack).take(64).any(|frame| frame.function == "empty_cache");
+                    let was_asked =
+                        self.stack(event.stack).take(64).any(|frame| frame.function == "empty_cache");
                     if was_asked && script.steps.last() != Some(&Step::EmptyCache) {
                         script.steps.push(Step::EmptyCache);
                     }

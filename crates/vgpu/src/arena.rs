@@ -37,6 +37,23 @@ impl Arena {
         self.range().start <= range.start && range.end <= self.range().end
     }
 
+    /// It is empty for a range that is not the device's.
+    pub fn read(&self, range: Range<usize>) -> Vec<u8> {
+        let mut bytes = vec![0; if self.holds(&range) { range.len() } else { 0 }];
+        if !bytes.is_empty() {
+            // SAFETY: the range is in our mapping, and the vector is as long as it.
+            unsafe { ptr::copy_nonoverlapping(range.start as *const u8, bytes.as_mut_ptr(), bytes.len()) }
+        }
+        bytes
+    }
+
+    pub fn write(&self, address: usize, bytes: &[u8]) {
+        if self.holds(&(address..address + bytes.len())) {
+            // SAFETY: the range is in our mapping, to which Rust holds no references.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) }
+        }
+    }
+
     pub fn zero(&self, range: Range<usize>) {
         if self.holds(&range) {
             // SAFETY: the range is in our mapping, to which Rust holds no references.

@@ -22,7 +22,10 @@ pub struct Notice(File);
 impl Notice {
     pub fn post() -> Option<Self> {
         let folder = folder()?;
-        fs::create_dir_all(&folder).and_then(|()| File::create(folder.join(process::id().to_string()))).ok().map(Self)
+        fs::create_dir_all(&folder)
+            .and_then(|()| File::create(folder.join(process::id().to_string())))
+            .ok()
+            .map(Self)
     }
 
     pub fn update(&self, card: u32, held: u64) {

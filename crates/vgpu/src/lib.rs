@@ -9,6 +9,7 @@ mod abi;
 mod api;
 mod arena;
 mod board;
+mod collectives;
 mod config;
 mod error;
 mod ledger;

@@ -134,6 +134,19 @@ impl Machine {
         self.knowledge.forget(range, |lost| self.arena.zero(lost));
     }
 
+    /// The level of a range, and its bytes unless they are unknown.
+    pub fn read(&self, range: Range<usize>) -> (Level, Vec<u8>) {
+        match self.level(range.clone()) {
+            Level::Unknown => (Level::Unknown, Vec::new()),
+            level => (level, self.arena.read(range)),
+        }
+    }
+
+    pub fn write(&mut self, address: usize, bytes: &[u8], level: Level) {
+        self.arena.write(address, bytes);
+        self.learn(address..address + bytes.len(), level);
+    }
+
     pub fn free(&mut self, address: usize) -> Result {
         let range = self.memory.free(address)?;
         self.forget(range);

@@ -41,6 +41,14 @@ pub fn caveat(kind: CaveatKind, message: impl Into<String>) {
     tell(&Entry::Caveat { kind, message: message.into(), origin: 0 });
 }
 
+/// Says, once, that a real card needs memory that is only guessed at here.
+pub fn estimated(message: &'static str) {
+    static SAID: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    if SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(message) {
+        caveat(CaveatKind::Estimated, message);
+    }
+}
+
 /// The card has refused memory. PyTorch's allocator will give its cache back and ask again.
 pub fn refused() {
     static SAID: Once = Once::new();

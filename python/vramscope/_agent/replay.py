@@ -22,13 +22,18 @@ def _start_allocator() -> None:
         torch.cuda.init()
     except (RuntimeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise Refusal(f"PyTorch refuses these allocator settings: {reason}. Try expandable_segments:True.") from None
+        raise Refusal(
+            f"PyTorch refuses these allocator settings: {reason}. Try expandable_segments:True."
+        ) from None
 
 
 def _replay(script: bytes) -> None:
     import torch
 
-    allocate, free = torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
+    allocate, free = (
+        torch._C._cuda_cudaCachingAllocator_raw_alloc,
+        torch._C._cuda_cudaCachingAllocator_raw_delete,
+    )
     blocks: list[int] = []
     # The allocator only tells streams apart, and the virtual GPU takes any number for one.
     for step, number, stream in struct.iter_unpack("=3Q", script):

@@ -19,13 +19,25 @@ def start() -> None:
         atexit.register(_at_exit)
         when_imported("torch", _on_torch)
         if VIRTUAL:
-            when_imported("huggingface_hub.hf_api", _on_hub)
+            _prepare_dry_run()
         return
     result = "it stops here, before it can reach a real GPU" if VIRTUAL else "it is not measured"
     advice = "Add to LD_PRELOAD rather than replacing it."
     print(f"vramscope: its libraries are not loaded in this process, so {result}. {advice}", file=sys.stderr)
     if VIRTUAL:
         os._exit(1)
+
+
+def _prepare_dry_run() -> None:
+    when_imported("huggingface_hub.hf_api", _on_hub)
+    if "VRAMSCOPE_NO_WEIGHTS" in os.environ:
+        from . import weights
+
+        when_imported("huggingface_hub.file_download", weights.hollow_out)
+    if size := os.environ.get("VRAMSCOPE_WORLD_SIZE"):
+        from . import world
+
+        world.stand_for(size)
 
 
 def _on_hub(hf_api: ModuleType) -> None:

@@ -11,7 +11,9 @@ from ._figures import Figures
 __all__ = ["MemoryCallback"]
 
 # A Trainer takes only the callbacks of its own package, so the one that the program uses comes first.
-if "lightning" not in sys.modules and ("pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")):
+if "lightning" not in sys.modules and (
+    "pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")
+):
     from pytorch_lightning import Callback
 else:
     from lightning.pytorch import Callback
@@ -29,7 +31,11 @@ class MemoryCallback(Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._batches += 1
-        if self._figures is not None and trainer.log_every_n_steps and self._batches % trainer.log_every_n_steps == 0:
+        if (
+            self._figures is not None
+            and trainer.log_every_n_steps
+            and self._batches % trainer.log_every_n_steps == 0
+        ):
             figures = self._figures.read()
             # `module.log` would round them to float32, in tensors on the card that they describe.
             for logger in trainer.loggers:

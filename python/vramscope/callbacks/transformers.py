@@ -14,8 +14,8 @@ __all__ = ["MemoryCallback"]
 class MemoryCallback(TrainerCallback):  # type: ignore[misc]
     """Adds `memory/...` figures, in bytes, to each entry that the Trainer logs.
 
-    The Trainer calls its trackers, such as TensorBoard, before the callbacks that it is given. For them to get
-    the figures too, put this one first: `MemoryCallback().attach(trainer)`.
+    The Trainer calls its trackers, such as TensorBoard, before the callbacks that it is given. For them to
+    get the figures too, put this one first: `MemoryCallback().attach(trainer)`.
     """
 
     def __init__(self) -> None:
@@ -27,7 +27,9 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._figures = Figures()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
+    def on_log(
+        self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any
+    ) -> None:
         if self._figures is None or logs is None:
             return
         figures = self._figures.read()

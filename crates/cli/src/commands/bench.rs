@@ -120,7 +120,9 @@ fn text(given: &str) -> Result<String> {
     }
     let mut bytes = Vec::new();
     let read = File::open(given).and_then(|file| file.take(MAX_TEXT).read_to_end(&mut bytes));
-    read.map_err(|error| bad_input(format!("cannot read {given}: {}. Give --text a file or words", error.kind())))?;
+    read.map_err(|error| {
+        bad_input(format!("cannot read {given}: {}. Give --text a file or words", error.kind()))
+    })?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n"))
 }
 
@@ -128,7 +130,8 @@ impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report::new();
         let job = self.workload.job(&mut report.assumed)?;
-        let [batches, lengths] = self.workload.sweep([&[1, 8, 32], &[10, 50, 100, 500]], &mut report.assumed)?;
+        let [batches, lengths] =
+            self.workload.sweep([&[1, 8, 32], &[10, 50, 100, 500]], &mut report.assumed)?;
         let mut inputs = self.workload.inputs();
         inputs.extend(self.method.text.iter().map(PathBuf::from));
         self.outputs.check(&inputs)?;

@@ -48,15 +48,19 @@ impl Arguments {
             })?;
             let mut show = progress::bar();
             show(Progress::Replaying);
-            let as_recorded = self.what_if.is_empty().then(|| snapshot.allocator_settings.clone().unwrap_or_default());
+            let as_recorded =
+                self.what_if.is_empty().then(|| snapshot.allocator_settings.clone().unwrap_or_default());
             for settings in self.what_if.iter().chain(&as_recorded) {
-                let run = WhatIf { python: self.python.path(), settings: tidy(settings), gpu }.run(&script, report)?;
+                let run = WhatIf { python: self.python.path(), settings: tidy(settings), gpu }
+                    .run(&script, report)?;
                 report.runs.push(Run { file: Some(name.into()), ..run });
             }
             Ok(())
         })?;
         if is_replay && !report.runs.iter().any(|run| run.source == Source::Snapshot) {
-            return Err(bad_input("--what-if and --gpu replay a snapshot's trace, and none of these files is one"));
+            return Err(bad_input(
+                "--what-if and --gpu replay a snapshot's trace, and none of these files is one",
+            ));
         }
         report.assumed.extend(assumed);
         self.outputs.deliver(&report, false)?;

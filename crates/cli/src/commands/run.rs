@@ -35,6 +35,14 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     snapshot: Option<PathBuf>,
 
+    /// Run one rank that stands for a job of this many
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
+    world_size: Option<u32>,
+
+    /// Download only the headers of safetensors files from the Hub
+    #[arg(long)]
+    no_weights: bool,
+
     /// Let a dry run really change files. Checkpoints that it saves hold no real weights
     #[arg(long)]
     allow_writes: bool,
@@ -63,6 +71,9 @@ impl Arguments {
                 "a run on the real device has no file guard. Add --gpu NAME, or drop --guard",
             ));
         }
+        if gpu.is_none() && (self.world_size.is_some() || self.no_weights) {
+            return Err(bad_input("--world-size and --no-weights are for dry runs. Add --gpu NAME"));
+        }
         if self.outputs.use_stdout() || self.snapshot.as_ref().is_some_and(|path| path.as_os_str() == "-") {
             return Err(bad_input(
                 "standard output belongs to the program. Give a file name in place of `-`",
@@ -77,8 +88,16 @@ impl Arguments {
 
         let guard = if self.allow_writes { Some(Guard::None) } else { self.guard };
         let mut line = StatusLine::new();
-        Program { command: self.command, gpu, guard, steps: self.steps, snapshot: self.snapshot }
-            .run(&mut report, &mut move |progress| line.show(progress))?;
+        Program {
+            command: self.command,
+            gpu,
+            guard,
+            steps: self.steps,
+            snapshot: self.snapshot,
+            world_size: self.world_size,
+            no_weights: self.no_weights,
+        }
+        .run(&mut report, &mut move |progress| line.show(progress))?;
         self.outputs.deliver(&report, true)?;
         Ok(Status::of(&report))
     }

@@ -11,7 +11,8 @@ pub fn blocks(comparison: &Comparison) -> Vec<Block> {
     let mut blocks = Vec::new();
     for pair in &comparison.pairs {
         blocks.extend(Some(pair.name.clone()).filter(|name| !name.is_empty()).map(Block::Heading));
-        let sizes = |title, changes: &[Change<Bytes>]| Table::new(title, "lrrr", &HEAD, changes.iter().map(size));
+        let sizes =
+            |title, changes: &[Change<Bytes>]| Table::new(title, "lrrr", &HEAD, changes.iter().map(size));
         let tables = [
             totals(pair),
             sizes("At the peak", &pair.categories),
@@ -25,12 +26,19 @@ pub fn blocks(comparison: &Comparison) -> Vec<Block> {
 }
 
 fn totals(Pair { verdicts: [before, after], totals, times, .. }: &Pair) -> Table {
-    let verdict = (before != after).then(|| vec!["verdict".into(), before.name().into(), after.name().into()]);
+    let verdict =
+        (before != after).then(|| vec!["verdict".into(), before.name().into(), after.name().into()]);
     let time = |Change { name, before, after }: &Change<f64>| {
-        let change = before.zip(*after).map(|(before, after)| format!("{:+.1}%", 100.0 * (after / before - 1.0)));
+        let change =
+            before.zip(*after).map(|(before, after)| format!("{:+.1}%", 100.0 * (after / before - 1.0)));
         vec![name.clone(), known(before.map(duration)), known(after.map(duration)), known(change)]
     };
-    Table::new("", "lrrr", &HEAD, verdict.into_iter().chain(times.iter().map(time)).chain(totals.iter().map(size)))
+    Table::new(
+        "",
+        "lrrr",
+        &HEAD,
+        verdict.into_iter().chain(times.iter().map(time)).chain(totals.iter().map(size)),
+    )
 }
 
 fn size(change: &Change<Bytes>) -> Vec<String> {

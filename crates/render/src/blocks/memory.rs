@@ -43,16 +43,34 @@ pub fn blocks(run: &Run) -> Vec<Block> {
 fn errors(run: &Run) -> Table {
     let row = |oom: &Oom| {
         let sizes = [oom.requested, oom.allocated, oom.cached(), oom.free, oom.capacity].map(known);
-        [known(oom.rank), known(oom.device)].into_iter().chain(sizes).chain([advice::cause(oom).into()]).collect()
+        [known(oom.rank), known(oom.device)]
+            .into_iter()
+            .chain(sizes)
+            .chain([advice::cause(oom).into()])
+            .collect()
     };
     let head = ["rank", "card", "requested", "allocated", "cached", "free", "capacity", "cause"];
-    let title = if run.ooms.len() > OOMS { format!("The first {OOMS} of {} errors", run.ooms.len()) } else { String::new() };
-    Table::new(&title, "rrrrrrrl", &head, run.ooms.iter().filter(|_| run.source == Source::Log).take(OOMS).map(row))
+    let title = if run.ooms.len() > OOMS {
+        format!("The first {OOMS} of {} errors", run.ooms.len())
+    } else {
+        String::new()
+    };
+    Table::new(
+        &title,
+        "rrrrrrrl",
+        &head,
+        run.ooms.iter().filter(|_| run.source == Source::Log).take(OOMS).map(row),
+    )
 }
 
 fn every_device(run: &Run) -> Table {
     let row = |device: &Device| {
-        vec![device.rank.to_string(), device.index.to_string(), device.peak().to_string(), known(device.peak_reserved)]
+        vec![
+            device.rank.to_string(),
+            device.index.to_string(),
+            device.peak().to_string(),
+            known(device.peak_reserved),
+        ]
     };
     let rows = run.devices.iter().filter(|_| run.devices.len() > 1).map(row);
     Table::new("", "rrrr", &["rank", "card", "peak allocated", "peak reserved"], rows)
@@ -64,13 +82,17 @@ fn totals(title: &str, device: &Device) -> Table {
     let rows = [
         ("after loading", device.load_allocated, ""),
         ("peak allocated", device.peak_allocated, ""),
+        ("  in the first step", device.first_step_peak, ""),
+        ("  in the last step", device.last_step_peak, ""),
         ("peak requested", found.and_then(|found| found.peak_requested), "a little under the allocated peak"),
         ("peak reserved", device.peak_reserved, ""),
         ("before the trace", earlier, "already live, and counted in the peak while it stayed so"),
         ("whole process", device.peak_process, "sampled from the driver"),
         ("CUDA context", device.context, "estimated, and on top of these"),
     ];
-    let row = |(name, size, note): (&str, Option<Bytes>, &str)| Some(vec![name.into(), size?.to_string(), note.into()]);
+    let row = |(name, size, note): (&str, Option<Bytes>, &str)| {
+        Some(vec![name.into(), size?.to_string(), note.into()])
+    };
     Table::new(title, "lrl", &[], rows.into_iter().filter_map(row))
 }
 
@@ -88,7 +110,9 @@ fn sites(device: &Device) -> Table {
     for site in device.top_sites.iter().filter(matters).take(SITES) {
         rows.push(vec![site.bytes.to_string(), site.place()]);
         let within = site.within.iter().filter(matters);
-        rows.extend(within.map(|inner| vec![String::new(), format!("  {} in {}", inner.bytes, inner.place())]));
+        rows.extend(
+            within.map(|inner| vec![String::new(), format!("  {} in {}", inner.bytes, inner.place())]),
+        );
     }
     Table::new("The lines that hold the most", "rl", &[], rows)
 }

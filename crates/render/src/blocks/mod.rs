@@ -27,7 +27,12 @@ pub struct Table {
 }
 
 impl Table {
-    fn new(title: &str, alignment: &'static str, head: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
+    fn new(
+        title: &str,
+        alignment: &'static str,
+        head: &[&str],
+        rows: impl IntoIterator<Item = Vec<String>>,
+    ) -> Self {
         let head = head.iter().map(|name| name.to_string()).collect();
         Self { title: title.into(), alignment, head, rows: rows.into_iter().collect(), bars: Vec::new() }
     }
@@ -53,9 +58,12 @@ pub fn body(report: &Report) -> Vec<Block> {
     } else if !is_sweep(report) {
         let files = report.runs.iter().filter(|run| run.what_if.is_none());
         let has_many = files.clone().count() > 1;
-        blocks.extend(report.runs.iter().filter_map(|run| advice::what_if(report, run)).map(Block::Paragraph));
+        blocks
+            .extend(report.runs.iter().filter_map(|run| advice::what_if(report, run)).map(Block::Paragraph));
         blocks.push(Block::Table(snapshot::overview(report)));
-        let is_shown = |run: &&Run| run.source != Source::Snapshot || worst(report).is_some_and(|worst| std::ptr::eq(worst, *run));
+        let is_shown = |run: &&Run| {
+            run.source != Source::Snapshot || worst(report).is_some_and(|worst| std::ptr::eq(worst, *run))
+        };
         for run in files.filter(is_shown) {
             blocks.extend(run.file.clone().filter(|_| has_many).map(Block::Heading));
             blocks.extend(memory::blocks(run));

@@ -11,7 +11,8 @@ const ROWS: usize = 6;
 pub fn overview(report: &Report) -> Table {
     let runs: Vec<_> = report.runs.iter().filter(|run| run.source == Source::Snapshot).collect();
     let row = |run: &&Run| {
-        let (device, is_worst) = (run.fullest(), worst(report).is_some_and(|worst| std::ptr::eq(worst, *run)));
+        let (device, is_worst) =
+            (run.fullest(), worst(report).is_some_and(|worst| std::ptr::eq(worst, *run)));
         let found = device.and_then(|device| device.snapshot.as_ref());
         let remarks = [
             (is_worst, "worst"),
@@ -19,7 +20,8 @@ pub fn overview(report: &Report) -> Table {
             (found.is_some_and(|found| !found.leaks.is_empty()), "leaks"),
             (found.is_some_and(|found| found.fragmentation.is_serious), "fragmented"),
         ];
-        let remarks: Vec<_> = remarks.into_iter().filter(|(holds, _)| *holds).map(|(_, remark)| remark).collect();
+        let remarks: Vec<_> =
+            remarks.into_iter().filter(|(holds, _)| *holds).map(|(_, remark)| remark).collect();
         vec![
             run.file.clone().unwrap_or_default(),
             known(found.and_then(|found| found.peak_requested)),
@@ -33,7 +35,8 @@ pub fn overview(report: &Report) -> Table {
 }
 
 pub fn tables(found: &SnapshotFigures) -> [Table; 5] {
-    let active = found.active_ratio.map(|ratio| format!(", {:.0}% active", 100.0 * ratio)).unwrap_or_default();
+    let active =
+        found.active_ratio.map(|ratio| format!(", {:.0}% active", 100.0 * ratio)).unwrap_or_default();
     let end = [
         ("allocated", found.allocated, String::new()),
         ("reserved", found.reserved, format!("in {} segments{active}", found.segments)),
@@ -41,17 +44,44 @@ pub fn tables(found: &SnapshotFigures) -> [Table; 5] {
         ("free but stuck", found.fragmentation.unusable, "in segments that are partly in use".into()),
     ];
     let pin = |pin: &Pin| {
-        let place = pin.file.as_ref().zip(pin.line).map_or("no stack".into(), |(file, line)| format!("{file}:{line}"));
+        let place = pin
+            .file
+            .as_ref()
+            .zip(pin.line)
+            .map_or("no stack".into(), |(file, line)| format!("{file}:{line}"));
         vec![pin.pinned.to_string(), format!("by {}", pin.bytes), place]
     };
-    let share = |share: &Share| vec![share.id.clone(), share.reserved.to_string(), share.allocated.to_string()];
-    let range = |range: &Annotated| vec![range.name.clone(), range.calls.to_string(), range.peak_requested.to_string()];
+    let share =
+        |share: &Share| vec![share.id.clone(), share.reserved.to_string(), share.allocated.to_string()];
+    let range = |range: &Annotated| {
+        vec![range.name.clone(), range.calls.to_string(), range.peak_requested.to_string()]
+    };
     let streams = found.streams.iter().filter(|_| found.streams.len() > 1);
     [
-        Table::new("At the end", "lrl", &[], end.map(|(name, size, note)| vec![name.into(), size.to_string(), note])),
-        Table::new("Segments pinned by small blocks", "rll", &[], found.fragmentation.pins.iter().take(ROWS).map(pin)),
+        Table::new(
+            "At the end",
+            "lrl",
+            &[],
+            end.map(|(name, size, note)| vec![name.into(), size.to_string(), note]),
+        ),
+        Table::new(
+            "Segments pinned by small blocks",
+            "rll",
+            &[],
+            found.fragmentation.pins.iter().take(ROWS).map(pin),
+        ),
         Table::new("", "lrr", &["stream", "reserved", "allocated"], streams.take(ROWS).map(share)),
-        Table::new("", "lrr", &["private pool", "reserved", "allocated"], found.private_pools.iter().take(ROWS).map(share)),
-        Table::new("", "lrr", &["annotation", "calls", "peak requested"], found.annotations.iter().take(ROWS).map(range)),
+        Table::new(
+            "",
+            "lrr",
+            &["private pool", "reserved", "allocated"],
+            found.private_pools.iter().take(ROWS).map(share),
+        ),
+        Table::new(
+            "",
+            "lrr",
+            &["annotation", "calls", "peak requested"],
+            found.annotations.iter().take(ROWS).map(range),
+        ),
     ]
 }

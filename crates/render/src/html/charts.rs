@@ -38,7 +38,8 @@ pub fn all(report: &Report, shown: Option<&Run>) -> Vec<Chart> {
 }
 
 fn timeline(run: &Run, name_the_file: bool) -> Option<Chart> {
-    let Timeline { events_per_point, points, .. } = &run.boundless.as_ref().or(run.fullest())?.detail.timeline;
+    let Timeline { events_per_point, points, .. } =
+        &run.boundless.as_ref().or(run.fullest())?.detail.timeline;
     let series = |(place, name): (usize, &str)| Series {
         name: name.into(),
         values: points.iter().map(|point| Some(point[place] as f64)).collect(),
@@ -80,9 +81,12 @@ fn curves(report: &Report) -> Vec<Chart> {
             name: format!("{} {line}", names[across]),
             values: values(along).into_iter().map(|x| at(x, line).and_then(|(_, run)| figure(run))).collect(),
         };
-        let (x, series) = (values(along).into_iter().collect(), values(across).into_iter().map(series).collect());
+        let (x, series) =
+            (values(along).into_iter().collect(), values(across).into_iter().map(series).collect());
         Chart { title: title.into(), kind: "curves", unit, x_name: names[along], x, series }
     };
-    let has_points = |chart: &Chart| chart.x.len() > 1 && chart.series.iter().flat_map(|line| &line.values).any(Option::is_some);
+    let has_points = |chart: &Chart| {
+        chart.x.len() > 1 && chart.series.iter().flat_map(|line| &line.values).any(Option::is_some)
+    };
     CURVES.map(chart).into_iter().filter(has_points).collect()
 }

@@ -18,7 +18,8 @@ pub fn html(report: &Report) -> String {
     templates.set_trim_blocks(true);
     templates.set_lstrip_blocks(true);
     // The name's ending is what turns escaping on.
-    let page = templates.render_named_str("report.html", include_str!("../../page/report.html"), content(report));
+    let page =
+        templates.render_named_str("report.html", include_str!("../../page/report.html"), content(report));
     page.expect("the template is valid")
 }
 
@@ -40,7 +41,9 @@ fn content(report: &Report) -> Value {
             context! { title, alignment, head, rows, bars }
         }
     };
-    let shown = blocks::worst(report).or(report.runs.first()).filter(|_| report.diff.is_none() && !blocks::is_sweep(report));
+    let shown = blocks::worst(report)
+        .or(report.runs.first())
+        .filter(|_| report.diff.is_none() && !blocks::is_sweep(report));
     let device = shown.and_then(|run| run.boundless.as_ref().or(run.fullest()));
     let trusted = |parts: &[&str]| Value::from_safe_string(parts.concat());
     context! {

@@ -17,7 +17,9 @@ pub fn flame(root: &Flame) -> Vec<Value> {
     while let Some((node, mut start, depth, purpose)) = waiting.pop() {
         let mut children: Vec<_> = node.children.iter().collect();
         children.sort_by_key(|(_, child)| Reverse(child.bytes));
-        for (name, child) in children.into_iter().filter(|(_, child)| child.bytes.share_of(root.bytes) >= THINNEST) {
+        for (name, child) in
+            children.into_iter().filter(|(_, child)| child.bytes.share_of(root.bytes) >= THINNEST)
+        {
             let (purpose, size) = (purpose.unwrap_or(name), child.bytes.to_string());
             let (left, width) = (start.share_of(root.bytes), child.bytes.share_of(root.bytes));
             boxes.push(context! { name, size, depth, left, width, purpose });
@@ -52,9 +54,14 @@ pub fn fit_grid(report: &Report) -> Value {
     let lengths = sorted(|run| run.length);
     let row = |batch: u64| {
         let cell = |length: &u64| {
-            let run = report.runs.iter().find(|run| (run.batch, run.length) == (Some(batch), Some(*length)))?;
-            let taken = grid::finished(run).and_then(|device| device.peak_reserved).or(run.host.map(|host| host.peak_resident));
-            let size = taken.map(|size| size.to_string()).or(run.needed_at_least.map(|size| format!("needs {size}")));
+            let run =
+                report.runs.iter().find(|run| (run.batch, run.length) == (Some(batch), Some(*length)))?;
+            let taken = grid::finished(run)
+                .and_then(|device| device.peak_reserved)
+                .or(run.host.map(|host| host.peak_resident));
+            let size = taken
+                .map(|size| size.to_string())
+                .or(run.needed_at_least.map(|size| format!("needs {size}")));
             Some(context! { verdict => run.verdict.name(), size })
         };
         context! { batch, cells => lengths.iter().map(cell).collect::<Vec<_>>() }

@@ -37,7 +37,8 @@ pub fn terminal(report: &Report, colour: bool) -> String {
         Block::Table(content) => table(content),
     }));
     let caveats = lines(notes::caveats(report).iter().map(|text| paragraph("  - ", &plain(text))));
-    let assumed = notes::assumptions(report).into_iter().map(|row| row.iter().map(|cell| plain(cell)).collect());
+    let assumed =
+        notes::assumptions(report).into_iter().map(|row| row.iter().map(|cell| plain(cell)).collect());
     sections.extend([titled("Caveats", caveats), titled("Assumed", columns("ll", assumed))]);
     sections.push(paragraph("", &plain(&notes::setup(report))));
     sections.retain(|section| !section.is_empty());
@@ -53,7 +54,9 @@ fn titled(title: &str, body: String) -> String {
 }
 
 fn table(Table { title, alignment, head, rows, bars }: &Table) -> String {
-    let row = |(index, row): (usize, &Vec<String>)| row.iter().map(|cell| plain(cell)).chain(bars.get(index).map(|share| bar(*share))).collect();
+    let row = |(index, row): (usize, &Vec<String>)| {
+        row.iter().map(|cell| plain(cell)).chain(bars.get(index).map(|share| bar(*share))).collect()
+    };
     let head = Some(head.clone()).filter(|head| !head.is_empty());
     titled(title, columns(&format!("{alignment}l"), head.into_iter().chain(rows.iter().enumerate().map(row))))
 }

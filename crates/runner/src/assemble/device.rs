@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_record::{Category, Origin, Record};
-use vramscope_report::{Bytes, Device, OtherParts, Site, Split};
+use vramscope_report::{Bytes, Caveat, CaveatKind, Device, OtherParts, Site, Split};
 
 /// The devices on which the probe heard allocations, by index.
 pub fn heard(record: &Record, gpu: Option<VirtualGpu>) -> BTreeMap<u32, Device> {
@@ -16,6 +16,8 @@ pub fn heard(record: &Record, gpu: Option<VirtualGpu>) -> BTreeMap<u32, Device> 
             load_allocated: Some(Bytes(gauge.loaded)).filter(|loaded| *loaded > Bytes::ZERO),
             peak_allocated: Some(Bytes(gauge.peak_allocated)),
             peak_reserved: Some(Bytes(gauge.peak_reserved)),
+            first_step_peak: (record.summary.steps > 1).then_some(Bytes(gauge.first_step_peak)),
+            last_step_peak: (record.summary.steps > 1).then_some(Bytes(gauge.recent_steps[3][0])),
             ..Device::default()
         };
         (index, device)
@@ -32,7 +34,13 @@ pub fn explain_peak(device: &mut Device, record: &Record, origins: &HashMap<u32,
     let total = |category: Category| -> Bytes {
         held.iter().filter(|(tally, _)| tally.category == category as u16).map(|(_, bytes)| *bytes).sum()
     };
-    let named = [Category::Parameters, Category::Gradients, Category::Optimizer, Category::Activations, Category::KvCache];
+    let named = [
+        Category::Parameters,
+        Category::Gradients,
+        Category::Optimizer,
+        Category::Activations,
+        Category::KvCache,
+    ];
     device.at_peak = Some(Split::of(device.peak(), named.map(total)));
     device.other_includes = Some(OtherParts {
         buffers: total(Category::Buffers),
@@ -46,10 +54,30 @@ pub fn explain_peak(device: &mut Device, record: &Record, origins: &HashMap<u32,
     }));
     device.top_sites = device.detail.sites.iter().take(Device::MAX_SITES).cloned().collect();
     for (tally, bytes) in held {
-        let lines = origins.get(&tally.origin).into_iter().flat_map(|origin| [&origin.user, &origin.library]).flatten();
+        let lines = origins
+            .get(&tally.origin)
+            .into_iter()
+            .flat_map(|origin| [&origin.user, &origin.library])
+            .flatten();
         let category = Category::from_number(tally.category).name().to_owned();
         device.detail.flame.add([category].into_iter().chain(lines.map(ToString::to_string)), bytes);
     }
     let course = record.courses.get(device.index as usize);
     device.detail.timeline = course.map(|course| course.timeline(gauge.allocations)).unwrap_or_default();
+}
+
+/// A warning if memory grew in each of the last steps.
+pub fn climbing(record: &Record) -> Option<Caveat> {
+    let message = record.summary.gauges.iter().find_map(|gauge| match gauge.climb().map(|growth| growth.map(Bytes)) {
+        [Some(growth), _] => Some(format!(
+            "Allocated memory grew in each of the last three steps, by {growth} in all, so a longer run may need \
+             more. Add --snapshot FILE, and `vramscope explain FILE` will name a leak."
+        )),
+        [None, Some(growth)] => Some(format!(
+            "Reserved memory grew in each of the last three steps, by {growth} in all. Try \
+             PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        )),
+        [None, None] => None,
+    })?;
+    Some(Caveat::new(CaveatKind::Climbing, message))
 }

@@ -79,13 +79,18 @@ impl Findings {
                     self.run.ooms.push(Oom { cause: oom.diagnose(), file, line, ..oom.clone() });
                     // Its very first allocation may have failed.
                     let nothing = Some(Bytes::ZERO);
-                    let unused = Device { peak_allocated: nothing, peak_reserved: nothing, ..Device::default() };
+                    let unused =
+                        Device { peak_allocated: nothing, peak_reserved: nothing, ..Device::default() };
                     devices.entry(oom.device.unwrap_or(0)).or_insert(unused);
                 }
                 Entry::Peaks { index, allocated, reserved } if !was_heard && allocated.0 > 0 => {
                     devices.insert(
                         *index,
-                        Device { peak_allocated: Some(*allocated), peak_reserved: Some(*reserved), ..Device::default() },
+                        Device {
+                            peak_allocated: Some(*allocated),
+                            peak_reserved: Some(*reserved),
+                            ..Device::default()
+                        },
                     );
                     self.unmeasured(
                         "The probe heard nothing from this torch. The peaks are PyTorch's own, since it was \
@@ -119,6 +124,7 @@ impl Findings {
             }
             self.run.devices.push(device);
         }
+        self.run.caveats.extend(device::climbing(record));
         self.run.steps = self.run.steps.max(Some(record.summary.steps).filter(|steps| *steps > 0));
         Ok(())
     }

@@ -32,9 +32,7 @@ impl Findings {
         } else if self.run.devices.is_empty() {
             self.run.error = Some(match self.run.source {
                 Source::Virtual => "it never put a tensor on the GPU".into(),
-                _ => {
-                    "it never put a tensor on a GPU. If this machine has none, add --gpu".into()
-                }
+                _ => "it never put a tensor on a GPU. If this machine has none, add --gpu".into(),
             });
             Verdict::Unknown
         } else if let Some(reason) = self.why_tight() {
@@ -93,11 +91,8 @@ pub fn add_need(run: &mut Run, boundless: Option<Run>) {
     let context = run.fullest().and_then(|device| device.context).unwrap_or_default();
     let asked = run.ooms.last().and_then(|oom| Some(oom.allocated? + oom.requested? + context));
     let finished = boundless.as_ref().is_some_and(|boundless| boundless.verdict.finished());
-    run.boundless = boundless
-        .as_ref()
-        .and_then(Run::fullest)
-        .cloned()
-        .filter(|device| device.peak() > Bytes::ZERO);
+    run.boundless =
+        boundless.as_ref().and_then(Run::fullest).cloned().filter(|device| device.peak() > Bytes::ZERO);
     let reached = run.boundless.as_ref().map(Device::least_needed);
     run.needed_at_least = if finished { reached } else { reached.max(asked) };
     if !finished {

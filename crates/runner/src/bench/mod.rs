@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use vramscope_gpus::VirtualGpu;
 use vramscope_monitor::{Driver, host};
 use vramscope_report::{
-    Bytes, Caveat, CaveatKind, Device, Gpu, Graph, Host, Latency, Method, Mode, Oom, Report, Run, Source, Timing,
-    Verdict,
+    Bytes, Caveat, CaveatKind, Device, Gpu, Graph, Host, Latency, Method, Mode, Oom, Report, Run, Source,
+    Timing, Verdict,
 };
 
 use self::{
@@ -129,7 +129,8 @@ impl Sweep<'_> {
             Ok(finished) => finished,
             Err(failure) => {
                 run.verdict = if failure.out_of_memory { Verdict::Oom } else { Verdict::Unknown };
-                run.ooms = failure.ooms.iter().map(|oom| Oom { cause: oom.diagnose(), ..oom.clone() }).collect();
+                run.ooms =
+                    failure.ooms.iter().map(|oom| Oom { cause: oom.diagnose(), ..oom.clone() }).collect();
                 run.error = Some(failure.message).filter(|_| run.ooms.is_empty() || !failure.out_of_memory);
                 return Ok(run);
             }
@@ -138,16 +139,23 @@ impl Sweep<'_> {
         let mut timing = Timing { eager: self.latency(&settled, &samples, &mut run), cuda_graph: None };
 
         if self.card.is_some() {
-            let outcome = match self.bench.job.mode {
-                Mode::Forward => Trial { graph: true, ..trial }
-                    .run(method, &mut self.worker, &mut self.interrupts)?
-                    .map_err(|failure| if failure.out_of_memory { "out of memory".into() } else { failure.message }),
-                _ => Err("only --mode forward is captured".into()),
-            };
+            let outcome =
+                match self.bench.job.mode {
+                    Mode::Forward => Trial { graph: true, ..trial }
+                        .run(method, &mut self.worker, &mut self.interrupts)?
+                        .map_err(|failure| {
+                            if failure.out_of_memory { "out of memory".into() } else { failure.message }
+                        }),
+                    _ => Err("only --mode forward is captured".into()),
+                };
             run.cuda_graph = Some(match outcome {
                 Ok((settled, samples)) => {
                     timing.cuda_graph = self.latency(&settled, &samples, &mut run);
-                    Graph { peak_allocated: settled.peak_allocated, peak_reserved: settled.peak_reserved, error: None }
+                    Graph {
+                        peak_allocated: settled.peak_allocated,
+                        peak_reserved: settled.peak_reserved,
+                        error: None,
+                    }
                 }
                 Err(reason) => Graph { error: Some(reason), ..Graph::default() },
             });
@@ -173,13 +181,16 @@ impl Sweep<'_> {
                 peak_reserved: settled.peak_reserved,
                 ..Device::default()
             }),
-            None => run.host = Some(Host { weights: Some(settled.loaded), peak_resident: settled.peak_resident }),
+            None => {
+                run.host = Some(Host { weights: Some(settled.loaded), peak_resident: settled.peak_resident })
+            }
         }
     }
 
     fn latency(&self, settled: &Settled, samples: &[Sample], run: &mut Run) -> Option<Latency> {
         let [batch, length] = settled.fed;
-        let latency = statistics::summarize(samples, Work { batch, length, new_tokens: self.bench.job.new_tokens });
+        let latency =
+            statistics::summarize(samples, Work { batch, length, new_tokens: self.bench.job.new_tokens });
         let noise = latency.as_ref().and_then(statistics::noise).filter(|_| run.source == Source::Measured);
         run.caveats.extend(noise.map(|message| Caveat::new(CaveatKind::Noise, message)));
         latency

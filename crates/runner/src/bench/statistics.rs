@@ -58,8 +58,10 @@ impl Sorted {
 pub fn summarize(samples: &[Sample], work: Work) -> Option<Latency> {
     let times = Sorted::new(samples.iter().map(|sample| sample.seconds))?;
     let first_tokens = Sorted::new(samples.iter().filter_map(|sample| sample.first_token));
-    let decoding = Sorted::new(samples.iter().filter_map(|sample| Some(sample.seconds - sample.first_token?)));
-    let decoded = work.new_tokens.filter(|tokens| *tokens > 1).map(|tokens| (work.batch * (tokens - 1)) as f64);
+    let decoding =
+        Sorted::new(samples.iter().filter_map(|sample| Some(sample.seconds - sample.first_token?)));
+    let decoded =
+        work.new_tokens.filter(|tokens| *tokens > 1).map(|tokens| (work.batch * (tokens - 1)) as f64);
     Some(Latency {
         iterations: samples.len() as u32,
         median: times.median(),
@@ -78,7 +80,9 @@ pub fn noise(latency: &Latency) -> Option<&'static str> {
     if latency.spread.is_some_and(|spread| spread > NOISY * latency.median) {
         Some("The times are noisy: their spread is over 10% of the median. Something else may be running.")
     } else if latency.iterations < 5 {
-        Some("There were fewer than five timed calls. Raise --time-budget or --iterations for a surer median.")
+        Some(
+            "There were fewer than five timed calls. Raise --time-budget or --iterations for a surer median.",
+        )
     } else {
         None
     }

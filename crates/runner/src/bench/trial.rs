@@ -89,14 +89,23 @@ impl Trial {
                 Reply::Timed { samples } => warmup.extend(samples),
             }
             is_warm = is_warm || more_warmup(method, &warmup) == 0;
-            worker.send(&if is_warm { more_iterations(method, &timed) } else { more_warmup(method, &warmup) })?;
+            worker.send(&if is_warm {
+                more_iterations(method, &timed)
+            } else {
+                more_warmup(method, &warmup)
+            })?;
         };
         Ok(match (settled, failure) {
             (Some(settled), None) if exit_code == 0 => Ok((settled, timed)),
             (_, Some(failure)) => Err(failure),
             (_, None) => {
-                let hint = if exit_code == 128 + libc::SIGKILL { ", as happens when the RAM runs out" } else { "" };
-                Err(Failure { message: describe_exit(exit_code) + hint, out_of_memory: false, ooms: Vec::new() })
+                let hint =
+                    if exit_code == 128 + libc::SIGKILL { ", as happens when the RAM runs out" } else { "" };
+                Err(Failure {
+                    message: describe_exit(exit_code) + hint,
+                    out_of_memory: false,
+                    ooms: Vec::new(),
+                })
             }
         })
     }

@@ -19,16 +19,19 @@ impl DownloadCaches {
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let all_caches = variable("XDG_CACHE_HOME").or(env::home_dir().map(|home| home.join(".cache")));
         let home = |name, folder| variable(name).or(all_caches.as_ref().map(|caches| caches.join(folder)));
-        let hub = variable("HF_HUB_CACHE")
-            .or(variable("HUGGINGFACE_HUB_CACHE"))
-            .or(home("HF_HOME", "huggingface").map(|home| home.join("hub")));
+        let hub =
+            variable("HF_HUB_CACHE")
+                .or(variable("HUGGINGFACE_HUB_CACHE"))
+                .or(home("HF_HOME", "huggingface").map(|home| home.join("hub")));
         let torch = home("TORCH_HOME", "torch").map(|home| home.join("hub/checkpoints"));
 
         // A cache that cannot be made is guarded like any other folder, and so is one that holds the
         // user's own work.
         let users_own = [env::current_dir().ok(), env::home_dir()];
         let is_apart = |cache: &Cache| !users_own.iter().flatten().any(|own| own.starts_with(&cache.path));
-        Self([hub, torch].iter().flatten().filter_map(|folder| Cache::open(folder)).filter(is_apart).collect())
+        Self(
+            [hub, torch].iter().flatten().filter_map(|folder| Cache::open(folder)).filter(is_apart).collect(),
+        )
     }
 
     pub fn to_env(&self) -> OsString {

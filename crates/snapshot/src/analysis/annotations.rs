@@ -32,12 +32,18 @@ pub fn peaks(record: &DeviceRecord, initially_live: u64) -> Vec<Annotated> {
             ranges.entry(&mark.name).or_default();
         }
         match ranges.get_mut(mark.name.as_str()) {
-            Some((open, calls, peak)) if mark.is_start => (*open, *calls, *peak) = (*open + 1, *calls + 1, live.max(*peak)),
+            Some((open, calls, peak)) if mark.is_start => {
+                (*open, *calls, *peak) = (*open + 1, *calls + 1, live.max(*peak))
+            }
             Some((open, ..)) => *open = open.saturating_sub(1),
             None => {}
         }
     }
-    let annotated = |(name, (_, calls, peak)): (&str, _)| Annotated { name: name.into(), calls, peak_requested: Bytes(peak) };
+    let annotated = |(name, (_, calls, peak)): (&str, _)| Annotated {
+        name: name.into(),
+        calls,
+        peak_requested: Bytes(peak),
+    };
     let mut found: Vec<_> = ranges.into_iter().map(annotated).collect();
     found.sort_by_key(|each| std::cmp::Reverse(each.peak_requested));
     found

@@ -63,7 +63,9 @@ pub struct Holders(BTreeMap<(Purpose, u32), Bytes>);
 impl Holders {
     pub fn at_end(record: &DeviceRecord, stacks: &Stacks) -> Self {
         let mut holders = Self::default();
-        for block in record.segments.iter().flat_map(|segment| &segment.blocks).filter(|b| b.state != State::Free) {
+        for block in
+            record.segments.iter().flat_map(|segment| &segment.blocks).filter(|b| b.state != State::Free)
+        {
             holders.add(Purpose::of_elder(block.stack, stacks), block.stack, block.size);
         }
         holders
@@ -75,7 +77,8 @@ impl Holders {
         for elder in lifetimes.elders.iter().filter(|elder| elder.freed_at as usize >= end) {
             holders.add(Purpose::of_elder(elder.stack, stacks), elder.stack, elder.size);
         }
-        let allocations = || record.events.iter().enumerate().filter(|(_, event)| event.action == Action::Allocate);
+        let allocations =
+            || record.events.iter().enumerate().filter(|(_, event)| event.action == Action::Allocate);
         let has_stacks = allocations().any(|(_, event)| event.stack != 0);
         // Going backwards: the activity of the next allocation, and where a different one begins.
         let (mut next, mut change) = ((Activity::Other, NEVER), NEVER);
@@ -111,7 +114,13 @@ impl Holders {
 
     pub fn split(&self, peak: Bytes) -> (Split, OtherParts) {
         let of = |wanted| self.total(|purpose, _| purpose == wanted);
-        let named = [Purpose::Parameters, Purpose::Gradients, Purpose::Optimizer, Purpose::Activations, Purpose::KvCache];
+        let named = [
+            Purpose::Parameters,
+            Purpose::Gradients,
+            Purpose::Optimizer,
+            Purpose::Activations,
+            Purpose::KvCache,
+        ];
         let optimizer_temporaries = of(Purpose::OptimizerTemporaries);
         (Split::of(peak, named.map(of)), OtherParts { optimizer_temporaries, ..OtherParts::default() })
     }
@@ -136,6 +145,7 @@ impl Holders {
 
 /// A library's decorators would take up most of a flame graph.
 fn is_worth_showing(frame: &Frame) -> bool {
-    let is_decorator = ["wrap", "decorat", "new_f", "inner", "__call__"].iter().any(|part| frame.function.contains(part));
+    let is_decorator =
+        ["wrap", "decorat", "new_f", "inner", "__call__"].iter().any(|part| frame.function.contains(part));
     frame.owner == Owner::User || (frame.owner == Owner::Library && !is_decorator)
 }

@@ -34,8 +34,15 @@ struct Course {
 }
 
 impl Course {
-    const NEW: Self =
-        Self { span: None, caller: 0, live: [0; 2], floors: [[u64::MAX; 2]; PARTS], largest: [0; PARTS], part: 0, held: 0 };
+    const NEW: Self = Self {
+        span: None,
+        caller: 0,
+        live: [0; 2],
+        floors: [[u64::MAX; 2]; PARTS],
+        largest: [0; PARTS],
+        part: 0,
+        held: 0,
+    };
 
     fn note(&mut self, index: usize, event: &Event) {
         let Some((first, last)) = self.span.filter(|(_, last)| index <= *last) else { return };
@@ -66,14 +73,17 @@ pub fn find(record: &DeviceRecord, lifetimes: &Lifetimes, stacks: &Stacks) -> Ve
     // Loading a model, making the optimizer's state and caching keys all grow by design.
     let suspect = |event: &Event| {
         let summary = stacks.get(event.stack);
-        let by_design = matches!(summary.activity, Activity::Loading | Activity::Stepping | Activity::Caching);
+        let by_design =
+            matches!(summary.activity, Activity::Loading | Activity::Stepping | Activity::Caching);
         summary.site.zip(summary.caller).filter(|_| !by_design)
     };
     let mut courses = vec![Course::NEW; stacks.lines.len()];
     // A forward pass grows layer by layer too. What tells a loop from that is that the call begins again: for
     // each caller, this is the stack of its first allocation, and how often that came.
     let mut calls = vec![(0, 0); stacks.lines.len()];
-    for (index, event) in record.events.iter().enumerate().filter(|(_, event)| event.action == Action::Allocate) {
+    for (index, event) in
+        record.events.iter().enumerate().filter(|(_, event)| event.action == Action::Allocate)
+    {
         let Some((site, caller)) = suspect(event) else { continue };
         let (course, (opening, count)) = (&mut courses[site as usize], &mut calls[caller as usize]);
         (course.span, course.caller) = (Some((course.span.map_or(index, |(first, _)| first), index)), caller);
@@ -99,7 +109,9 @@ pub fn find(record: &DeviceRecord, lifetimes: &Lifetimes, stacks: &Stacks) -> Ve
     // One tensor that is replaced by a larger one is a leak too, unless the inputs themselves are growing.
     let looping = || courses.iter().filter(is_looping);
     let inputs_grow = looping().filter(|course| course.blocks_grow()).count() * 2 > looping().count();
-    let leaks = |course: &Course| is_looping(&course) && course.floor_rises(0) && (course.floor_rises(1) || !inputs_grow);
+    let leaks = |course: &Course| {
+        is_looping(&course) && course.floor_rises(0) && (course.floor_rises(1) || !inputs_grow)
+    };
     let mut found: Vec<_> = (courses.iter().zip(&stacks.lines).filter(|(course, _)| leaks(course)))
         .map(|(course, line)| Site::new(line, Bytes(course.held)))
         .collect();

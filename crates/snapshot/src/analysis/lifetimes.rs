@@ -48,7 +48,8 @@ impl Lifetimes {
             }
         }
         for segment in &record.segments {
-            let untouched = segment.blocks.iter().filter(|b| b.state != State::Free && !latest.contains_key(&b.address));
+            let untouched =
+                segment.blocks.iter().filter(|b| b.state != State::Free && !latest.contains_key(&b.address));
             elders.extend(untouched.map(|block| Elder {
                 address: block.address,
                 size: block.requested,

@@ -38,7 +38,8 @@ impl Snapshot {
         let mut device = Device { index: record.index, ..Device::default() };
         let mut found = state::describe(record, stacks);
         let at_end = Holders::at_end(record, stacks);
-        (device.detail.end_sites, device.detail.segments) = (at_end.sites(stacks), state::map(record, stacks));
+        (device.detail.end_sites, device.detail.segments) =
+            (at_end.sites(stacks), state::map(record, stacks));
         found.end_sites = device.detail.end_sites.iter().take(Device::MAX_SITES).cloned().collect();
 
         let has_trace = record.events.iter().any(|event| event.action == Action::Allocate);
@@ -64,14 +65,20 @@ impl Snapshot {
             at_end
         };
         if device.at_peak.is_some() {
-            note(run, CaveatKind::Estimated, "What each block was for is inferred from its stack and its lifetime.");
+            note(
+                run,
+                CaveatKind::Estimated,
+                "What each block was for is inferred from its stack and its lifetime.",
+            );
         }
         if has_trace && holders.share_without_stacks() > 0.1 {
             let message = "Much of the peak has no stack. It was allocated before recording began, or in a backward \
                            pass, or stacks were not recorded.";
             note(run, CaveatKind::Unmeasured, message);
         }
-        found.fragmentation.judge(Bytes(record.segments.iter().map(|segment| segment.size).sum()), device.peak_reserved);
+        found
+            .fragmentation
+            .judge(Bytes(record.segments.iter().map(|segment| segment.size).sum()), device.peak_reserved);
         (device.detail.sites, device.detail.flame) = (holders.sites(stacks), holders.flame(self));
         device.top_sites = device.detail.sites.iter().take(Device::MAX_SITES).cloned().collect();
         device.snapshot = Some(found);
@@ -94,10 +101,20 @@ impl Snapshot {
                 Action::Reserve => reserved += event.size,
                 Action::Release => reserved = reserved.saturating_sub(event.size),
                 Action::OutOfMemory if run.ooms.len() < MAX_OOMS => {
-                    let (file, line) = stacks.line(event.stack).map(|line| (line.file.clone(), line.line)).unzip();
+                    let (file, line) =
+                        stacks.line(event.stack).map(|line| (line.file.clone(), line.line)).unzip();
                     let [requested, allocated, reserved, free] =
                         [event.size, live, reserved, event.address].map(|size| Some(Bytes(size)));
-                    let oom = Oom { device: Some(record.index), requested, allocated, reserved, free, file, line, ..Oom::default() };
+                    let oom = Oom {
+                        device: Some(record.index),
+                        requested,
+                        allocated,
+                        reserved,
+                        free,
+                        file,
+                        line,
+                        ..Oom::default()
+                    };
                     run.ooms.push(Oom { cause: oom.diagnose(), ..oom });
                 }
                 Action::OutOfMemory | Action::Other => {}

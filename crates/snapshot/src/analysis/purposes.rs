@@ -46,12 +46,18 @@ impl<'a> Stacks<'a> {
             let frames = stack.iter().map(|frame| &snapshot.frames[*frame as usize]);
             let is_users = |frame: &&Frame| frame.owner == Owner::User;
             let user = frames.clone().find(is_users);
-            let library = frames.clone().take_while(|frame| !is_users(frame)).find(|f| f.owner == Owner::Library);
+            let library =
+                frames.clone().take_while(|frame| !is_users(frame)).find(|f| f.owner == Owner::Library);
             let outside = frames.clone().rev().take_while(|frame| frame.function != "_call_impl");
-            let activity = PRECEDENCE.into_iter().find(|wanted| stack.iter().any(|f| clues[*f as usize] == *wanted));
+            let activity =
+                PRECEDENCE.into_iter().find(|wanted| stack.iter().any(|f| clues[*f as usize] == *wanted));
             Summary {
                 // Autograd's threads have no line of the program on their stacks.
-                activity: activity.unwrap_or(if user.or(library).is_none() { Activity::Backward } else { Activity::Other }),
+                activity: activity.unwrap_or(if user.or(library).is_none() {
+                    Activity::Backward
+                } else {
+                    Activity::Other
+                }),
                 site: user.or(library).map(&mut number),
                 within: user.and(library).map(&mut number),
                 caller: outside.filter(is_users).last().or(user).or(library).map(&mut number),

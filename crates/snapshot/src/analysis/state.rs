@@ -33,20 +33,27 @@ pub fn describe(record: &DeviceRecord, stacks: &Stacks) -> SnapshotFigures {
         active_ratio: (reserved > Bytes::ZERO).then(|| sum(&active).share_of(reserved)),
         events: record.events.len() as u64,
         fragmentation: Fragmentation {
-            unusable: sum(&|segment| if is_stuck(segment) { segment.bytes(|state| state == State::Free) } else { 0 }),
+            unusable: sum(&|segment| {
+                if is_stuck(segment) { segment.bytes(|state| state == State::Free) } else { 0 }
+            }),
             pins: pins(segments.iter().filter(|segment| is_stuck(segment)), stacks),
             ..Fragmentation::default()
         },
         streams: shares(segments, |segment| Some(format!("{:#x}", segment.stream))),
-        private_pools: shares(segments, |segment| (segment.pool != [0, 0]).then(|| format!("{:?}", segment.pool))),
+        private_pools: shares(segments, |segment| {
+            (segment.pool != [0, 0]).then(|| format!("{:?}", segment.pool))
+        }),
         ..SnapshotFigures::default()
     }
 }
 
 fn pins<'a>(segments: impl Iterator<Item = &'a Segment>, stacks: &Stacks) -> Vec<Pin> {
     let mut by_line = BTreeMap::<_, (u64, u64)>::new();
-    for segment in segments.filter(|segment| segment.size >= LARGE_SEGMENT && active(segment) <= segment.size / 10) {
-        let largest = segment.blocks.iter().filter(|block| block.state != State::Free).max_by_key(|block| block.size);
+    for segment in
+        segments.filter(|segment| segment.size >= LARGE_SEGMENT && active(segment) <= segment.size / 10)
+    {
+        let largest =
+            segment.blocks.iter().filter(|block| block.state != State::Free).max_by_key(|block| block.size);
         let (bytes, pinned) = by_line.entry(largest.and_then(|block| stacks.line(block.stack))).or_default();
         (*bytes, *pinned) = (*bytes + active(segment), *pinned + segment.size);
     }
@@ -81,7 +88,9 @@ pub fn map(record: &DeviceRecord, stacks: &Stacks) -> Vec<SegmentMap> {
         for block in &segment.blocks {
             let (is_free, is_fine) = (block.state == State::Free, block.size < segment.size / FINEST);
             match stretches.last_mut() {
-                Some(last) if is_fine && (last.is_free == is_free || last.bytes.0 < segment.size / FINEST) => {
+                Some(last)
+                    if is_fine && (last.is_free == is_free || last.bytes.0 < segment.size / FINEST) =>
+                {
                     last.bytes += Bytes(block.size);
                 }
                 _ => {

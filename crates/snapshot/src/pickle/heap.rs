@@ -62,8 +62,15 @@ pub enum Kind {
 #[derive(Clone, Copy)]
 enum Container {
     /// Filled at once, so that it can share its items with an equal one.
-    Short { kind: Kind, length: u16, start: u32 },
-    Long { kind: Kind, index: u32 },
+    Short {
+        kind: Kind,
+        length: u16,
+        start: u32,
+    },
+    Long {
+        kind: Kind,
+        index: u32,
+    },
     Digested(u32),
 }
 
@@ -162,7 +169,9 @@ impl Heap {
 
     pub fn items(&self, value: Value) -> Option<(Kind, &[Value])> {
         match self.container(value)? {
-            Container::Short { kind, length, start } => Some((kind, &self.short[start as usize..][..length.into()])),
+            Container::Short { kind, length, start } => {
+                Some((kind, &self.short[start as usize..][..length.into()]))
+            }
             Container::Long { kind, index } => Some((kind, &self.long[index as usize])),
             Container::Digested(_) => None,
         }
@@ -179,7 +188,8 @@ impl Heap {
 
     /// The start of a text, which is all of any path or name that is worth showing.
     pub fn text(&self, value: Value) -> Option<String> {
-        self.bytes(value, Tag::Text).map(|bytes| String::from_utf8_lossy(&bytes[..bytes.len().min(4096)]).into())
+        self.bytes(value, Tag::Text)
+            .map(|bytes| String::from_utf8_lossy(&bytes[..bytes.len().min(4096)]).into())
     }
 
     /// An integer that is not negative and fits.

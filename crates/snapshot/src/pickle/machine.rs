@@ -97,7 +97,9 @@ impl<R: Read, D: Digest> Machine<'_, R, D> {
             0x91 => self.mark().map(|start| self.gather(Kind::Set, start))?,
             b't' => self.mark().map(|start| self.gather(Kind::Tuple, start))?,
             b')' => self.heap.empty(Kind::Tuple),
-            0x85..=0x87 => self.last(usize::from(opcode - 0x84)).map(|start| self.gather(Kind::Tuple, start))?,
+            0x85..=0x87 => {
+                self.last(usize::from(opcode - 0x84)).map(|start| self.gather(Kind::Tuple, start))?
+            }
             b'2' => self.top()?,
             b'c' | b'i' | 0x93 => return Err(self.named_code(opcode)),
             _ => return self.without_value(opcode).map(|()| None),
@@ -117,7 +119,9 @@ impl<R: Read, D: Digest> Machine<'_, R, D> {
             b'r' => self.length::<4>().and_then(|index| self.remember(index))?,
             b'0' => self.last(1).map(|start| self.stack.truncate(start))?,
             b'1' => self.mark().map(|start| self.stack.truncate(start))?,
-            b'R' | b'b' | b'o' | b'P' | b'Q' | 0x81..=0x84 | 0x92 => return Err(Error::NamesCode("a call".into())),
+            b'R' | b'b' | b'o' | b'P' | b'Q' | 0x81..=0x84 | 0x92 => {
+                return Err(Error::NamesCode("a call".into()));
+            }
             _ => return Err(self.source.damaged("an unknown opcode")),
         }
         Ok(())
@@ -159,7 +163,10 @@ impl<R: Read, D: Digest> Machine<'_, R, D> {
     /// Where the values since the last mark begin.
     #[inline(always)]
     fn mark(&mut self) -> Result<usize> {
-        self.marks.pop().filter(|start| *start <= self.stack.len()).ok_or_else(|| self.source.damaged("a missing mark"))
+        self.marks
+            .pop()
+            .filter(|start| *start <= self.stack.len())
+            .ok_or_else(|| self.source.damaged("a missing mark"))
     }
 
     #[inline(always)]
@@ -180,7 +187,8 @@ impl<R: Read, D: Digest> Machine<'_, R, D> {
     #[inline(always)]
     fn fill(&mut self, kind: Kind, start: usize) -> Result<Value> {
         let damaged = || self.source.damaged("items for something that cannot hold them");
-        let (&target, items) = self.stack[start.checked_sub(1).ok_or_else(damaged)?..].split_first().ok_or_else(damaged)?;
+        let (&target, items) =
+            self.stack[start.checked_sub(1).ok_or_else(damaged)?..].split_first().ok_or_else(damaged)?;
         if self.heap.is_full() {
             return Err(Error::TooLarge);
         }

@@ -61,7 +61,8 @@ fn read(bytes: &[u8]) -> Result<Json, Error> {
 }
 
 fn describe(heap: &Heap, value: Value) -> Json {
-    let integer = value.payload(Tag::Small).map(i128::from).or_else(|| heap::long(heap.bytes(value, Tag::Long)?));
+    let integer =
+        value.payload(Tag::Small).map(i128::from).or_else(|| heap::long(heap.bytes(value, Tag::Long)?));
     if let Some((kind, items)) = heap.items(value) {
         json!({format!("{kind:?}"): items.iter().map(|item| describe(heap, *item)).collect::<Vec<_>>()})
     } else if let Some(integer) = integer {

@@ -80,11 +80,7 @@ unsafe extern "C" fn vramscope_vgpu_mark(
     // SAFETY: the caller's promise.
     let tensor = unsafe { strided(address, run, dimensions, rank) };
     let Some(mut machine) = machine::peek() else { return };
-    let level = match level {
-        0 => Level::Unknown,
-        1 => Level::Assumed,
-        _ => Level::Known,
-    };
+    let level = Level::from_number(level);
     match tensor.runs() {
         _ if level == Level::Unknown && !machine.knows_any(tensor.span()) => machine.forget(tensor.span()),
         Some(runs) if level == Level::Unknown => runs.for_each(|run| machine.forget(run)),

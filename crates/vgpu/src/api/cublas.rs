@@ -68,9 +68,8 @@ nothing_to_do!("cublasLt" [
     MatrixLayoutDestroy MatrixLayoutSetAttribute
 ]);
 
-// Factorisations, and what MAGMA builds its own from.
+// What MAGMA builds its factorisations from.
 uncovered!(status; "cublas" [S D C Z] x [
-    gelsBatched geqrfBatched getrfBatched getrsBatched
     asum_v2 axpy_v2 copy_v2 ger_v2 gerc_v2 geru_v2 hemm_v2 hemv_v2 her_v2 her2_v2 her2k_v2 herk_v2 nrm2_v2
     rot_v2 rotg_v2 rotm_v2 rotmg_v2 scal_v2 swap_v2 symm_v2 symv_v2 syr_v2 syr2_v2 syr2k_v2 syrk_v2
     trmm_v2 trmv_v2 trsv_v2

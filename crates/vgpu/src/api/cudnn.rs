@@ -2,9 +2,7 @@
 //!
 //! The size of a workspace depends on the engine that the real library picks, so it is taken as 0.
 
-use std::{ffi::c_int, sync::Once};
-
-use vramscope_report::CaveatKind;
+use std::ffi::c_int;
 
 use crate::{
     abi::{Handle, Out, new_handle, new_library_handle},
@@ -25,7 +23,7 @@ const ENGINE_KNOBS: c_int = 1302;
 const ENGINE_NUMERICAL_NOTES: c_int = 1303;
 const ENGINE_BEHAVIOUR_NOTES: c_int = 1305;
 
-fn status(result: Result) -> c_int {
+pub fn status(result: Result) -> c_int {
     match result {
         Ok(()) => 0,
         Err(Error::NotSupported) => 3000,
@@ -34,10 +32,9 @@ fn status(result: Result) -> c_int {
 }
 
 fn no_workspace() -> usize {
-    static SAID: Once = Once::new();
     let message = "cuDNN's workspaces are taken as empty. A real card adds scratch space during convolutions \
                    and cuDNN attention; it was 0.5% of the peak on ResNet-101.";
-    SAID.call_once(|| probe::caveat(CaveatKind::Estimated, message));
+    probe::estimated(message);
     0
 }
 
@@ -113,16 +110,14 @@ nothing_to_do!("cudnn" [
     SetActivationDescriptor SetConvolutionGroupCount SetConvolutionMathType SetConvolutionNdDescriptor
     SetFilterNdDescriptor SetTensorNdDescriptor
 ]);
-nothing_to_do!("cudnnDestroy" [Activation Convolution CTCLoss Dropout Filter RNN RNNData SpatialTransformer Tensor] x [
+nothing_to_do!("cudnnDestroy" [Activation Convolution CTCLoss Dropout Filter SpatialTransformer] x [
     Descriptor
 ]);
 
-// Recurrent networks, CTC loss, grid sampling, pooling, and the convolutions of cuDNN 7.
-uncovered!(status; "cudnnCreate" [CTCLoss Dropout Pooling RNN RNNData SpatialTransformer] x [Descriptor]);
+// CTC loss, grid sampling, pooling, and the convolutions of cuDNN 7.
+uncovered!(status; "cudnnCreate" [CTCLoss Pooling SpatialTransformer] x [Descriptor]);
 uncovered!(status; "cudnn" [
-    DropoutGetStatesSize RestoreDropoutDescriptor SetDropoutDescriptor
-    GetFilterNdDescriptor GetTensorNdDescriptor GetRNNTempSpaceSizes GetRNNWeightParams GetRNNWeightSpaceSize
-    RNNBackwardData_v8 RNNBackwardWeights_v8 RNNForward SetRNNDataDescriptor SetRNNDescriptor_v8
+    GetFilterNdDescriptor
     CTCLoss CTCLoss_v8 GetCTCLossWorkspaceSize GetCTCLossWorkspaceSize_v8 SetCTCLossDescriptorEx
     SetCTCLossDescriptor_v9 SetSpatialTransformerNdDescriptor PoolingForward SetPooling2dDescriptor
 ]);

@@ -70,7 +70,11 @@ fn find(handle: Out<Handle>, wanted: impl Fn(u32) -> bool) -> Result {
 fn holders(handle: Handle) -> Result<Vec<(u32, u64)>> {
     let (card, context) = (card(handle)?, config::gpu()?.card.context());
     let own = machine::peek().and_then(|machine| machine.memory.used(card));
-    Ok(own.map(|used| (process::id(), used as u64 + context.0)).into_iter().chain(board::others(card)).collect())
+    Ok(own
+        .map(|used| (process::id(), used as u64 + context.0))
+        .into_iter()
+        .chain(board::others(card))
+        .collect())
 }
 
 /// The total, free and used bytes.
@@ -79,7 +83,12 @@ fn memory(handle: Handle) -> Result<[u64; 3]> {
     Ok([total, total.saturating_sub(used), used])
 }
 
-fn processes<Ids: Copy>(handle: Handle, count: Option<&mut u32>, list: Out<Process<Ids>>, instances: Ids) -> Result {
+fn processes<Ids: Copy>(
+    handle: Handle,
+    count: Option<&mut u32>,
+    list: Out<Process<Ids>>,
+    instances: Ids,
+) -> Result {
     let holders = holders(handle)?;
     let room = std::mem::replace(count.ok_or(Error::InvalidValue)?, holders.len() as u32);
     if holders.len() > room as usize {

@@ -12,6 +12,16 @@ pub enum Level {
     Known,
 }
 
+impl Level {
+    pub fn from_number(number: u8) -> Self {
+        match number {
+            0 => Self::Unknown,
+            1 => Self::Assumed,
+            _ => Self::Known,
+        }
+    }
+}
+
 /// The stretches that are not unknown, as the end and level of each by its start.
 #[derive(Default)]
 pub struct Knowledge(BTreeMap<usize, (usize, Level)>);

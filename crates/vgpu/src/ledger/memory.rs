@@ -35,7 +35,15 @@ pub struct Memory {
 impl Memory {
     pub fn new(addresses: Range<usize>, room: usize, boundless: bool) -> Self {
         let (allocations, physical, used) = Default::default();
-        Self { space: Space::new(addresses), allocations, physical, used, room, boundless, listener: Box::new(|_, _| ()) }
+        Self {
+            space: Space::new(addresses),
+            allocations,
+            physical,
+            used,
+            room,
+            boundless,
+            listener: Box::new(|_, _| ()),
+        }
     }
 
     pub fn with_listener(self, listener: impl Fn(u32, usize) + Send + 'static) -> Self {

@@ -4,6 +4,7 @@
 
 mod knowledge;
 mod memory;
+pub mod reduction;
 mod space;
 mod streams;
 

@@ -65,7 +65,9 @@ def _describe_device(subject: Subject, channel: Channel) -> int:
             "count": torch.cuda.device_count(),
         }
     settings = environment.allocator_settings()
-    channel.send("hardware", card=card, threads=subject.threads, versions=environment.versions(), settings=settings)
+    channel.send(
+        "hardware", card=card, threads=subject.threads, versions=environment.versions(), settings=settings
+    )
     return 0
 
 

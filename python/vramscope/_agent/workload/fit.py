@@ -65,7 +65,9 @@ def main(afresh: str | None = None) -> None:
         while waiting or running:
             if waiting and len(running) < cores:
                 cell = waiting.pop(0)
-                child = forking.fork(channel, partial(_run_cell, plan, built, cell), [job, cell], cell["environment"])
+                child = forking.fork(
+                    channel, partial(_run_cell, plan, built, cell), [job, cell], cell["environment"]
+                )
                 running[child] = cell["id"]
                 continue
             child, status = os.wait()

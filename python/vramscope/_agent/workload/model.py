@@ -17,10 +17,14 @@ def build_on_meta(plan: Plan) -> Any:
 
 
 def build_without_weights(plan: Plan) -> Any:
-    """Parameters on `meta` and buffers on the host: a real device needs the true positions and frequencies."""
+    """Parameters on `meta` and buffers on the host: a real device needs the true positions."""
 
-    def to_meta(_module: object, _name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
-        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    def to_meta(_module: object, _name: str, parameter: torch.nn.Parameter) -> Any:
+        return (
+            parameter
+            if parameter.is_meta
+            else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        )
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
         return _from_config(plan)

@@ -18,7 +18,9 @@ def load_tokenizer(plan: Plan, text: str) -> Any:
             plan.source.home, trust_remote_code=plan.job["trust_remote_code"]
         )
     except (OSError, ValueError, TypeError):
-        raise Refusal(f"--text needs a tokenizer, and {plan.source.name} has none that loads. {advice}") from None
+        raise Refusal(
+            f"--text needs a tokenizer, and {plan.source.name} has none that loads. {advice}"
+        ) from None
     # With no files to read, transformers 5 makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise Refusal(f"--text needs a tokenizer, and {plan.source.name} has none. {advice}")

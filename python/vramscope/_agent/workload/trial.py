@@ -65,7 +65,9 @@ def _measure(subject: Subject, cell: dict[str, Any], channel: Channel) -> None:
     if subject.tokenizer is None:
         tokens = work.random_tokens(plan, cell["batch"], cell["length"], device)
     else:
-        tokens = text.tokens(subject.tokenizer, subject.method["text"], cell["batch"], cell["length"]).to(device)
+        tokens = text.tokens(subject.tokenizer, subject.method["text"], cell["batch"], cell["length"]).to(
+            device
+        )
     inputs = work.inputs_from(plan, tokens)
     if cell["graph"]:
         # Nothing is padded, and transformers would read the mask back to see that, which a graph cannot.
@@ -88,4 +90,6 @@ def _measure(subject: Subject, cell: dict[str, Any], channel: Channel) -> None:
 
     clock = clocks.CudaClock() if on_cuda else clocks.HostClock()
     while count := channel.receive():
-        channel.send("timed", samples=[clocks.sample(clock, once, plan.mode == "generate") for _ in range(count)])
+        channel.send(
+            "timed", samples=[clocks.sample(clock, once, plan.mode == "generate") for _ in range(count)]
+        )

@@ -54,14 +54,19 @@ impl Arguments {
             error => error.into(),
         })?;
         if let Some(pid) = self.pid.iter().find(|pid| host::command(**pid).is_none()) {
-            return Err(bad_input(format!("there is no process {pid}. `vramscope watch` lists those on a card")));
+            return Err(bad_input(format!(
+                "there is no process {pid}. `vramscope watch` lists those on a card"
+            )));
         }
         let stop = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM, SIGHUP] {
             signal_hook::flag::register(signal, Arc::clone(&stop))?;
         }
         match self.watch(&driver, &stop) {
-            Err(error) if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {}
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {}
             outcome => outcome?,
         }
         Ok(Status::Done)
@@ -72,26 +77,33 @@ impl Arguments {
         let mut json: Option<Box<dyn Write>> = match &self.json {
             None => None,
             Some(_) if json_on_stdout => Some(Box::new(io::stdout())),
-            Some(path) => Some(Box::new(OpenOptions::new().create(true).append(true).open(path).map_err(|error| {
-                bad_input(format!("cannot write {}: {}. Pick another file", path.display(), error.kind()))
-            })?)),
+            Some(path) => {
+                Some(Box::new(OpenOptions::new().create(true).append(true).open(path).map_err(|error| {
+                    bad_input(format!("cannot write {}: {}. Pick another file", path.display(), error.kind()))
+                })?))
+            }
         };
         let is_live = io::stdout().is_terminal() && !json_on_stdout;
-        let mut screen = is_live.then(|| Screen::open(self.interval)).transpose().context("cannot use the terminal")?;
+        let mut screen =
+            is_live.then(|| Screen::open(self.interval)).transpose().context("cannot use the terminal")?;
 
         let started = Instant::now();
-        let is_over = || stop.load(Ordering::Relaxed) || self.duration.is_some_and(|limit| started.elapsed() >= limit);
+        let is_over =
+            || stop.load(Ordering::Relaxed) || self.duration.is_some_and(|limit| started.elapsed() >= limit);
         loop {
             let (cards, due) = (self.sample(driver)?, Instant::now() + self.interval);
             if let Some(json) = &mut json {
                 let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-                let line = serde_json::json!({"schema": vramscope_report::SCHEMA, "time": time, "devices": cards});
+                let line =
+                    serde_json::json!({"schema": vramscope_report::SCHEMA, "time": time, "devices": cards});
                 json.write_all(format!("{line}\n").as_bytes())?;
             }
             match &mut screen {
                 Some(screen) => screen.show(cards)?,
                 None if json_on_stdout => {}
-                None => cards.iter().try_for_each(|card| writeln!(io::stdout(), "{}", line(card, started.elapsed())))?,
+                None => cards
+                    .iter()
+                    .try_for_each(|card| writeln!(io::stdout(), "{}", line(card, started.elapsed())))?,
             }
             while let Some(left) = due.checked_duration_since(Instant::now()).filter(|_| !is_over()) {
                 match &mut screen {
@@ -102,7 +114,8 @@ impl Arguments {
                     None => thread::sleep(left.min(TICK)),
                 }
             }
-            if is_over() || (!self.pid.is_empty() && self.pid.iter().all(|pid| host::command(*pid).is_none())) {
+            if is_over() || (!self.pid.is_empty() && self.pid.iter().all(|pid| host::command(*pid).is_none()))
+            {
                 return Ok(());
             }
         }

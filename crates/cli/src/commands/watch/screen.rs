@@ -62,7 +62,8 @@ impl Screen {
     fn draw(&mut self) -> io::Result<()> {
         let hint = format!(" One column is {} s. Press q to quit.", self.interval.as_secs_f64());
         self.terminal.draw(|frame| {
-            let [body, foot] = Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
+            let [body, foot] =
+                Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
             let areas = Layout::vertical(self.panels.iter().map(|_| Constraint::Max(16))).split(body);
             self.panels.iter().zip(areas.iter()).for_each(|(panel, area)| panel.draw(frame, *area));
             frame.render_widget(Line::from(hint).dim(), foot);
@@ -87,7 +88,8 @@ impl Panel {
             _ => Color::Red,
         };
         let gauge = |label| {
-            let gauge = LineGauge::default().ratio(share).label(label).filled_symbol("█").unfilled_symbol("░");
+            let gauge =
+                LineGauge::default().ratio(share).label(label).filled_symbol("█").unfilled_symbol("░");
             gauge.filled_style(colour).unfilled_style(Style::new().dim())
         };
         let (title, label) = (format!(" GPU {index}: {} ", plain(name)), format!("{used:>10} of {total}"));

@@ -1,0 +1,212 @@
+//! Gives small messages their true values, between the ranks on this machine.
+//!
+//! Each rank leaves what it sends in a file beside the records, and waits for the others'. A large message
+//! only makes its target unknown. A rank that stands for a whole job takes every other rank to be like itself.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    ffi::c_int,
+    fs,
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use vramscope_record::{FOLDER_VARIABLE, WORLD_VARIABLE};
+
+use crate::{
+    abi::{Handle, new_handle},
+    error::{Error, Result},
+    ledger::{Level, reduction},
+    machine, probe,
+};
+
+/// Above this many bytes from one rank, no values move and no rank waits.
+const LARGEST_CARRIED: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Reduce { how: c_int, root: Option<usize> },
+    ReduceScatter { how: c_int },
+    Broadcast { root: usize },
+    Gather { root: Option<usize> },
+    AllToAll,
+    Send { peer: usize },
+    Receive { peer: usize },
+}
+
+pub struct Call {
+    pub kind: Kind,
+    pub from: usize,
+    pub to: usize,
+    pub count: usize,
+    pub data_type: c_int,
+    pub communicator: Handle,
+}
+
+#[derive(Clone)]
+struct Message {
+    level: Level,
+    bytes: Vec<u8>,
+}
+
+struct Communicator {
+    name: String,
+    size: usize,
+    rank: usize,
+    /// How many messages there have been on each channel: to all, or between two ranks.
+    counts: BTreeMap<String, u64>,
+}
+
+fn communicators() -> MutexGuard<'static, BTreeMap<Handle, Communicator>> {
+    static ALL: Mutex<BTreeMap<Handle, Communicator>> = Mutex::new(BTreeMap::new());
+    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn join(name: String, size: usize, rank: usize) -> Handle {
+    let handle = new_handle();
+    communicators().insert(handle, Communicator { name, size, rank, counts: BTreeMap::new() });
+    handle
+}
+
+/// The size of a communicator, and this rank in it.
+pub fn place(handle: Handle) -> Result<(usize, usize)> {
+    communicators().get(&handle).map(|found| (found.size, found.rank)).ok_or(Error::InvalidHandle)
+}
+
+/// The name of the next exchange on a channel. Every rank arrives at the same.
+fn next_exchange(handle: Handle, channel: String) -> Result<String> {
+    let mut all = communicators();
+    let Communicator { name, counts, .. } = all.get_mut(&handle).ok_or(Error::InvalidHandle)?;
+    let count = counts.entry(channel.clone()).and_modify(|count| *count += 1).or_insert(0);
+    Ok(format!("{name}-{channel}-{count}"))
+}
+
+/// Where the ranks meet; `None` if this one stands for them all.
+fn post_office() -> Option<PathBuf> {
+    let records = env::var_os(FOLDER_VARIABLE).filter(|_| env::var_os(WORLD_VARIABLE).is_none())?;
+    Some(Path::new(&records).join("messages"))
+}
+
+/// Leaves a copy for each reader, who removes it.
+fn post(exchange: &str, from: usize, readers: impl Iterator<Item = usize>, message: &Message) -> Result {
+    let Some(office) = post_office() else { return Ok(()) };
+    let write = || {
+        let draft = office.join(format!("{exchange}-{from}"));
+        fs::create_dir_all(&office)?;
+        fs::write(&draft, [&[message.level as u8], &message.bytes[..]].concat())?;
+        for reader in readers {
+            fs::hard_link(&draft, office.join(format!("{exchange}-{from}-{reader}")))?;
+        }
+        fs::remove_file(draft)
+    };
+    write().or_else(|error| probe::uncovered(&format!("NCCL when TMPDIR cannot be written ({error})")))
+}
+
+/// Waits for one rank's message, for as long as a real collective would.
+fn collect(exchange: &str, from: usize, reader: usize, own: &Message) -> Message {
+    let Some(office) = post_office() else { return own.clone() };
+    let (path, mut pause) = (office.join(format!("{exchange}-{from}-{reader}")), Duration::from_micros(50));
+    loop {
+        if let Some((level, bytes)) = fs::read(&path).ok().as_deref().and_then(<[u8]>::split_first) {
+            let _ = fs::remove_file(&path);
+            return Message { level: Level::from_number(*level), bytes: bytes.into() };
+        }
+        thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(5));
+    }
+}
+
+/// Makes the communicator of the ranks that give the same colour; 0 for a colour of -1.
+pub fn split(parent: Handle, colour: c_int, key: c_int) -> Result<Handle> {
+    if post_office().is_none() {
+        probe::uncovered("ncclCommSplit on a rank that stands for a whole job")?;
+    }
+    let ((size, rank), exchange) = (place(parent)?, next_exchange(parent, "all".into())?);
+    let own = Message { level: Level::Known, bytes: [colour.to_be_bytes(), key.to_be_bytes()].concat() };
+    post(&exchange, rank, 0..size, &own)?;
+    let mut members: Vec<_> =
+        (0..size).map(|from| (collect(&exchange, from, rank, &own).bytes, from)).collect();
+    members.retain(|(bytes, _)| bytes.starts_with(&colour.to_be_bytes()));
+    members.sort();
+    let new_rank = members.iter().position(|(_, member)| *member == rank).filter(|_| colour >= 0);
+    Ok(new_rank.map_or(0, |new_rank| join(format!("{exchange}c{colour}"), members.len(), new_rank)))
+}
+
+/// Runs a group of calls. All are sent before any is waited for, so that their order cannot deadlock.
+pub fn run(calls: &[Call]) -> Result {
+    let sent: Vec<_> = calls.iter().map(Call::send).collect::<Result<_>>()?;
+    calls.iter().zip(sent).try_for_each(|(call, sent)| call.receive(sent))
+}
+
+impl Call {
+    /// The bytes of `count` elements.
+    fn part(&self) -> usize {
+        self.count * reduction::width(self.data_type)
+    }
+
+    /// Returns the exchange and this rank's message, unless the call is too large to carry values.
+    fn send(&self) -> Result<Option<(String, Message)>> {
+        let (size, rank) = place(self.communicator)?;
+        let (length, channel, readers) = match self.kind {
+            Kind::ReduceScatter { .. } | Kind::AllToAll => (self.part() * size, "all".into(), 0..size),
+            Kind::Send { peer } => (self.part(), format!("{rank}to{peer}"), peer..peer + 1),
+            Kind::Receive { peer } => (self.part(), format!("{peer}to{rank}"), 0..0),
+            _ => (self.part(), "all".into(), 0..size),
+        };
+        if length > LARGEST_CARRIED || machine::lock()?.streams.capturing() {
+            return Ok(None);
+        }
+        // A lone rank has only its own buffer to go by, whichever rank the root is.
+        let (level, bytes) = machine::lock()?.read(self.from..self.from + length);
+        let (exchange, message) = (next_exchange(self.communicator, channel)?, Message { level, bytes });
+        post(&exchange, rank, readers, &message)?;
+        Ok(Some((exchange, message)))
+    }
+
+    fn receive(&self, sent: Option<(String, Message)>) -> Result {
+        let ((size, rank), part) = (place(self.communicator)?, self.part());
+        let senders = match self.kind {
+            Kind::Send { .. } => return Ok(()),
+            Kind::Receive { peer } => peer..peer + 1,
+            _ => 0..size,
+        };
+        let gather = |(exchange, own): (String, Message)| {
+            senders.map(|from| collect(&exchange, from, rank, &own)).collect()
+        };
+        let mut messages: Vec<Message> = sent.map(gather).unwrap_or_default();
+        let length = match self.kind {
+            Kind::Reduce { root: Some(root), .. } | Kind::Gather { root: Some(root) } if root != rank => {
+                return Ok(());
+            }
+            Kind::Broadcast { root } if root == rank && self.from == self.to => return Ok(()),
+            Kind::Gather { .. } | Kind::AllToAll => part * size,
+            Kind::Broadcast { root } => {
+                messages = messages.into_iter().skip(root).take(1).collect();
+                part
+            }
+            _ => part,
+        };
+        let start =
+            if matches!(self.kind, Kind::ReduceScatter { .. } | Kind::AllToAll) { rank * part } else { 0 };
+        let parts: Option<Vec<_>> =
+            messages.iter().map(|message| message.bytes.get(start..start + part)).collect();
+        let bytes = parts.and_then(|parts| match self.kind {
+            Kind::Reduce { how, .. } | Kind::ReduceScatter { how } => {
+                reduction::reduce(self.data_type, how, &parts)
+            }
+            _ => Some(parts.concat()),
+        });
+        let mut machine = machine::lock()?;
+        match bytes
+            .filter(|bytes| bytes.len() == length)
+            .zip(messages.iter().map(|message| message.level).min())
+        {
+            Some((bytes, level)) => machine.write(self.to, &bytes, level),
+            None => machine.forget(self.to..self.to + length),
+        }
+        Ok(())
+    }
+}

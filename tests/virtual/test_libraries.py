@@ -1,0 +1,76 @@
+"""Recurrent networks, linear algebra, FFTs, and compiled kernels."""
+
+import ctypes
+
+import pytest
+import torch
+from torch import nn
+
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(64, 128, 2, dropout=0.1, bidirectional=True),
+        lambda: nn.LSTM(64, 128, 2, proj_size=32),
+        lambda: nn.GRU(64, 128, 3),
+        lambda: nn.RNN(64, 128),
+    ],
+)
+def test_a_recurrent_network_takes_cudnns_path_with_its_weights_in_one_block(make):
+    network = make().cuda()
+    (storage,) = {weight.untyped_storage() for weight in network.parameters()}
+    assert storage.nbytes() == sum(weight.nbytes for weight in network.parameters())
+    before = torch.cuda.memory_allocated()
+    output, _ = network(torch.empty(100, 32, 64, device="cuda"))
+    assert type(output.grad_fn).__name__ == "CudnnRnnBackward0"
+    assert torch.cuda.memory_allocated() - before > 2 * output.nbytes
+    output.sum().backward()
+
+
+@pytest.mark.parametrize("shape", [(600, 600), (4, 20, 20)])
+@pytest.mark.parametrize("name", ["svd", "qr", "inv", "cholesky", "eigh", "det", "lu_factor", "pinv"])
+def test_linear_algebra_gives_the_shapes_that_the_cpu_gives(name, shape):
+    def shapes(device):
+        result = getattr(torch.linalg, name)(torch.eye(shape[-1], device=device).expand(shape).contiguous())
+        return [each.shape for each in (result if isinstance(result, tuple) else [result])]
+
+    assert shapes("cuda") == shapes("cpu")
+
+
+def test_an_fft_allocates_its_result():
+    signal = torch.empty(64, 1 << 16, device="cuda")
+    before = torch.cuda.memory_allocated()
+    spectrum = torch.fft.fft(signal)
+    assert torch.cuda.memory_allocated() - before == spectrum.nbytes == 32 * MIB
+
+
+def test_a_compiled_function_fuses_its_temporaries_and_what_it_writes_is_flagged(flagged):
+    def chain(values):
+        return (values.sin() * values.cos() + values.exp()).sum()
+
+    values, compiled = torch.empty(1 << 24, device="cuda"), torch.compile(chain)
+    compiled(values)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    compiled(values)
+    assert torch.cuda.max_memory_allocated() - before < MIB
+
+    counts = torch.zeros(8, dtype=torch.int64, device="cuda")
+    torch.compile(lambda each: each.add_(1))(counts)
+    flagged()
+    counts.tolist()
+    assert flagged() == {"unknown_value"}
+
+
+def test_a_read_during_capture_fails_as_on_a_real_card():
+    stream, value = torch.cuda.Stream(), torch.ones(1, device="cuda")
+    runtime = ctypes.CDLL("libcuda.so.1")
+    handle = ctypes.c_void_p(stream.cuda_stream)
+    with torch.cuda.stream(stream):
+        runtime.cudaStreamBeginCapture(handle, 0)
+        with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
+            value.item()
+    assert runtime.cudaStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p())) == 901
+    runtime.cudaGetLastError()
