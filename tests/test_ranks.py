@@ -21,7 +21,7 @@ model = nn.Sequential(*[nn.Linear(2048, 2048, bias=False) for _ in range(4)])
 TRAIN = """
 optimizer = torch.optim.AdamW(model.parameters())
 for _ in range(3):
-    model(torch.ones(8 + 8192 * rank, 2048, device="cuda")).sum().backward()
+    model(torch.ones(8 + 8192 * rank * UNEVEN, 2048, device="cuda")).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
 dist.destroy_process_group()
@@ -48,11 +48,13 @@ def torchrun(cli, source):
 
 @pytest.mark.parametrize(("strategy", "share"), [("ddp", 1), ("fsdp", 2), ("tensor", 2)])
 def test_each_rank_holds_its_share_of_the_optimizer_and_is_reported(cli, strategy, share):
-    outcome = torchrun(cli, STRATEGIES[strategy] + TRAIN)
+    # The ranks of a tensor-parallel group must be given the same input.
+    uneven = strategy != "tensor"
+    outcome = torchrun(cli, STRATEGIES[strategy] + TRAIN.replace("UNEVEN", str(uneven)))
     first, second = outcome.run["devices"]
     assert (first["rank"], second["rank"], second["index"]) == (0, 1, 1)
     assert first["at_peak"]["optimizer"] == second["at_peak"]["optimizer"] == 2 * WEIGHTS // share
-    assert second["peak_allocated"] > first["peak_allocated"]
+    assert (second["peak_allocated"] > first["peak_allocated"]) == uneven
     assert not outcome.caveats("unknown_value")
 
 
@@ -83,6 +85,6 @@ dist.destroy_process_group()
 
 @pytest.mark.parametrize(("strategy", "share"), [("ddp", 1), ("fsdp", 512)])
 def test_one_rank_stands_for_a_large_job_and_says_so(cli, strategy, share):
-    outcome = cli.run(SETUP + STRATEGIES[strategy] + TRAIN, "--world-size", 512)
+    outcome = cli.run(SETUP + STRATEGIES[strategy] + TRAIN.replace("UNEVEN", "False"), "--world-size", 512)
     assert outcome.device["at_peak"]["optimizer"] == 2 * WEIGHTS // share, outcome.stderr
     assert any("512 ranks" in caveat["message"] for caveat in outcome.caveats("estimated"))

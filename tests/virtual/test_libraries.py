@@ -4,6 +4,8 @@ import ctypes
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 
 MIB = 1 << 20
@@ -74,3 +76,19 @@ def test_a_read_during_capture_fails_as_on_a_real_card():
             value.item()
     assert runtime.cudaStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p())) == 901
     runtime.cudaGetLastError()
+
+
+def test_a_triton_kernel_is_tuned_and_launched_and_what_it_writes_is_flagged(flagged):
+    @triton.autotune([triton.Config({"block": size}) for size in (64, 128)], key=[])
+    @triton.jit
+    def number(target, block: tl.constexpr):
+        places = tl.arange(0, block)
+        tl.store(target + places, places)
+
+    target = torch.zeros(128, dtype=torch.int32, device="cuda")
+    number[(1,)](target)
+    before = torch.cuda.memory_allocated()
+    number[(1,)](target)
+    assert torch.cuda.memory_allocated() == before
+    target.tolist()
+    assert {"unknown_value", "virtual_time"} <= flagged()

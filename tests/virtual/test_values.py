@@ -93,7 +93,7 @@ def test_what_follows_from_a_stand_in_is_flagged_too(flagged):
 
 def test_experts_are_evenly_loaded():
     experts = unknown(64, 16).softmax(-1).topk(2).indices
-    assert experts.flatten().bincount().tolist() == [8] * 16
+    assert experts.flatten().bincount().tolist() == experts.int().histc(16, 0, 15).tolist() == [8] * 16
 
 
 def test_random_integers_are_in_range_and_spare_the_programs_generator():
@@ -139,3 +139,23 @@ def test_only_a_padded_mask_takes_the_masked_path(monkeypatch, flagged):
     model(ids, attention_mask=ids)
     model(ids, attention_mask=ids.triu(5))
     assert (masks, flagged() - {"estimated"}) == ([False, True], set())
+
+
+ROUTERS = {
+    "argmax": lambda scores: [scores.argmax(-1) == expert for expert in range(8)],
+    "max": lambda scores: torch.nn.functional.one_hot(scores.softmax(-1).max(-1).indices, 8).t(),
+    "noisy top 2": lambda scores: (
+        torch.zeros_like(scores).scatter(1, (scores + torch.randn_like(scores)).topk(2).indices, 1).t()
+    ),
+    "argsort": lambda scores: [scores.argsort(descending=True)[:, 0] == expert for expert in range(8)],
+    "sampled": lambda scores: [scores.softmax(-1).multinomial(1) == expert for expert in range(8)],
+    "gates": lambda scores: (
+        torch.zeros_like(scores).scatter(1, *reversed(scores.softmax(-1).topk(2))).t() > 0
+    ),
+}
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_a_hand_written_router_loads_its_experts_evenly(router):
+    loads = {len(mask.nonzero()) for mask in ROUTERS[router](unknown(64, 8).requires_grad_())}
+    assert loads == {16 if router in ("noisy top 2", "gates") else 8}

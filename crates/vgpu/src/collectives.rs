@@ -137,7 +137,7 @@ pub fn split(parent: Handle, colour: c_int, key: c_int) -> Result<Handle> {
 
 /// Runs a group of calls. All are sent before any is waited for, so that their order cannot deadlock.
 pub fn run(calls: &[Call]) -> Result {
-    let sent: Vec<_> = calls.iter().map(Call::send).collect::<Result<_>>()?;
+    let sent: Vec<_> = calls.iter().map(|call| call.send(call.source(calls))).collect::<Result<_>>()?;
     calls.iter().zip(sent).try_for_each(|(call, sent)| call.receive(sent))
 }
 
@@ -147,8 +147,18 @@ impl Call {
         self.count * reduction::width(self.data_type)
     }
 
+    /// Where its message comes from. A lone rank, which is rank 0, has only its own buffers to go by; and in
+    /// an all-gather that is made of broadcasts, only the one that it is the root of has been filled.
+    fn source(&self, group: &[Call]) -> usize {
+        let is_own = |call: &&Call| matches!(call.kind, Kind::Broadcast { root: 0 }) && call.part() == self.part();
+        match self.kind {
+            Kind::Broadcast { root: 1.. } if post_office().is_none() => group.iter().find(is_own).unwrap_or(self).from,
+            _ => self.from,
+        }
+    }
+
     /// Returns the exchange and this rank's message, unless the call is too large to carry values.
-    fn send(&self) -> Result<Option<(String, Message)>> {
+    fn send(&self, from: usize) -> Result<Option<(String, Message)>> {
         let (size, rank) = place(self.communicator)?;
         let (length, channel, readers) = match self.kind {
             Kind::ReduceScatter { .. } | Kind::AllToAll => (self.part() * size, "all".into(), 0..size),
@@ -159,8 +169,7 @@ impl Call {
         if length > LARGEST_CARRIED || machine::lock()?.streams.capturing() {
             return Ok(None);
         }
-        // A lone rank has only its own buffer to go by, whichever rank the root is.
-        let (level, bytes) = machine::lock()?.read(self.from..self.from + length);
+        let (level, bytes) = machine::lock()?.read(from..from + length);
         let (exchange, message) = (next_exchange(self.communicator, channel)?, Message { level, bytes });
         post(&exchange, rank, readers, &message)?;
         Ok(Some((exchange, message)))
@@ -170,9 +179,11 @@ impl Call {
         let ((size, rank), part) = (place(self.communicator)?, self.part());
         let senders = match self.kind {
             Kind::Send { .. } => return Ok(()),
+            Kind::Broadcast { root } if post_office().is_none() => root..root + 1,
             Kind::Receive { peer } => peer..peer + 1,
             _ => 0..size,
         };
+        let first = senders.start;
         let gather = |(exchange, own): (String, Message)| {
             senders.map(|from| collect(&exchange, from, rank, &own)).collect()
         };
@@ -184,7 +195,7 @@ impl Call {
             Kind::Broadcast { root } if root == rank && self.from == self.to => return Ok(()),
             Kind::Gather { .. } | Kind::AllToAll => part * size,
             Kind::Broadcast { root } => {
-                messages = messages.into_iter().skip(root).take(1).collect();
+                messages = messages.into_iter().skip(root - first).take(1).collect();
                 part
             }
             _ => part,

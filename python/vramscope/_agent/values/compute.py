@@ -20,14 +20,18 @@ _generator = torch.Generator().manual_seed(0)
 
 
 def input_level(signature: Signature, arguments: Arguments, blank: int = ASSUMED) -> int:
-    """How far the inputs can be trusted. Small unknown integers are zeros, at the level `blank`."""
+    """How far the inputs can be trusted. Small unknown integers are zeros, at the level `blank`.
+
+    That is `UNKNOWN` for an operator that has a stand-in. Only those look at a tensor that needs a gradient.
+    """
     if memory.signals.capturing:
         return UNKNOWN
     lowest = ASSUMED if signature.random else KNOWN
     for key in signature.read:
         for tensor in tensors(arguments.get(key)):
             # Were parameters given values, a small model would really train on the CPU.
-            if tensor.requires_grad or not memory.is_small(tensor) or isinstance(tensor, torch.nn.Parameter):
+            is_learnt = isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and blank != UNKNOWN)
+            if is_learnt or not memory.is_small(tensor):
                 return UNKNOWN
             if tensor.is_cuda:
                 lowest = min(
@@ -41,7 +45,7 @@ def input_level(signature: Signature, arguments: Arguments, blank: int = ASSUMED
 def on_host(value: Any, copy: bool = False) -> Any:
     """An argument with its tensors on the CPU."""
     if isinstance(value, Tensor):
-        host = memory.view(value) if value.is_cuda else value
+        host = memory.view(value) if value.is_cuda else value.detach()
         return host.clone() if copy else host
     if isinstance(value, list | tuple):
         return [on_host(each, copy) for each in value]
@@ -77,6 +81,11 @@ def evaluate(signature: Signature, arguments: Arguments, inputs: Arguments) -> l
         **{key: _blank(arguments[key]) for key in signature.written if key not in inputs},
         **inputs,
     }
+    if "device" in host:
+        host["device"] = torch.device("cpu")
+    if signature.name == "histc":
+        # Routers count their tokens with it, and only CUDA's takes integers.
+        host[0] = host[0].double()
     generator = signature.keys.get("generator")
     if isinstance(generator, int):
         for name, key in signature.keys.items():

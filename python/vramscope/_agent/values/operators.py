@@ -7,6 +7,7 @@ PyTorch would take other paths, and allocate differently.
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ _set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
 
 #: Operators that change a tensor's shape or owner, and none of its values.
 _NO_VALUES = {"resize_", "set_", "record_stream", "is_set_to", "_resize_output_", "is_pinned"}
+#: The only factories that write their results themselves.
+_WRITING_FACTORIES = ("aten::tril_indices", "aten::triu_indices")
 
 #: For each set of keys seen: the keys below the hook, and whether they lead to a dense CUDA kernel.
 _routes: dict[int, tuple[Any, bool]] = {}
@@ -58,6 +61,14 @@ class Hook:
             _set_eval_frame(compiler)
 
 
+class FactoryHook(Hook):
+    """It takes the place of the kernel that picks a device for an operator with no tensor to go by."""
+
+    def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        backend = _C._dispatch_key_for_device(getattr(kwargs.get("device"), "type", "cpu"))
+        return super().__call__(keys.add(getattr(_C.DispatchKey, backend)), *args, **kwargs)
+
+
 def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments: Arguments = dict(enumerate(args))
     arguments.update(kwargs)
@@ -72,6 +83,9 @@ def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dic
         # This is how `generate` asks whether a token, itself a stand-in, ends the sequence.
         trust = UNKNOWN
     inputs = compute.snapshot(signature, arguments) if trust else None
+    if not trust and (gates := stand_ins.gates(signature, arguments)):
+        trust = min(compute.input_level(signature, gates, blank=UNKNOWN), ASSUMED)
+        inputs = compute.snapshot(signature, gates) if trust else None
 
     lessons = signals.lessons
     result = signature.call(keys, args, kwargs)
@@ -100,9 +114,13 @@ def _needs_hook(name: str) -> bool:
 
 def hook_all() -> None:
     registered = _C._dispatch_get_registrations_for_dispatch_key
-    # Factories have a kernel at this key already. They allocate, and leave the writing to other operators.
+    # Factories have a kernel at this key already. Most allocate, and leave the writing to other operators.
     names = {"aten::copy_", *registered("CUDA")} - {*registered("BackendSelect")}
     library = _C._dispatch_library("IMPL", "aten", "")
     for name in filter(_needs_hook, names):
         library.impl(name, "BackendSelect", Hook(name), True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in _WRITING_FACTORIES:
+            library.impl(name, "BackendSelect", FactoryHook(name), True)
     _libraries.append(library)

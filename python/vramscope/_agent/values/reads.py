@@ -82,6 +82,15 @@ def copy_to_host(arguments: Arguments, run: Run) -> Any:
     return result
 
 
+def equal(signature: Signature, arguments: Arguments, run: Run) -> Any:
+    """Its kernel calls others directly, where no hook hears them."""
+    if compute.input_level(signature, arguments, blank=UNKNOWN) != KNOWN:
+        return run()
+    with _answering(1):
+        run()
+    return torch.equal(*compute.snapshot(signature, arguments).values())
+
+
 def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
     """An operator that counts on the device, and reads the count back to size its outputs."""
     source, dim = arguments[0], signature.get(arguments, "dim")
@@ -115,6 +124,7 @@ def _without_outputs(signature: Signature, arguments: Arguments) -> Arguments:
 
 HANDLERS: dict[str, Callable[[Signature, Arguments, Run], Any]] = {
     "_local_scalar_dense": item,
+    "equal": equal,
     **dict.fromkeys(("nonzero", "_unique", "_unique2", "unique_consecutive"), counted),
     **dict.fromkeys(("unique_dim", "unique_dim_consecutive"), counted),
 }

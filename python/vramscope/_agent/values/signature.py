@@ -12,7 +12,7 @@ _C: Any = torch._C
 
 #: In-place operators that never look at what they overwrite.
 _OVERWRITING = {
-    *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
+    *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_", "_cummax_helper", "_cummin_helper"),
     *("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"),
 }
 

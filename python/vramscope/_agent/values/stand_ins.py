@@ -83,3 +83,14 @@ def apply(rule: Rule, signature: Signature, arguments: Arguments, outputs: list[
             values = rule(signature, arguments, output)
             if values is not None:
                 memory.write(output, values.reshape(output.shape) if values.dim() else values, memory.ASSUMED)
+
+
+def gates(signature: Signature, arguments: Arguments) -> Arguments | None:
+    """The arguments of a scatter of floats, with a stand-in for those.
+
+    A router scatters its top scores into zeros, and then sends each token to wherever its gate is above zero.
+    """
+    scores = signature.get(arguments, "src") if signature.name in ("scatter", "scatter_") else None
+    if scores is None or not scores.is_floating_point() or not memory.is_small(scores):
+        return None
+    return {**arguments, signature.keys["src"]: torch.full(scores.shape, FLOAT, dtype=scores.dtype)}
