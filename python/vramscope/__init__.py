@@ -6,6 +6,7 @@ Sizes are bytes. Importing this package does not import torch, and every call wo
 from ._collector import Collector, Sample
 from ._core import version as __version__
 from ._distributed import Placement, RankTable, RankUsage, gather_usage, init_distributed, print_rank_0
+from ._fit import fit
 from ._models import ModelSize, format_count, model_size
 from ._report import Report
 from ._torch import no_dispatch, seed_all
@@ -26,6 +27,7 @@ __all__ = [
     "Usage",
     "__version__",
     "block_usage",
+    "fit",
     "format_count",
     "gather_usage",
     "init_distributed",

@@ -11,8 +11,20 @@ from typing import Any
 from . import _core
 
 
+class _Fields(dict[str, Any]):
+    """An object of the JSON form, whose keys are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"there is no {name!r} here, only {', '.join(self)}")
+        return self[name]
+
+
 class Report:
-    """What was found. It prints as text, and shows in a notebook."""
+    """What was found. It prints as text, and shows in a notebook.
+
+    The fields of its JSON form are attributes and keys: `report.runs[0].verdict`, `report["max_batch"]`.
+    """
 
     def __init__(self, content: dict[str, Any]) -> None:
         self._json = json.dumps(content, ensure_ascii=False).encode(errors="replace").decode()
@@ -21,6 +33,17 @@ class Report:
         """The report as its JSON form has it."""
         content: dict[str, Any] = json.loads(_core.render(self._json, "json"))
         return content
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields()[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._fields(), name)
+
+    def _fields(self) -> Any:
+        return json.loads(_core.render(self._json, "json"), object_hook=_Fields)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save it in the format that the name ends in: .json, .txt, .csv, .md or .html."""

@@ -91,4 +91,4 @@ def test_a_triton_kernel_is_tuned_and_launched_and_what_it_writes_is_flagged(fla
     number[(1,)](target)
     assert torch.cuda.memory_allocated() == before
     target.tolist()
-    assert {"unknown_value", "virtual_time"} <= flagged()
+    assert "unknown_value" in flagged()

@@ -159,3 +159,10 @@ ROUTERS = {
 def test_a_hand_written_router_loads_its_experts_evenly(router):
     loads = {len(mask.nonzero()) for mask in ROUTERS[router](unknown(64, 8).requires_grad_())}
     assert loads == {16 if router in ("noisy top 2", "gates") else 8}
+
+
+def test_a_number_may_be_the_first_operand(flagged):
+    values = torch.arange(1, 4).cuda()
+    for work in (torch.pow, torch.isin, torch.remainder, torch.xlogy, torch.float_power, torch.bitwise_left_shift):
+        assert work(2, values).tolist() == work(2, values.cpu()).tolist(), work
+    assert not flagged()

@@ -13,7 +13,7 @@ mod status;
 
 use std::{env, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use vramscope_runner::guard;
 
 /// GPU memory for PyTorch: will it fit, where does it go, and why did it run out.
@@ -34,6 +34,7 @@ enum Command {
     Watch(commands::watch::Arguments),
     Gpus(commands::gpus::Arguments),
     Doctor(commands::doctor::Arguments),
+    Completions(commands::completions::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
         Command::Watch(arguments) => arguments.run(),
         Command::Gpus(arguments) => arguments.run(),
         Command::Doctor(arguments) => arguments.run(),
+        Command::Completions(arguments) => arguments.run(Cli::command()),
     };
     outcome.unwrap_or_else(status::report_error).into()
 }

@@ -22,6 +22,9 @@ fn describe(progress: Progress) -> String {
         Progress::Predicting => "running the same cells on the virtual GPU".into(),
         Progress::Replaying => "replaying the trace".into(),
         Progress::Cells { .. } => "running".into(),
+        Progress::Generating { done, total } => format!("{done} of {total} tokens"),
+        Progress::Trying(value) => format!("trying {value}"),
+        Progress::Suggesting => "it does not fit; running changes that may".into(),
         Progress::Sizing => {
             "out of memory; running again on a card with no limit, to see how much it needs".into()
         }
@@ -33,11 +36,21 @@ pub fn bar() -> impl FnMut(Progress) {
     let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(REFRESH);
     move |progress| {
+        let count = |done: u64, total: u64| {
+            if done < bar.position() {
+                bar.reset_eta();
+            }
+            bar.set_length(total);
+            bar.set_position(done);
+        };
         let template = match progress {
             Progress::Cells { done, total } if total > 1 => {
-                bar.set_length(total as u64);
-                bar.set_position(done as u64);
+                count(done as u64, total as u64);
                 "{spinner} {bar:30} {pos} of {len}, {eta} left"
+            }
+            Progress::Generating { done, total } => {
+                count(done, total);
+                "{spinner} {bar:30} {msg}, {eta} left"
             }
             _ => "{spinner} {msg} ({elapsed})",
         };

@@ -26,7 +26,7 @@ type Column = (&'static str, fn(&Row) -> Option<String>);
 
 const COLUMNS: &[Column] = &[
     ("model", |row| Some(inert(&row.report.model.as_ref()?.name))),
-    ("gpu", |row| Some(inert(&row.report.gpu.as_ref()?.name))),
+    ("gpu", |row| Some(inert(&row.run.gpu.as_ref().or(row.report.gpu.as_ref())?.name))),
     ("source", |row| Some(row.run.source.name().into())),
     ("batch", |row| Some(row.run.batch?.to_string())),
     ("length", |row| Some(row.run.length?.to_string())),
@@ -77,7 +77,7 @@ const TIMES: &[Figure] = &[
     ("p95", |times| Some(times.p95)),
     ("spread", |times| times.spread),
     ("sequences_per_s", |times| Some(times.sequences_per_s)),
-    ("tokens_per_s", |times| Some(times.tokens_per_s)),
+    ("tokens_per_s", |times| times.tokens_per_s),
     ("time_to_first_token", |times| times.time_to_first_token),
     ("decode_tokens_per_s", |times| times.decode_tokens_per_s),
 ];

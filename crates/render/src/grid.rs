@@ -9,6 +9,13 @@ pub struct Column {
     pub cells: Vec<Option<String>>,
 }
 
+impl Column {
+    /// `l` for names, and `r` for figures.
+    pub fn side(&self) -> char {
+        if self.head == "card" { 'l' } else { 'r' }
+    }
+}
+
 /// Columns that belong together.
 pub struct Group {
     pub title: &'static str,
@@ -58,6 +65,8 @@ pub fn finished(run: &Run) -> Option<&Device> {
 pub fn keys(report: &Report) -> Vec<Column> {
     let builder = Builder { runs: &report.runs, columns: Vec::new() };
     builder
+        .add("card", |run| run.gpu.as_ref()?.id.clone())
+        .size("capacity", |run| Some(run.gpu.as_ref()?.capacity))
         .add("batch", |run| Some(run.batch?.to_string()))
         .add("length", |run| Some(run.length?.to_string()))
         .columns
@@ -73,7 +82,7 @@ pub fn groups(report: &Report) -> Vec<Group> {
     ]);
     let throughput = new().both_ways(&[
         ("sequences/s", |times| Some(rate(times.sequences_per_s))),
-        ("tokens/s", |times| Some(rate(times.tokens_per_s))),
+        ("tokens/s", |times| times.tokens_per_s.map(rate)),
         ("first token", |times| times.time_to_first_token.map(duration)),
         ("decoding tokens/s", |times| times.decode_tokens_per_s.map(rate)),
     ]);
@@ -105,7 +114,7 @@ pub fn groups(report: &Report) -> Vec<Group> {
 pub fn whole(report: &Report) -> (Vec<String>, String, Vec<Vec<String>>) {
     let mut columns = keys(report);
     columns.extend(groups(report).into_iter().flat_map(|group| group.columns));
-    let mut alignment = "r".repeat(columns.len());
+    let mut alignment: String = columns.iter().map(Column::side).collect();
     if report.runs.iter().any(|run| remark(run).is_some()) {
         columns.push(Column { head: String::new(), cells: report.runs.iter().map(remark).collect() });
         alignment.push('l');
@@ -131,10 +140,10 @@ fn compare(measured: &Run, predicted: &Run, field: fn(&Device) -> Option<Bytes>)
 /// What else there is to say about a row: its room, or why it has no figures.
 pub fn remark(run: &Run) -> Option<String> {
     let graph = run.cuda_graph.as_ref().and_then(|graph| graph.error.as_ref());
-    let spare = finished(run).filter(|device| device.context.is_some()).and_then(Device::spare);
+    let spare = finished(run).and_then(|device| device.context).and(run.spare());
     match run.verdict {
         Verdict::Fits => spare.map(|spare| format!("fits, with {spare} to spare")),
-        Verdict::Tight => Some("fits, but it is tight".into()),
+        Verdict::Tight => Some(format!("fits, but it is tight{}", spare.map(|spare| format!(": {spare} to spare")).unwrap_or_default())),
         Verdict::Oom => Some(match (need(run), run.ooms.last().and_then(|oom| oom.requested)) {
             (Some(need), _) => format!("out of memory: {need}"),
             (None, Some(requested)) => format!("out of memory, asking for {requested}"),
@@ -163,12 +172,16 @@ pub fn need(run: &Run) -> Option<String> {
 pub fn footnote(report: &Report) -> String {
     let devices = || report.runs.iter().flat_map(|run| &run.devices);
     let weights = report.runs.iter().find_map(|run| run.host?.weights);
+    let contexts = || devices().filter_map(|device| device.context);
+    let context = contexts().min().zip(contexts().max()).map(|(least, most)| match least == most {
+        true => least.to_string(),
+        false => format!("{least} to {most}"),
+    });
     let sentences = [
         devices().find_map(|device| device.load_allocated).map(|size| format!("After loading: {size}.")),
         weights
             .map(|size| format!("The weights take {size}. Peak resident is the RAM of the whole process.")),
-        (devices().find_map(|device| device.context))
-            .map(|size| format!("The CUDA context, estimated at {size}, is on top of the peaks.")),
+        context.map(|size| format!("The CUDA context, estimated at {size}, is on top of the peaks.")),
     ];
     sentences.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }

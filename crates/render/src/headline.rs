@@ -1,11 +1,11 @@
-//! The answer, and what it is about.
+//! The answer.
 
-use vramscope_report::{Bytes, Comparison, Device, Report, Run, Source, Verdict, Workload};
+use vramscope_report::{Bytes, Bound, Comparison, Gpu, Maximum, Report, Run, Source, Verdict};
 
 use crate::{
     advice, blocks,
     grid::need,
-    text::{count, growth},
+    text::growth,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,10 +18,7 @@ pub enum Tone {
 
 /// The first sentences of the report.
 pub fn answers(report: &Report) -> Vec<(Tone, String)> {
-    let card = report.gpu.as_ref().map_or("the GPU".into(), |gpu| match gpu.count {
-        1 => format!("one {} ({})", gpu.name, gpu.capacity),
-        many => format!("{many} × {} ({} each)", gpu.name, gpu.capacity),
-    });
+    let card = report.gpu.as_ref().map_or("the GPU".into(), cards);
     let log = report.runs.iter().find(|run| run.source == Source::Log);
     let read = blocks::worst(report).filter(|worst| log.is_none() || !worst.ooms.is_empty()).or(log);
     let finished = report.runs.iter().filter(|run| run.verdict.finished()).count();
@@ -35,6 +32,8 @@ pub fn answers(report: &Report) -> Vec<(Tone, String)> {
         (.., runs) if report.method.is_some() => {
             (Tone::Plain, format!("{finished} of {} ran on {}.", runs.len(), benchmarked(report)))
         }
+        _ if !report.maxima.is_empty() => return searched(report, &card),
+        (.., runs @ [Run { gpu: Some(_), .. }, ..]) => across_cards(runs),
         (.., [run]) => report.title.as_ref().map_or_else(|| judged(run, &card), |title| tracked(title, run)),
         (.., runs) => (Tone::Plain, format!("{finished} of {} fit on {card}.", runs.len())),
     };
@@ -48,8 +47,53 @@ pub fn answers(report: &Report) -> Vec<(Tone, String)> {
     [answer].into_iter().chain(budget).collect()
 }
 
+fn cards(gpu: &Gpu) -> String {
+    match gpu.count {
+        1 => format!("one {} ({})", gpu.name, gpu.capacity),
+        many => format!("{many} × {} ({} each)", gpu.name, gpu.capacity),
+    }
+}
+
+fn across_cards(runs: &[Run]) -> (Tone, String) {
+    let by_card: Vec<_> = runs.chunk_by(|one, other| one.gpu == other.gpu).collect();
+    let enough = by_card.iter().filter(|runs| runs.iter().all(|run| run.verdict.finished()));
+    let (count, total) = (enough.clone().count(), by_card.len());
+    let verb = if total < runs.len() { "Every cell fits" } else { "Fits" };
+    match enough.filter_map(|runs| runs[0].gpu.as_ref()).min_by_key(|gpu| gpu.capacity) {
+        Some(gpu) => (Tone::Good, format!("{verb} on {count} of {total} cards. The smallest is {}.", cards(gpu))),
+        None => (Tone::Bad, format!("{verb} on none of {total} cards.")),
+    }
+}
+
+fn searched(report: &Report, card: &str) -> Vec<(Tone, String)> {
+    let [Maximum { of, largest, bound, careful, margin, .. }] = &report.maxima[..] else {
+        let of = &report.maxima[0].of;
+        let careful = "A careful figure also leaves room for what is only estimated.";
+        return vec![(Tone::Plain, format!("The largest {of} that fits. {careful}"))];
+    };
+    let (next, last) = (largest + 1, report.runs.last());
+    let error = last.and_then(|run| run.error.as_deref()).unwrap_or("it failed").trim_end_matches('.');
+    let answer = match (bound, largest) {
+        (Bound::Memory, 0) => (Tone::Bad, format!("Not even {of} 1 fits on {card}.")),
+        (Bound::Failure, 0) => (Tone::Doubtful, format!("No verdict: {error}.")),
+        (Bound::Interruption, 0) => (Tone::Doubtful, "No verdict: it was interrupted.".into()),
+        (Bound::Memory, _) => (Tone::Good, format!("The largest {of} that fits on {card} is {largest}.")),
+        (Bound::Model, _) => (Tone::Good, format!("The model's longest input, {largest}, fits on {card}.")),
+        (Bound::Failure, _) => (Tone::Doubtful, format!("{of} {largest} fits on {card}. {next} fails, but not for memory: {error}.")),
+        (Bound::Search, _) => (Tone::Doubtful, format!("Even {of} {largest} fits on {card}, and no more was tried.")),
+        (Bound::Interruption, _) => (Tone::Doubtful, format!("The search was interrupted. So far, {of} {largest} fits on {card}.")),
+    };
+    let room = format!("{margin} for what is only estimated");
+    let care = careful.map(|careful| match careful {
+        0 => format!("No {of} also leaves {room}."),
+        _ if careful == *largest => format!("That also leaves {room}."),
+        _ => format!("To be careful, take {careful}, which leaves {room}."),
+    });
+    [answer].into_iter().chain(care.map(|text| (Tone::Plain, text))).collect()
+}
+
 fn judged(run: &Run, card: &str) -> (Tone, String) {
-    match (run.verdict, run.devices.iter().filter_map(Device::spare).min(), need(run)) {
+    match (run.verdict, run.spare(), need(run)) {
         (Verdict::Fits, Some(spare), _) => (Tone::Good, format!("Fits on {card}, with {spare} to spare.")),
         (Verdict::Fits, None, _) => (Tone::Good, format!("Fits on {card}.")),
         (Verdict::Tight, ..) => (Tone::Doubtful, format!("Fits on {card}, but it is tight.")),
@@ -110,43 +154,3 @@ fn compared(comparison: &Comparison) -> String {
     format!("{}{rest} {way} by {amount}.{}", initial.to_uppercase(), blame.unwrap_or_default())
 }
 
-/// A line or two on what was run or read.
-pub fn subject(report: &Report) -> Vec<String> {
-    if let Some(Comparison { before, after, .. }) = &report.diff {
-        return vec![format!("before: {before}"), format!("after:  {after}")];
-    }
-    if let (Some(model), Some(workload)) = (&report.model, &report.workload) {
-        let size = count(model.parameters);
-        return vec![format!("{}: {}, {size} parameters", model.name, model.class), work(report, workload)];
-    }
-    let words = report.program.iter().map(|word| shlex::try_quote(word).map_or(word.clone(), Into::into));
-    let command = words.collect::<Vec<_>>().join(" ");
-    let mut files = report.runs.iter().filter(|run| run.what_if.is_none());
-    let only = files.next().filter(|_| files.next().is_none());
-    let line = match only.and_then(|run| run.steps) {
-        _ if command.is_empty() => only.and_then(|run| run.file.clone()),
-        Some(1) => Some(format!("{command}  (1 optimizer step)")),
-        Some(steps) => Some(format!("{command}  ({steps} optimizer steps)")),
-        None => Some(command),
-    };
-    line.into_iter().collect()
-}
-
-fn work(report: &Report, workload: &Workload) -> String {
-    let mut work = vec![workload.mode.name().to_owned()];
-    if let [Run { batch: Some(batch), length: Some(length), .. }] = report.runs[..] {
-        work.extend([format!("batch {batch}"), format!("length {length}")]);
-    }
-    work.extend(workload.new_tokens.map(|tokens| format!("{tokens} new tokens")));
-    work.extend([workload.dtype.clone(), format!("{} attention", workload.attention)]);
-    work.extend(workload.memory_fraction.map(|fraction| format!("memory fraction {fraction}")));
-    let method = report.method.clone().unwrap_or_default();
-    let switches = [
-        (workload.compile, "compiled"),
-        (method.tf32, "TF32"),
-        (method.random_weights, "random weights"),
-        (method.text.is_some(), "real text"),
-    ];
-    work.extend(switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| name.into()));
-    work.join(", ")
-}

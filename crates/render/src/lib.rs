@@ -8,6 +8,7 @@ mod headline;
 mod html;
 mod markdown;
 mod notes;
+mod subject;
 mod terminal;
 pub mod text;
 

@@ -4,7 +4,7 @@ use vramscope_report::Report;
 
 use crate::{
     blocks::{self, Block},
-    grid, headline, notes,
+    grid, headline, notes, subject,
     text::plain,
 };
 
@@ -28,7 +28,7 @@ fn table(head: &[String], alignment: &str, rows: &[Vec<String>]) -> String {
 pub fn markdown(report: &Report) -> String {
     let mut sections: Vec<_> =
         headline::answers(report).iter().map(|(_, text)| format!("**{}**", escape(text))).collect();
-    sections.push(escape(&headline::subject(report).join("; ")));
+    sections.push(escape(&subject::lines(report).join("; ")));
     if blocks::is_sweep(report) {
         let (head, alignment, rows) = grid::whole(report);
         sections.extend([table(&head, &alignment, &rows), grid::footnote(report)]);

@@ -17,11 +17,7 @@ pub fn caveats(report: &Report) -> Vec<String> {
             groups.len() - 1
         });
         let is_general = report.runs.iter().all(|run| run.caveats.contains(caveat));
-        let cell = run
-            .batch
-            .zip(run.length)
-            .filter(|_| !is_general)
-            .map(|(batch, length)| format!("{batch}×{length}"));
+        let cell = short_name(run).filter(|_| !is_general);
         let place =
             caveat.file.as_ref().zip(caveat.line).map(|(file, line)| format!("{file}:{line}")).or(cell);
         let places = &mut groups[index].1;
@@ -33,6 +29,17 @@ pub fn caveats(report: &Report) -> Vec<String> {
         many => format!("{message} ({} and {} more)", places[..PLACES].join(", "), many - PLACES),
     };
     groups.iter().map(line).collect()
+}
+
+/// A cell as `8×512`, with its card in front if there are several.
+fn short_name(run: &Run) -> Option<String> {
+    let card = run.gpu.as_ref().and_then(|gpu| gpu.id.as_ref()).map(|id| format!("{id} "));
+    let size = match (run.batch, run.length) {
+        (Some(batch), Some(length)) => format!("{batch}×{length}"),
+        (Some(batch), None) => format!("batch {batch}"),
+        (None, length) => format!("length {}", length?),
+    };
+    Some(card.unwrap_or_default() + &size)
 }
 
 /// Each default, and the reason for it.

@@ -13,6 +13,12 @@ pub fn plain(text: &str) -> String {
     text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
+/// Words as a shell would need them.
+pub fn command(words: &[String]) -> String {
+    let quoted = words.iter().map(|word| shlex::try_quote(word).map_or(word.clone(), Into::into));
+    quoted.collect::<Vec<_>>().join(" ")
+}
+
 /// A count to three figures, such as `8.03B`.
 pub fn count(number: u64) -> String {
     let mut scaled = number as f64;

@@ -77,13 +77,13 @@ fn eager(run: &Run) -> Option<Latency> {
 }
 
 impl Comparison {
-    /// Cells of a sweep are paired by batch and length, and other runs by their order.
+    /// Cells of a sweep are paired by card, batch and length, and other runs by their order.
     pub fn new(names: [String; 2], before: &[Run], after: &[Run]) -> Self {
         let are_single = before.len() == 1 && after.len() == 1;
         let keyed = |runs| -> Vec<(String, &Run)> {
-            let key = |(place, run): (usize, &Run)| match run.batch.zip(run.length) {
+            let key = |(place, run): (usize, &Run)| match run.cell() {
                 _ if are_single => String::new(),
-                Some((batch, length)) => format!("batch {batch}, length {length}"),
+                Some(cell) => cell,
                 None => format!("run {}", place + 1),
             };
             <[Run]>::iter(runs).enumerate().map(|each| (key(each), each.1)).collect()

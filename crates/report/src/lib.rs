@@ -9,6 +9,7 @@ mod comparison;
 mod detail;
 mod device;
 mod lines;
+mod planning;
 mod run;
 mod setup;
 mod snapshot;
@@ -24,8 +25,9 @@ pub use comparison::{Change, Comparison, Pair};
 pub use detail::{Detail, Flame, SegmentMap, Stretch, Timeline};
 pub use device::{Device, Host, OtherParts, Split};
 pub use lines::{Line, Owner, Site};
+pub use planning::{Bound, Maximum, Suggestion};
 pub use run::{Cause, Oom, Phase, Run, Source, Verdict};
-pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Workload};
+pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Strategy, Techniques, Workload};
 pub use snapshot::{Annotated, Fragmentation, Pin, Share, SnapshotFigures};
 pub use timing::{Graph, Latency, Timing};
 
@@ -52,6 +54,7 @@ pub struct Report {
     pub method: Option<Method>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub machine: Option<Machine>,
+    /// With several cards there is none here, and each run names its own.
     pub gpu: Option<Gpu>,
     /// Versions by package name, vramscope's and Python's among them.
     pub versions: BTreeMap<String, String>,
@@ -65,6 +68,14 @@ pub struct Report {
     /// For `diff`. The runs are then those of both sides, in order.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub diff: Option<Comparison>,
+    /// The answer of a lone search.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_batch: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_length: Option<u64>,
+    /// For `--max`. The runs are then those at the largest value and at the next, for each in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub maxima: Vec<Maximum>,
     pub runs: Vec<Run>,
 }
 

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Caveat, Device, Graph, Host, Timing};
+use crate::{Bytes, Caveat, Device, Gpu, Graph, Host, Suggestion, Timing};
 
 /// One cell of a sweep, or one run of a program.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -13,6 +13,9 @@ pub struct Run {
     /// For a replay of that file's trace: the allocator's settings, and the card.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub what_if: Option<String>,
+    /// The card, if the report is of several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<Gpu>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub batch: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -45,6 +48,8 @@ pub struct Run {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predicted: Option<Box<Run>>,
     pub ooms: Vec<Oom>,
+    /// The least intrusive first.
+    pub suggestions: Vec<Suggestion>,
     pub caveats: Vec<Caveat>,
 }
 
@@ -52,6 +57,18 @@ impl Run {
     /// The device with the highest allocated peak.
     pub fn fullest(&self) -> Option<&Device> {
         self.devices.iter().rev().max_by_key(|device| device.peak())
+    }
+
+    /// What was left of the card that had the least left.
+    pub fn spare(&self) -> Option<Bytes> {
+        self.devices.iter().filter_map(Device::spare).min()
+    }
+
+    /// What tells it from the other cells of a sweep, if it is one.
+    pub fn cell(&self) -> Option<String> {
+        let card = self.gpu.as_ref().and_then(|gpu| gpu.id.clone());
+        let (batch, length) = (format!("batch {}", self.batch?), self.length.map(|n| format!("length {n}")));
+        Some(card.into_iter().chain([batch]).chain(length).collect::<Vec<_>>().join(", "))
     }
 }
 

@@ -32,12 +32,53 @@ pub struct Workload {
     pub attention: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub new_tokens: Option<u64>,
+    /// The side of the square image, in pixels.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub optimizer: Option<String>,
+    pub image_size: Option<u64>,
+    #[serde(flatten)]
+    pub techniques: Techniques,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_fraction: Option<f64>,
     pub trust_remote_code: bool,
     pub compile: bool,
+}
+
+/// The ways of doing the same work in less memory. Each field is the value of the flag of its name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Techniques {
+    pub optimizer: Option<String>,
+    pub amp: Option<String>,
+    pub checkpointing: bool,
+    pub accumulate: Option<u64>,
+    pub lora: Option<u64>,
+    pub quantize: Option<String>,
+    pub strategy: Option<Strategy>,
+}
+
+/// How several cards share a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Strategy {
+    /// Each holds all of it.
+    Ddp,
+    /// Each holds a shard of every layer.
+    Fsdp,
+    /// Each holds some of the layers, in one process.
+    Split,
+}
+
+impl Strategy {
+    pub const ALL: [Self; 3] = [Self::Ddp, Self::Fsdp, Self::Split];
+
+    /// The value of `--strategy` that selects it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ddp => "ddp",
+            Self::Fsdp => "fsdp",
+            Self::Split => "split",
+        }
+    }
 }
 
 /// How a benchmark is taken.

@@ -23,8 +23,8 @@ pub struct Latency {
     pub spread: Option<f64>,
     /// From the median, and for the whole batch.
     pub sequences_per_s: f64,
-    /// The tokens fed; when generating, the new tokens.
-    pub tokens_per_s: f64,
+    /// The tokens fed; when generating, the new tokens. A model of images alone has none.
+    pub tokens_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_to_first_token: Option<f64>,
     /// The tokens after the first, over the time after the first.

@@ -11,6 +11,7 @@ mod interrupts;
 mod job;
 mod program;
 mod python;
+mod search;
 mod snapshots;
 mod stage;
 mod what_if;
@@ -20,9 +21,10 @@ pub use bench::Bench;
 pub use doctor::{Check, check_setup};
 pub use error::Error;
 pub use fit::Fit;
-pub use job::Job;
+pub use job::{Job, Sizes};
 pub use program::Program;
 pub use python::default_python;
+pub use search::Axis;
 pub use what_if::WhatIf;
 
 use vramscope_report::Bytes;
@@ -43,6 +45,15 @@ pub enum Progress {
         done: usize,
         total: usize,
     },
+    /// The tokens of all the cells that are running.
+    Generating {
+        done: u64,
+        total: u64,
+    },
+    /// A search is running this value.
+    Trying(u64),
+    /// Changes that may make the work fit are being run.
+    Suggesting,
     /// The work ran out of memory, and is running again on a boundless card.
     Sizing,
     /// A benchmark is running its cells on the virtual GPU too.

@@ -1,6 +1,7 @@
 //! Runs the user's own program.
 
 use std::{
+    collections::VecDeque,
     ffi::OsString,
     path::PathBuf,
     process::Stdio,
@@ -11,22 +12,25 @@ use std::{
 use rustix::process::Signal;
 use vramscope_gpus::VirtualGpu;
 use vramscope_record::{BOUNDLESS_VARIABLE, WORLD_VARIABLE};
-use vramscope_report::{Bytes, Caveat, CaveatKind, Guard, Report, Verdict};
+use vramscope_report::{Bytes, Caveat, CaveatKind, Guard, Report, Run, Verdict};
 
 use crate::{
     Progress,
-    assemble::{Ending, Findings, add_need},
+    assemble::{Ending, Findings, add_need, lone_rank},
     child::{Child, TICK},
     error::{Error, Result},
     guard::{self, Guarded},
     interrupts::Interrupts,
-    python, snapshots,
+    python,
+    search::{self, Attempt, Axis, Search},
+    snapshots,
     stage::{Stage, read_records},
 };
 
 /// The run on a boundless card may take this long, beyond three times the first run.
 const SIZING_TIME: Duration = Duration::from_secs(20);
 
+#[derive(Clone)]
 pub struct Program {
     pub command: Vec<OsString>,
     /// With none, the real device is measured.
@@ -43,27 +47,96 @@ pub struct Program {
     pub no_weights: bool,
 }
 
+/// How one run of the program is seen.
+#[derive(Clone, Copy, PartialEq)]
+enum Manner {
+    /// It has the terminal.
+    Open,
+    Silent,
+    /// In silence and on a boundless card, until this time at the latest.
+    Boundless(Instant),
+}
+
 impl Program {
     /// Adds the run to `report`, however the program ends.
     pub fn run(&self, report: &mut Report, progress: &mut dyn FnMut(Progress)) -> Result<()> {
+        let (guard, mut interrupts, started) = (self.begin(report)?, Interrupts::catch()?, Instant::now());
+        let (findings, ending) = self.launch(guard, Manner::Open, &mut interrupts, progress)?;
+        findings.describe_setup(report);
+        let run = self.complete(findings.judge(ending), guard, started.elapsed(), &mut interrupts, progress)?;
+        report.runs.push(run);
+        Ok(())
+    }
+
+    /// Finds the largest number that fits in place of `{name}` in the command, one silent run at a time.
+    pub fn search(&self, name: &str, report: &mut Report, progress: &mut dyn FnMut(Progress)) -> Result<()> {
+        let placeholder = format!("{{{name}}}");
+        let gpu = self.gpu.ok_or(Error::Input("--max runs the program many times, so only dry. Add --gpu NAME".into()))?;
+        if !self.command.iter().skip(1).any(|word| word.to_str().is_some_and(|word| word.contains(&placeholder))) {
+            return Err(Error::Input(format!("the command has no {placeholder}. Put it where the number goes, as in --batch-size {placeholder}")));
+        }
+        let at = |Attempt { value, gpu }| {
+            let fill = |word: &OsString| word.to_str().map_or(word.clone(), |word| word.replace(&placeholder, &value.to_string()).into());
+            Self { command: self.command.iter().map(fill).collect(), gpu: Some(gpu), ..self.clone() }
+        };
+        let (guard, mut interrupts, axis) = (self.begin(report)?, Interrupts::catch()?, Axis::called(name));
+        // Batch normalisation refuses a batch of one.
+        let start = if axis == Some(Axis::Length) { [128, 512] } else { [2, 8] };
+        let mut search = Search::new(gpu, 1.0, self.world_size.is_some() || gpu.count > 1, start, search::LIMIT);
+        let (mut waiting, mut longest) = (VecDeque::from(search.next()), Duration::ZERO);
+        while let Some(attempt) = waiting.pop_front() {
+            progress(Progress::Trying(attempt.value));
+            let started = Instant::now();
+            let (findings, ending) = at(attempt).launch(guard, Manner::Silent, &mut interrupts, &mut |_| ())?;
+            if ending.interrupted {
+                break;
+            }
+            longest = longest.max(started.elapsed());
+            findings.describe_setup(report);
+            search.learn(attempt, findings.judge(ending));
+            waiting.retain(|attempt| search.wants(*attempt));
+            if waiting.is_empty() {
+                waiting.extend(search.next());
+            }
+        }
+
+        let (maximum, runs) = search.finish(name);
+        report.maxima.push(maximum);
+        axis.inspect(|axis| axis.note_answer(report));
+        for (value, run) in runs {
+            let run = at(Attempt { value, gpu }).complete(run, guard, longest, &mut interrupts, progress)?;
+            let along = |wanted| (axis == Some(wanted)).then_some(value);
+            report.runs.push(Run { batch: along(Axis::Batch), length: along(Axis::Length), ..run });
+        }
+        Ok(())
+    }
+
+    /// Checks the command, chooses the guard, and writes both down.
+    fn begin(&self, report: &mut Report) -> Result<Guard> {
         python::locate(self.command.first().ok_or(Error::Input("there is no command to run".into()))?)?;
         let guard = if self.gpu.is_some() { guard::choose(self.guard)? } else { Guard::None };
         report.program = self.command.iter().map(|word| word.to_string_lossy().into()).collect();
         (report.gpu, report.guard) = (self.gpu.map(VirtualGpu::describe), Some(guard));
+        Ok(guard)
+    }
 
-        let (mut interrupts, started) = (Interrupts::catch()?, Instant::now());
-        let (findings, ending) = self.launch(guard, None, &mut interrupts, progress)?;
-        findings.describe_setup(report);
-        let mut run = findings.judge(ending);
-
+    /// Adds what a run that `took` this long cannot say of itself, such as its need if it ran out of memory.
+    fn complete(
+        &self,
+        mut run: Run,
+        guard: Guard,
+        took: Duration,
+        interrupts: &mut Interrupts,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Run> {
         if run.verdict == Verdict::Oom {
             // Only a guarded dry run can safely be run twice.
             let second_guard = if guard == Guard::None { guard::choose(None).ok() } else { Some(guard) };
             let mut boundless = None;
             if let Some(guard) = second_guard.filter(|_| self.gpu.is_some()) {
                 progress(Progress::Sizing);
-                let deadline = Instant::now() + SIZING_TIME + started.elapsed() * 3;
-                let (findings, ending) = self.launch(guard, Some(deadline), &mut interrupts, &mut |_| ())?;
+                let manner = Manner::Boundless(Instant::now() + SIZING_TIME + took * 3);
+                let (findings, ending) = self.launch(guard, manner, interrupts, &mut |_| ())?;
                 boundless = Some(findings.judge(ending));
             }
             add_need(&mut run, boundless);
@@ -75,22 +148,15 @@ impl Program {
                            the working directory, or add --allow-writes if nothing that it writes matters.";
             run.caveats.push(Caveat::new(CaveatKind::Environment, message));
         }
-        run.caveats.extend(self.world_size.map(|size| {
-            let message = format!(
-                "Rank 0 ran alone, and stands for {size} ranks. Every other was taken to send what it sent. Real \
-                 ranks differ somewhat, and the stages of a pipeline differ a lot."
-            );
-            Caveat::new(CaveatKind::Estimated, message)
-        }));
-        report.runs.push(run);
-        Ok(())
+        run.caveats.extend(self.world_size.map(lone_rank));
+        Ok(run)
     }
 
-    /// Runs the command once. With a `sizing_deadline` it runs in silence, on a boundless card.
+    /// Runs the command once.
     fn launch(
         &self,
         guard: Guard,
-        sizing_deadline: Option<Instant>,
+        manner: Manner,
         interrupts: &mut Interrupts,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Findings, Ending)> {
@@ -105,18 +171,13 @@ impl Program {
         let mut guarded = Guarded::new(guard, &stage, &self.command[0])?;
         let command = guarded.command.args(&self.command[1..]);
         command.env("VRAMSCOPE_STEPS", self.steps.unwrap_or(0).to_string());
-        let snapshot = self.snapshot.as_ref().filter(|_| sizing_deadline.is_none());
+        let snapshot = self.snapshot.as_ref().filter(|_| manner == Manner::Open);
         let snapshots = stage.folder("snapshots")?;
         command.envs(snapshot.map(|_| ("VRAMSCOPE_SNAPSHOTS", &snapshots)));
-        let mut child = if sizing_deadline.is_some() {
-            command
-                .env(BOUNDLESS_VARIABLE, "1")
-                .stdin(Stdio::null())
-                .stdout(Stdio::null())
-                .stderr(Stdio::null());
-            Child::in_background(command)?
-        } else {
-            Child::in_foreground(command)?
+        command.envs(matches!(manner, Manner::Boundless(_)).then_some((BOUNDLESS_VARIABLE, "1")));
+        let mut child = match manner {
+            Manner::Open => Child::in_foreground(command)?,
+            _ => Child::in_background(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()))?,
         };
 
         let mut cut_short = false;
@@ -127,7 +188,8 @@ impl Program {
             if let Some(signal) = interrupts.poll() {
                 child.signal(signal);
             }
-            if sizing_deadline.is_some_and(|deadline| Instant::now() > deadline || interrupts.any()) {
+            let is_late = matches!(manner, Manner::Boundless(deadline) if Instant::now() > deadline);
+            if is_late || (manner != Manner::Open && interrupts.any()) {
                 child.signal(Signal::KILL);
                 cut_short = true;
             }

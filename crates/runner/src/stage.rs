@@ -80,6 +80,15 @@ impl Stage {
         self.variables.push((name, value.into()));
     }
 
+    /// Gives PyTorch's allocator these settings. With none, it keeps those of the environment.
+    pub fn set_allocator(&mut self, settings: Option<&str>) {
+        settings.into_iter().flat_map(allocator_variables).for_each(|(name, value)| self.set(name, value));
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+        self.variables.iter().cloned()
+    }
+
     /// Makes a folder in the stage.
     pub fn folder(&self, name: &str) -> Result<PathBuf> {
         let path = self.root.join(name);
@@ -102,7 +111,7 @@ impl Stage {
         let libraries = self.root.join("lib");
         let preloaded = self.gpu.iter().map(|_| DRIVER).chain([PROBE]).map(|name| libraries.join(name));
         command
-            .envs(self.variables.iter().cloned())
+            .envs(self.variables())
             .env("LD_PRELOAD", in_front_of("LD_PRELOAD", preloaded))
             .env(AGENT_VARIABLE, self.root.join("vramscope_agent/site"))
             .env(FOLDER_VARIABLE, self.records_folder());
@@ -133,6 +142,11 @@ impl Drop for Stage {
             let _ = fs::remove_dir_all(&self.root);
         }
     }
+}
+
+/// Older and newer versions of torch read different names.
+pub fn allocator_variables(settings: &str) -> [(&'static str, String); 2] {
+    ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].map(|name| (name, settings.into()))
 }
 
 pub fn read_records(folder: &Path) -> Result<Vec<Record>> {

@@ -72,8 +72,7 @@ impl WhatIf {
 
     fn replay(&self, script: &Script, gpu: VirtualGpu, boundless: bool, report: &mut Report) -> Result<Run> {
         let (mut interrupts, mut stage) = (Interrupts::catch()?, Stage::new(Some(gpu))?);
-        stage.set("PYTORCH_CUDA_ALLOC_CONF", &self.settings);
-        stage.set("PYTORCH_ALLOC_CONF", &self.settings);
+        stage.set_allocator(Some(&self.settings));
         stage.set("VRAMSCOPE_VALUES", "off");
         if boundless {
             stage.set(vramscope_record::BOUNDLESS_VARIABLE, "1");

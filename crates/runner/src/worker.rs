@@ -41,7 +41,9 @@ impl<'a> Worker<'a> {
     /// Starts a worker with nothing preloaded and no hooks, which would cost time.
     pub fn start_bare(python: &Path, module: &str, stage: &'a Stage) -> Result<Self> {
         let python = python::locate(python.as_os_str())?;
-        Self::spawn(Guarded::not(Command::new(&python)), python, module, stage)
+        let mut command = Command::new(&python);
+        command.envs(stage.variables());
+        Self::spawn(Guarded::not(command), python, module, stage)
     }
 
     fn spawn(mut guarded: Guarded, python: PathBuf, module: &str, stage: &'a Stage) -> Result<Self> {
@@ -92,13 +94,13 @@ impl<'a> Worker<'a> {
         #[derive(Deserialize)]
         #[serde(tag = "reply", rename_all = "snake_case")]
         enum Reply {
-            Ready(Resolved),
+            Ready(Box<Resolved>),
             Refused { message: String },
             Unusable { message: String },
         }
         self.send(request)?;
         match self.receive(interrupts)? {
-            Reply::Ready(resolved) => Ok(resolved),
+            Reply::Ready(resolved) => Ok(*resolved),
             Reply::Refused { message } => Err(Error::Input(message)),
             Reply::Unusable { message } => Err(Error::Setup(message)),
         }

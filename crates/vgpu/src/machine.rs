@@ -62,7 +62,7 @@ pub fn current_card() -> Result<u32> {
 }
 
 pub fn lock() -> Result<MutexGuard<'static, Machine>> {
-    let gpu = config::gpu()?;
+    let gpu = config::fix()?;
     let machine = MACHINE.get_or_init(|| {
         let arena =
             Arena::map(gpu.capacity.0 as usize * gpu.count as usize).unwrap_or_else(|error| give_up(error));

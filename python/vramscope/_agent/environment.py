@@ -18,11 +18,14 @@ def install_command(*arguments: str) -> str:
     return f"`{shlex.join([sys.executable, '-m', 'pip', 'install', *arguments])}`"
 
 
+def missing(*packages: str) -> list[str]:
+    return [package for package in packages if importlib.util.find_spec(package) is None]
+
+
 def require(*packages: str) -> None:
     """Fail at once if a package is missing, without the cost of importing the others."""
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            raise ModuleNotFoundError(name=package)
+    if absent := missing(*packages):
+        raise ModuleNotFoundError(name=absent[0])
 
 
 def import_problem(package: str, error: Exception) -> str:

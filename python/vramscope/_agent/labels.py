@@ -135,7 +135,7 @@ class Labeller:
 
 
 _labeller = Labeller()
-label_everything = _labeller.label_everything
+label_everything, note_moved = _labeller.label_everything, _labeller.on_moved
 
 
 def _surround(

@@ -26,9 +26,9 @@ const MAX_TEXT: u64 = 1 << 20;
 #[command(after_help = "Without --batch and --length, it runs batches 1,8,32 by lengths 10,50,100,500.")]
 pub struct Arguments {
     #[command(flatten)]
-    workload: WorkloadFlags,
-    #[command(flatten)]
     python: PythonFlag,
+    #[command(flatten)]
+    workload: WorkloadFlags,
     #[command(flatten)]
     method: MethodFlags,
 
@@ -72,7 +72,7 @@ struct MethodFlags {
     iterations: Option<u32>,
 
     /// The most time to spend timing each cell, eager and again as a graph
-    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = flags::seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = flags::values::seconds)]
     time_budget: std::time::Duration,
 
     /// Let float32 matrix products use TensorFloat-32
@@ -129,16 +129,15 @@ fn text(given: &str) -> Result<String> {
 impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report::new();
-        let job = self.workload.job(&mut report.assumed)?;
-        let [batches, lengths] =
-            self.workload.sweep([&[1, 8, 32], &[10, 50, 100, 500]], &mut report.assumed)?;
+        let job = self.workload.job(1, None, &mut report.assumed)?;
+        let sizes = self.workload.sizes()?;
         let mut inputs = self.workload.inputs();
         inputs.extend(self.method.text.iter().map(PathBuf::from));
         self.outputs.check(&inputs)?;
         let mut results = (!self.no_save).then(|| Results::new(&self.results)).transpose()?;
 
         let method = self.method.method()?;
-        let bench = Bench { python: self.python.path(), job, method, batches, lengths, check: self.check };
+        let bench = Bench { python: self.python.path(), job, method, sizes, check: self.check };
         bench.run(&mut report, &mut progress::bar(), &mut |so_far| {
             // A failure here is no reason to stop measuring. If it lasts, the last save reports it.
             let _ = (self.outputs.save_files(so_far), results.as_mut().map(|results| results.save(so_far)));

@@ -6,7 +6,7 @@ use vramscope_report::{Run, Source};
 use vramscope_runner::{Progress, WhatIf};
 
 use crate::{
-    flags::{CardFlags, PythonFlag},
+    flags::{CardFlags, PythonFlag, values::allocator_settings},
     inputs,
     outputs::Outputs,
     progress,
@@ -21,7 +21,7 @@ pub struct Arguments {
     files: Vec<PathBuf>,
 
     /// Replay the trace with these allocator settings, such as expandable_segments:True. Needs torch
-    #[arg(long, value_name = "SETTINGS", action = ArgAction::Append)]
+    #[arg(long, value_name = "SETTINGS", value_parser = allocator_settings, action = ArgAction::Append)]
     what_if: Vec<String>,
 
     #[command(flatten)]
@@ -51,7 +51,7 @@ impl Arguments {
             let as_recorded =
                 self.what_if.is_empty().then(|| snapshot.allocator_settings.clone().unwrap_or_default());
             for settings in self.what_if.iter().chain(&as_recorded) {
-                let run = WhatIf { python: self.python.path(), settings: tidy(settings), gpu }
+                let run = WhatIf { python: self.python.path(), settings: settings.clone(), gpu }
                     .run(&script, report)?;
                 report.runs.push(Run { file: Some(name.into()), ..run });
             }
@@ -66,10 +66,4 @@ impl Arguments {
         self.outputs.deliver(&report, false)?;
         Ok(Status::Done)
     }
-}
-
-/// People paste the whole assignment, and write `default` for no settings.
-fn tidy(settings: &str) -> String {
-    let settings = settings.rsplit_once("_CONF=").map_or(settings, |(_, value)| value).trim();
-    if settings == "default" { String::new() } else { settings.into() }
 }

@@ -1,25 +1,38 @@
 use anyhow::Result;
 use clap::Args;
-use vramscope_report::{Assumption, Report};
-use vramscope_runner::Fit;
+use vramscope_report::{Report, Strategy};
+use vramscope_runner::{Axis, Fit};
 
 use crate::{
-    flags::{CardFlags, PythonFlag, WorkloadFlags},
+    flags::{CardFlags, PythonFlag, WorkloadFlags, values::named},
     outputs::Outputs,
     progress,
     status::{Status, bad_input},
 };
 
-/// Will this Hugging Face model fit? Needs its config, and no weights or GPU
+/// Will this Hugging Face model fit, and what is the largest batch? Needs its config, and no weights or GPU
 #[derive(Args)]
 #[command(after_help = "Without --batch and --length, it runs one sequence of 512 tokens.")]
 pub struct Arguments {
-    #[command(flatten)]
-    workload: WorkloadFlags,
+    /// Find the largest that fits, starting from the --batch or --length that is given
+    #[arg(long, value_name = "WHAT", value_parser = named([Axis::Batch, Axis::Length], Axis::name))]
+    max: Option<Axis>,
+
+    /// If it does not fit, do not look for changes that do
+    #[arg(long)]
+    no_suggestions: bool,
+
     #[command(flatten)]
     python: PythonFlag,
     #[command(flatten)]
+    workload: WorkloadFlags,
+    #[command(flatten)]
     card: CardFlags,
+
+    /// How --count cards share the model [default: ddp for training, and otherwise split]
+    #[arg(long, value_parser = named(Strategy::ALL, Strategy::name), help_heading = "Virtual GPU")]
+    strategy: Option<Strategy>,
+
     #[command(flatten)]
     outputs: Outputs,
 }
@@ -27,17 +40,18 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report::new();
-        let no_card =
-            || bad_input("name a card with --gpu, such as `--gpu h100`. `vramscope gpus` lists them");
-        let gpu = self.card.resolve(&mut report.assumed)?.ok_or_else(no_card)?;
-        if gpu.count > 1 {
-            report.assumed.push(Assumption::new("placement", "the first card", "the model is not split"));
+        let gpus = self.card.resolve_all(&mut report.assumed)?;
+        if gpus.is_empty() {
+            return Err(bad_input("name a card with --gpu, such as `--gpu h100` or `--gpu all`. `vramscope gpus` lists them"));
         }
-        let job = self.workload.job(&mut report.assumed)?;
-        let [batches, lengths] = self.workload.sweep([&[1], &[512]], &mut report.assumed)?;
+        if self.strategy.is_some() && self.card.count() == 1 {
+            return Err(bad_input("--strategy is for several cards. Add --count N"));
+        }
+        let job = self.workload.job(self.card.count(), self.strategy, &mut report.assumed)?;
+        let sizes = self.workload.sizes()?;
         self.outputs.check(&self.workload.inputs())?;
 
-        Fit { python: self.python.path(), gpu, job, batches, lengths }
+        Fit { python: self.python.path(), gpus, job, sizes, max: self.max, suggest: !self.no_suggestions }
             .run(&mut report, &mut progress::bar())?;
         self.outputs.deliver(&report, false)?;
         Ok(Status::of(&report))

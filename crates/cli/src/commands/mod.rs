@@ -1,4 +1,5 @@
 pub mod bench;
+pub mod completions;
 pub mod diff;
 pub mod doctor;
 pub mod explain;

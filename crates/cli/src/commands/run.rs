@@ -1,18 +1,14 @@
 use std::{ffi::OsString, path::PathBuf};
 
 use anyhow::Result;
-use clap::{
-    Args,
-    builder::{PossibleValuesParser, TypedValueParser},
-    value_parser,
-};
+use clap::{Args, builder::NonEmptyStringValueParser, value_parser};
 use vramscope_report::{Bytes, Guard, Report};
 use vramscope_runner::Program;
 
 use crate::{
-    flags::CardFlags,
+    flags::{CardFlags, values::named},
     outputs::{self, Outputs},
-    progress::StatusLine,
+    progress::{self, StatusLine},
     status::{Status, bad_input},
 };
 
@@ -26,6 +22,10 @@ pub struct Arguments {
     /// Stop after this many optimizer steps
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     steps: Option<u64>,
+
+    /// Find the largest number that fits in place of {NAME} in the command
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["budget", "snapshot"], value_parser = NonEmptyStringValueParser::new())]
+    max: Option<String>,
 
     /// Exit with status 3 if the reserved peak is above this size, such as 20GiB
     #[arg(long, value_name = "SIZE")]
@@ -48,18 +48,13 @@ pub struct Arguments {
     allow_writes: bool,
 
     /// Use this file guard, and no other [default: the best that the system offers]
-    #[arg(long, conflicts_with = "allow_writes", value_parser = guard())]
+    #[arg(long, conflicts_with = "allow_writes", value_parser = named([Guard::Overlay, Guard::Landlock], Guard::name))]
     guard: Option<Guard>,
 
     #[command(flatten)]
     card: CardFlags,
     #[command(flatten)]
     outputs: Outputs,
-}
-
-fn guard() -> impl TypedValueParser<Value = Guard> {
-    let named = |name: String| if name == Guard::Overlay.name() { Guard::Overlay } else { Guard::Landlock };
-    PossibleValuesParser::new([Guard::Overlay, Guard::Landlock].map(Guard::name)).map(named)
 }
 
 impl Arguments {
@@ -87,8 +82,7 @@ impl Arguments {
         self.outputs.check(&taken)?;
 
         let guard = if self.allow_writes { Some(Guard::None) } else { self.guard };
-        let mut line = StatusLine::new();
-        Program {
+        let program = Program {
             command: self.command,
             gpu,
             guard,
@@ -96,8 +90,13 @@ impl Arguments {
             snapshot: self.snapshot,
             world_size: self.world_size,
             no_weights: self.no_weights,
+        };
+        if let Some(name) = &self.max {
+            program.search(name.trim_matches(['{', '}']), &mut report, &mut progress::bar())?;
+        } else {
+            let mut line = StatusLine::new();
+            program.run(&mut report, &mut |progress| line.show(progress))?;
         }
-        .run(&mut report, &mut move |progress| line.show(progress))?;
         self.outputs.deliver(&report, true)?;
         Ok(Status::of(&report))
     }

@@ -1,6 +1,12 @@
+use std::ffi::OsStr;
+
 use anyhow::Result;
-use clap::{Args, value_parser};
-use vramscope_gpus::{Card, VirtualGpu};
+use clap::{
+    Arg, Args, Command,
+    builder::{PossibleValue, TypedValueParser},
+    value_parser,
+};
+use vramscope_gpus::{CARDS, Card, LookupError, VirtualGpu};
 use vramscope_report::{Assumption, Bytes};
 
 use crate::status::bad_input;
@@ -11,46 +17,97 @@ const STAND_IN: &str = "a100-80gb";
 #[derive(Args)]
 #[command(next_help_heading = "Virtual GPU")]
 pub struct CardFlags {
-    /// The card, such as h100, A100-80GB or 4090; `vramscope gpus` lists them
-    #[arg(long, value_name = "NAME", value_parser = vramscope_gpus::find)]
-    gpu: Option<&'static Card>,
+    /// The card, such as h100, A100-80GB or 4090; `vramscope gpus` lists them. `fit` takes a list, or `all`
+    #[arg(long, value_name = "NAME", value_parser = CardsParser, hide_possible_values = true)]
+    gpu: Option<Cards>,
 
     /// The card's memory, such as 48GiB, for a card that is not listed
     #[arg(long, value_name = "SIZE")]
     capacity: Option<Bytes>,
 
     /// How many cards there are [default: 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(VirtualGpu::MAX_COUNT)))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
     count: Option<u32>,
 }
 
 impl CardFlags {
-    /// The virtual GPU, if one is asked for.
+    pub fn count(&self) -> u32 {
+        self.count.unwrap_or(1)
+    }
+
+    /// The one kind of virtual GPU, if it is asked for.
     pub fn resolve(&self, assumed: &mut Vec<Assumption>) -> Result<Option<VirtualGpu>> {
-        let card = match (self.gpu, self.capacity, self.count) {
-            (Some(card), ..) => card,
+        match self.resolve_all(assumed)?[..] {
+            [] => Ok(None),
+            [gpu] if self.count() <= VirtualGpu::MAX_COUNT => Ok(Some(VirtualGpu { count: self.count(), ..gpu })),
+            [_] => Err(bad_input(format!(
+                "a machine has at most {} cards. Lower --count; `run --world-size` stands for a larger job",
+                VirtualGpu::MAX_COUNT
+            ))),
+            _ => Err(bad_input("only `fit` compares cards. Give --gpu one name")),
+        }
+    }
+
+    /// One card of each kind that is asked for.
+    pub fn resolve_all(&self, assumed: &mut Vec<Assumption>) -> Result<Vec<VirtualGpu>> {
+        let cards = match (&self.gpu, self.capacity, self.count) {
+            (Some(cards), Some(_), _) if cards.len() > 1 => {
+                return Err(bad_input("--capacity describes one card. Drop it, or give --gpu one name"));
+            }
+            (Some(cards), ..) => cards.clone(),
             (None, Some(_), _) => {
-                assumed.push(Assumption::new(
-                    "--gpu",
-                    STAND_IN,
-                    "for all but the capacity; it decides the kernels",
-                ));
-                vramscope_gpus::find(STAND_IN)?
+                assumed.push(Assumption::new("--gpu", STAND_IN, "for all but the capacity; it decides the kernels"));
+                vec![vramscope_gpus::find(STAND_IN)?]
             }
             (None, None, Some(_)) => return Err(bad_input("--count is for virtual cards. Add --gpu NAME")),
-            (None, None, None) => return Ok(None),
+            (None, None, None) => Vec::new(),
         };
-        let capacity = self.capacity.unwrap_or(card.capacity);
-        if capacity <= card.context() {
-            return Err(bad_input(format!(
-                "a capacity of {capacity} leaves nothing beside the CUDA context of {}. Give a size with its \
-                 unit, such as 24GiB",
-                card.context()
-            )));
-        }
-        if capacity > VirtualGpu::MAX_CAPACITY {
-            return Err(bad_input(format!("the largest capacity is {}", VirtualGpu::MAX_CAPACITY)));
-        }
-        Ok(Some(VirtualGpu { card, capacity, count: self.count.unwrap_or(1) }))
+        cards.into_iter().map(|card| sized(card, self.capacity.unwrap_or(card.capacity))).collect()
+    }
+}
+
+fn sized(card: &'static Card, capacity: Bytes) -> Result<VirtualGpu> {
+    if capacity <= card.context() {
+        return Err(bad_input(format!(
+            "a capacity of {capacity} leaves nothing beside the CUDA context of {}. Give a size with its unit, \
+             such as 24GiB",
+            card.context()
+        )));
+    }
+    if capacity > VirtualGpu::MAX_CAPACITY {
+        return Err(bad_input(format!("the largest capacity is {}", VirtualGpu::MAX_CAPACITY)));
+    }
+    Ok(VirtualGpu { card, capacity, count: 1 })
+}
+
+type Cards = Vec<&'static Card>;
+
+fn cards(list: &str) -> Result<Cards, LookupError> {
+    let mut cards = Vec::new();
+    if list.eq_ignore_ascii_case("all") {
+        cards.extend(&CARDS);
+        cards.sort_by_key(|card| card.capacity);
+        return Ok(cards);
+    }
+    for name in list.trim_end_matches(',').split(',') {
+        let card = vramscope_gpus::find(name)?;
+        cards.extend((!cards.contains(&card)).then_some(card));
+    }
+    Ok(cards)
+}
+
+/// Takes any spelling, and offers the plain ones to a shell's completion.
+#[derive(Clone)]
+struct CardsParser;
+
+impl TypedValueParser for CardsParser {
+    type Value = Cards;
+
+    fn parse_ref(&self, command: &Command, arg: Option<&Arg>, value: &OsStr) -> Result<Cards, clap::Error> {
+        cards.parse_ref(command, arg, value)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(CARDS.iter().map(|card| card.id).chain(["all"]).map(PossibleValue::new)))
     }
 }

@@ -1,19 +1,20 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{
-    ArgAction, Args,
-    builder::{NonEmptyStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser},
-};
-use vramscope_report::{Assumption, Mode};
-use vramscope_runner::Job;
+use clap::{ArgAction, Args, builder::NonEmptyStringValueParser, value_parser};
+use vramscope_report::{Assumption, Mode, Strategy, Techniques};
+use vramscope_runner::{Job, Sizes};
 
+use super::{
+    techniques::TechniqueFlags,
+    values::{count, fraction, named, one_of},
+};
 use crate::status::bad_input;
 
 const NEW_TOKENS: u64 = 128;
-const MAX_COUNT: u64 = 1 << 24;
 const MAX_CELLS: usize = 1000;
-const BY_DEFAULT: &str = "the default";
+const DTYPES: &[&[&str]] =
+    &[&["float32", "fp32", "float"], &["float16", "fp16", "half"], &["bfloat16", "bf16", "bfloat"]];
 
 #[derive(Args)]
 pub struct WorkloadFlags {
@@ -22,7 +23,7 @@ pub struct WorkloadFlags {
     model: String,
 
     /// The work to do [default: forward]
-    #[arg(long, value_parser = mode())]
+    #[arg(long, value_parser = named(Mode::ALL, Mode::name))]
     mode: Option<Mode>,
 
     /// Batch sizes, such as 1,8
@@ -37,8 +38,12 @@ pub struct WorkloadFlags {
     #[arg(long, value_name = "N", value_parser = count)]
     new_tokens: Option<u64>,
 
+    /// The side of a square image, for a model that sees [default: the config's]
+    #[arg(long, value_name = "PIXELS", value_parser = value_parser!(u64).range(1..=16_384))]
+    image_size: Option<u64>,
+
     /// The type of the weights [default: the config's]
-    #[arg(long, value_parser = dtype())]
+    #[arg(long, value_parser = one_of(DTYPES))]
     dtype: Option<String>,
 
     /// sdpa, eager, or another that transformers knows [default: its own choice]
@@ -46,7 +51,7 @@ pub struct WorkloadFlags {
     attention: Option<String>,
 
     /// The kind of model [default: from the config]
-    #[arg(long, value_parser = ["causal", "embedding", "masked", "seq2seq"])]
+    #[arg(long, value_parser = ["causal", "embedding", "masked", "seq2seq", "vision", "vision-language"])]
     task: Option<String>,
 
     /// Limit PyTorch to this share of the card, as set_per_process_memory_fraction does
@@ -60,54 +65,62 @@ pub struct WorkloadFlags {
     /// Run the code that comes with the model
     #[arg(long)]
     trust_remote_code: bool,
+
+    #[command(flatten)]
+    techniques: TechniqueFlags,
 }
 
 impl WorkloadFlags {
-    pub fn job(&self, assumed: &mut Vec<Assumption>) -> Result<Job> {
+    /// The job for this many cards. With several and no `strategy`, it takes the one that suits the mode.
+    pub fn job(&self, cards: u32, strategy: Option<Strategy>, assumed: &mut Vec<Assumption>) -> Result<Job> {
         let mode = self.mode.unwrap_or_else(|| {
             assumed.push(Assumption::new("--mode", Mode::Forward.name(), "no gradients, all logits"));
             Mode::Forward
         });
         let new_tokens = match (mode, self.new_tokens) {
             (Mode::Generate, None) => {
-                assumed.push(Assumption::new("--new-tokens", NEW_TOKENS, BY_DEFAULT));
+                assumed.push(Assumption::new("--new-tokens", NEW_TOKENS, "the default"));
                 Some(NEW_TOKENS)
             }
             (Mode::Generate, given) | (_, given @ None) => given,
             (_, Some(_)) => return Err(bad_input("--new-tokens is for generating. Add --mode generate")),
         };
-        Ok(Job {
+        let strategy = match (cards, strategy, mode) {
+            (1, ..) => None,
+            (_, None, _) => {
+                let (usual, reason) = match mode {
+                    Mode::Train => (Strategy::Ddp, "each card holds the whole model, and a batch of its own"),
+                    _ => (Strategy::Split, "the layers are dealt out, as by device_map=\"auto\""),
+                };
+                assumed.push(Assumption::new("--strategy", usual.name(), reason));
+                Some(usual)
+            }
+            (_, given, _) => given,
+        };
+        let job = Job {
             model: self.model.clone(),
             mode,
             task: self.task.clone(),
             dtype: self.dtype.clone(),
             attention: self.attention.clone(),
             new_tokens,
+            image_size: self.image_size,
+            techniques: Techniques { strategy, ..self.techniques.techniques() },
+            cards,
+            alloc_conf: self.techniques.alloc_conf.clone(),
             memory_fraction: self.memory_fraction,
             trust_remote_code: self.trust_remote_code,
             compile: self.compile,
-        })
+        };
+        job.conflict().map_or(Ok(job), |conflict| Err(bad_input(conflict)))
     }
 
-    /// The batches and the lengths, without repeats.
-    pub fn sweep(&self, defaults: [&[u64]; 2], assumed: &mut Vec<Assumption>) -> Result<[Vec<u64>; 2]> {
-        let mut resolve = |flag, given: &[u64], default: &[u64]| {
-            if given.is_empty() {
-                let list: Vec<_> = default.iter().map(u64::to_string).collect();
-                assumed.push(Assumption::new(flag, list.join(","), BY_DEFAULT));
-                return default.to_vec();
-            }
-            let is_first = |(index, value): &(usize, u64)| !given[..*index].contains(value);
-            given.iter().copied().enumerate().filter(is_first).map(|(_, value)| value).collect()
-        };
-        let lists =
-            [resolve("--batch", &self.batch, defaults[0]), resolve("--length", &self.length, defaults[1])];
-        if lists[0].len() * lists[1].len() > MAX_CELLS {
-            return Err(bad_input(format!(
-                "a sweep has at most {MAX_CELLS} cells. Give fewer batches or lengths"
-            )));
+    pub fn sizes(&self) -> Result<Sizes> {
+        let sizes = Sizes::new(self.batch.clone(), self.length.clone());
+        if sizes.batches.len().max(1) * sizes.lengths.len().max(1) > MAX_CELLS {
+            return Err(bad_input(format!("a sweep has at most {MAX_CELLS} cells. Give fewer batches or lengths")));
         }
-        Ok(lists)
+        Ok(sizes)
     }
 
     /// The files that the model may be read from.
@@ -115,31 +128,4 @@ impl WorkloadFlags {
         let model = PathBuf::from(&self.model);
         vec![model.join("config.json"), model]
     }
-}
-
-fn mode() -> impl TypedValueParser<Value = Mode> {
-    let named = |name: String| Mode::ALL.into_iter().find(|mode| mode.name() == name).unwrap_or_default();
-    PossibleValuesParser::new(Mode::ALL.map(Mode::name)).map(named)
-}
-
-fn dtype() -> impl TypedValueParser<Value = String> {
-    const NAMES: [[&str; 3]; 3] =
-        [["float32", "fp32", "float"], ["float16", "fp16", "half"], ["bfloat16", "bf16", "bfloat"]];
-    let values = NAMES.map(|[name, aliases @ ..]| PossibleValue::new(name).aliases(aliases));
-    let canonical =
-        |given: String| NAMES.iter().find(|names| names.contains(&&*given)).map_or(given, |n| n[0].into());
-    PossibleValuesParser::new(values).map(canonical)
-}
-
-fn count(text: &str) -> Result<u64, String> {
-    let text = text.trim();
-    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
-    let number = digits.parse::<u64>().ok().and_then(|number| number.checked_mul(unit));
-    let expected = || format!("expected a whole number from 1 to {MAX_COUNT}, such as 512 or 2k");
-    number.filter(|number| (1..=MAX_COUNT).contains(number)).ok_or_else(expected)
-}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    let share = text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
-    share.ok_or("expected a number above 0 and at most 1, such as 0.9")
 }

@@ -2,6 +2,7 @@
 
 mod changes;
 mod memory;
+mod planning;
 mod snapshot;
 
 use vramscope_report::{Report, Run, Source};
@@ -40,7 +41,7 @@ impl Table {
 
 /// Whether the runs are the cells of a sweep, which go in one grid.
 pub fn is_sweep(report: &Report) -> bool {
-    let are_cells = report.diff.is_none() && report.runs.iter().all(|run| run.batch.is_some());
+    let are_cells = report.diff.is_none() && report.maxima.is_empty() && report.runs.iter().all(|run| run.batch.is_some());
     are_cells && (report.runs.len() > 1 || report.method.is_some())
 }
 
@@ -50,12 +51,19 @@ pub fn worst(report: &Report) -> Option<&Run> {
     snapshots.max_by_key(|run| (!run.ooms.is_empty(), run.fullest().map(|device| device.peak())))
 }
 
-/// It is empty for a sweep.
+/// The grid of a sweep is no part of it.
 pub fn body(report: &Report) -> Vec<Block> {
     let mut blocks = Vec::new();
+    let suggestions = Block::Table(planning::suggestions(report));
     if let Some(comparison) = &report.diff {
         blocks.extend(changes::blocks(comparison));
-    } else if !is_sweep(report) {
+    } else if let [maximum] = &report.maxima[..] {
+        blocks.extend([Block::Table(planning::proof(maximum, &report.runs)), suggestions]);
+        blocks.extend(report.runs.iter().take(1).flat_map(memory::blocks));
+    } else if is_sweep(report) || !report.maxima.is_empty() {
+        blocks.extend([Block::Table(planning::maxima(report)), suggestions]);
+    } else {
+        blocks.push(suggestions);
         let files = report.runs.iter().filter(|run| run.what_if.is_none());
         let has_many = files.clone().count() > 1;
         blocks

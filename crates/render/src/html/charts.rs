@@ -32,7 +32,7 @@ pub fn all(report: &Report, shown: Option<&Run>) -> Vec<Chart> {
     }
     let is_charted = |run: &&Run| match shown {
         Some(shown) => std::ptr::eq(shown, *run) || (run.what_if.is_some() && run.file == shown.file),
-        None => report.runs.len() == 2,
+        None => report.runs.len() == 2 && report.diff.is_some(),
     };
     report.runs.iter().filter(is_charted).filter_map(|run| timeline(run, shown.is_none())).collect()
 }
@@ -64,21 +64,22 @@ type Curve = (&'static str, &'static str, fn(&Run) -> Option<f64>);
 
 const CURVES: [Curve; 4] = [
     ("Median latency", "seconds", |run| Some(run.timing.as_ref()?.eager?.median)),
-    ("Tokens a second", "rate", |run| Some(run.timing.as_ref()?.eager?.tokens_per_s)),
+    ("Tokens a second", "rate", |run| run.timing.as_ref()?.eager?.tokens_per_s),
     ("Peak allocated", "bytes", |run| Some(run.boundless.as_ref().or(grid::finished(run))?.peak().0 as f64)),
     ("Peak resident", "bytes", |run| Some(run.host?.peak_resident.0 as f64)),
 ];
 
 /// A line for each batch against the length; or, if there is one length, a line against the batch.
 fn curves(report: &Report) -> Vec<Chart> {
-    let cells = || report.runs.iter().filter_map(|run| Some(([run.length?, run.batch?], run)));
+    let of_one_card = report.runs.iter().filter(|run| run.gpu.is_none());
+    let cells = || of_one_card.clone().filter_map(|run| Some(([run.length.unwrap_or(0), run.batch?], run)));
     let values = |axis: usize| cells().map(|(key, _)| key[axis]).collect::<BTreeSet<_>>();
     let (along, across) = if values(0).len() > 1 { (0, 1) } else { (1, 0) };
     let names = ["length", "batch"];
     let chart = |(title, unit, figure): Curve| {
         let at = |x: u64, line: u64| cells().find(|(key, _)| (key[along], key[across]) == (x, line));
         let series = |line| Series {
-            name: format!("{} {line}", names[across]),
+            name: if line == 0 { title.to_lowercase() } else { format!("{} {line}", names[across]) },
             values: values(along).into_iter().map(|x| at(x, line).and_then(|(_, run)| figure(run))).collect(),
         };
         let (x, series) =

@@ -10,7 +10,7 @@ use crate::{
     blocks::{self, Block},
     grid,
     headline::{self, Tone},
-    notes,
+    notes, subject,
 };
 
 pub fn html(report: &Report) -> String {
@@ -43,14 +43,14 @@ fn content(report: &Report) -> Value {
     };
     let shown = blocks::worst(report)
         .or(report.runs.first())
-        .filter(|_| report.diff.is_none() && !blocks::is_sweep(report));
+        .filter(|_| report.diff.is_none() && !blocks::is_sweep(report) && report.maxima.len() < 2);
     let device = shown.and_then(|run| run.boundless.as_ref().or(run.fullest()));
     let trusted = |parts: &[&str]| Value::from_safe_string(parts.concat());
     context! {
         style => trusted(&[include_str!("../../page/uplot/uPlot.min.css"), include_str!("../../page/report.css")]),
         script => trusted(&[include_str!("../../page/uplot/uPlot.iife.min.js"), include_str!("../../page/report.js")]),
         answers => headline::answers(report).into_iter().map(answer).collect::<Vec<_>>(),
-        subject => headline::subject(report),
+        subject => subject::lines(report),
         charts => charts::all(report, shown),
         sweep => blocks::is_sweep(report).then(|| sweep(report)),
         blocks => blocks::body(report).into_iter().map(block).collect::<Vec<_>>(),

@@ -48,14 +48,15 @@ pub fn segments(device: &Device) -> Vec<Value> {
     segments.iter().map(draw).collect()
 }
 
-/// The verdicts, with a row for each batch and a column for each length.
+/// The verdicts, with a row for each card and batch, and a column for each length.
 pub fn fit_grid(report: &Report) -> Value {
-    let sorted = |key: fn(&Run) -> Option<u64>| report.runs.iter().filter_map(key).collect::<BTreeSet<_>>();
-    let lengths = sorted(|run| run.length);
-    let row = |batch: u64| {
-        let cell = |length: &u64| {
-            let run =
-                report.runs.iter().find(|run| (run.batch, run.length) == (Some(batch), Some(*length)))?;
+    let row_of = |run: &Run| Run { gpu: run.gpu.clone(), batch: run.batch, ..Run::default() }.cell();
+    let mut runs: Vec<_> = report.runs.iter().collect();
+    runs.sort_by_key(|run| (run.gpu.as_ref().map(|gpu| (gpu.capacity, gpu.id.clone())), run.batch));
+    let lengths: BTreeSet<_> = runs.iter().map(|run| run.length).collect();
+    let row = |runs: &[&Run]| {
+        let cell = |length: &Option<u64>| {
+            let run = runs.iter().find(|run| run.length == *length)?;
             let taken = grid::finished(run)
                 .and_then(|device| device.peak_reserved)
                 .or(run.host.map(|host| host.peak_resident));
@@ -64,7 +65,8 @@ pub fn fit_grid(report: &Report) -> Value {
                 .or(run.needed_at_least.map(|size| format!("needs {size}")));
             Some(context! { verdict => run.verdict.name(), size })
         };
-        context! { batch, cells => lengths.iter().map(cell).collect::<Vec<_>>() }
+        context! { name => row_of(runs[0]), cells => lengths.iter().map(cell).collect::<Vec<_>>() }
     };
-    context! { lengths, rows => sorted(|run| run.batch).into_iter().map(row).collect::<Vec<_>>() }
+    let rows: Vec<_> = runs.chunk_by(|one, other| row_of(one) == row_of(other)).map(row).collect();
+    context! { lengths, rows }
 }

@@ -8,7 +8,7 @@ use vramscope_report::Report;
 use crate::{
     blocks::{self, Block, Table},
     headline::{self, Tone},
-    notes,
+    notes, subject,
     text::{bar, columns, paragraph, plain},
 };
 
@@ -26,7 +26,7 @@ pub fn terminal(report: &Report, colour: bool) -> String {
     };
     let mut sections = vec![
         lines(headline::answers(report).iter().map(answer)),
-        lines(headline::subject(report).iter().map(|line| format!("  {}", plain(line)))),
+        lines(subject::lines(report).iter().map(|line| format!("  {}", plain(line)))),
     ];
     if blocks::is_sweep(report) {
         sections.extend(sweep::sections(report));

@@ -154,6 +154,15 @@ impl Findings {
     }
 }
 
+/// The caveat of a job that ran as one rank.
+pub fn lone_rank(size: u32) -> Caveat {
+    let message = format!(
+        "Rank 0 ran alone, and stands for {size} ranks. Every other was taken to send what it sent. Real ranks \
+         differ somewhat, and the stages of a pipeline differ a lot."
+    );
+    Caveat::new(CaveatKind::Estimated, message)
+}
+
 /// Puts the gravest first, and drops repeats. Floats that were read get one note between them.
 pub fn tidy(caveats: &mut Vec<Caveat>) {
     let mut seen = HashSet::new();

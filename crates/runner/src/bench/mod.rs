@@ -17,10 +17,11 @@ use self::{
     trial::{Hardware, RealCard, Settled, Trial},
 };
 use crate::{
-    Fit, Job, Progress,
+    Fit, Job, Progress, Sizes,
     assemble::tidy,
     error::{Error, Result},
     interrupts::Interrupts,
+    job::Shape,
     stage::Stage,
     worker::Worker,
 };
@@ -29,8 +30,7 @@ pub struct Bench {
     pub python: PathBuf,
     pub job: Job,
     pub method: Method,
-    pub batches: Vec<u64>,
-    pub lengths: Vec<u64>,
+    pub sizes: Sizes,
     /// Put the virtual GPU's prediction beside each cell.
     pub check: bool,
 }
@@ -44,30 +44,30 @@ impl Bench {
         keep: &mut dyn FnMut(&Report),
     ) -> Result<()> {
         progress(Progress::Starting);
-        let (mut interrupts, stage) = (Interrupts::catch()?, Stage::new(None)?);
+        let (mut interrupts, mut stage) = (Interrupts::catch()?, Stage::new(None)?);
+        stage.set_allocator(self.job.alloc_conf.as_deref());
         let mut worker = Worker::start_bare(&self.python, "workload.bench", &stage)?;
         let resolved = worker.set_up(&(&self.job, &self.method), &mut interrupts)?;
+        let defaults = Sizes { batches: vec![1, 8, 32], lengths: vec![10, 50, 100, 500] };
+        let shapes = resolved.shapes(&self.job, &self.sizes, defaults, report)?;
         resolved.describe(&self.job, report);
         let hardware = trial::hardware(&mut worker, &mut interrupts)?;
         let driver = hardware.card.as_ref().and_then(|_| Driver::open().ok());
         self.describe(&hardware, driver.as_ref(), report);
-        let mut predictions = self.predict(hardware.card.as_ref(), progress)?.into_iter();
+        let mut predictions = self.predict(hardware.card.as_ref(), &shapes, progress)?.into_iter();
 
         let mut sweep = Sweep { bench: self, worker, interrupts, card: hardware.card, driver };
-        let total = self.batches.len() * self.lengths.len();
-        for &length in &self.lengths {
-            for &batch in &self.batches {
-                progress(Progress::Cells { done: report.runs.len(), total });
-                let mut run = match sweep.cell(batch, length) {
-                    Err(Error::Interrupted) if !report.runs.is_empty() => return Ok(()),
-                    run => run?,
-                };
-                run.predicted = predictions.next().map(Box::new);
-                run.caveats.extend(resolved.caveats(&self.job, length));
-                tidy(&mut run.caveats);
-                report.runs.push(run);
-                keep(report);
-            }
+        for &shape in &shapes {
+            progress(Progress::Cells { done: report.runs.len(), total: shapes.len() });
+            let mut run = match sweep.cell(shape) {
+                Err(Error::Interrupted) if !report.runs.is_empty() => return Ok(()),
+                run => run?,
+            };
+            run.predicted = predictions.next().map(Box::new);
+            run.caveats.extend(resolved.caveats(&self.job, shape.length));
+            tidy(&mut run.caveats);
+            report.runs.push(run);
+            keep(report);
         }
         Ok(())
     }
@@ -88,7 +88,7 @@ impl Bench {
         report.allocator_settings.clone_from(&hardware.settings);
     }
 
-    fn predict(&self, card: Option<&RealCard>, progress: &mut dyn FnMut(Progress)) -> Result<Vec<Run>> {
+    fn predict(&self, card: Option<&RealCard>, shapes: &[Shape], progress: &mut dyn FnMut(Progress)) -> Result<Vec<Run>> {
         if !self.check {
             return Ok(Vec::new());
         }
@@ -96,10 +96,11 @@ impl Bench {
         let card = card.ok_or(Error::Input(no_card.into()))?;
         let fit = Fit {
             python: self.python.clone(),
-            gpu: VirtualGpu::like(&card.name, card.capability, card.capacity),
+            gpus: vec![VirtualGpu::like(&card.name, card.capability, card.capacity)],
             job: self.job.clone(),
-            batches: self.batches.clone(),
-            lengths: self.lengths.clone(),
+            sizes: Sizes::new(shapes.iter().map(|shape| shape.batch), shapes.iter().filter_map(|shape| shape.length)),
+            max: None,
+            suggest: false,
         };
         let mut report = Report::new();
         fit.run(&mut report, &mut |_| progress(Progress::Predicting))?;
@@ -116,12 +117,12 @@ struct Sweep<'a> {
 }
 
 impl Sweep<'_> {
-    fn cell(&mut self, batch: u64, length: u64) -> Result<Run> {
+    fn cell(&mut self, Shape { batch, length }: Shape) -> Result<Run> {
         let source = match VirtualGpu::from_env() {
             Some(_) if self.card.is_some() => Source::Virtual,
             _ => Source::Measured,
         };
-        let mut run = Run { source, batch: Some(batch), length: Some(length), ..Run::default() };
+        let mut run = Run { source, batch: Some(batch), length, ..Run::default() };
         let (method, trial) = (&self.bench.method, Trial { batch, length, graph: false });
         run.caveats.extend(self.company());
 
@@ -166,7 +167,6 @@ impl Sweep<'_> {
     }
 
     fn note_memory(&self, settled: &Settled, run: &mut Run) {
-        [run.batch, run.length] = settled.fed.map(Some);
         run.verdict = if settled.cache_freed { Verdict::Tight } else { Verdict::Fits };
         if settled.cache_freed {
             let message = "The allocator had to give its cache back to make room, which slows the work.";
@@ -188,9 +188,9 @@ impl Sweep<'_> {
     }
 
     fn latency(&self, settled: &Settled, samples: &[Sample], run: &mut Run) -> Option<Latency> {
-        let [batch, length] = settled.fed;
-        let latency =
-            statistics::summarize(samples, Work { batch, length, new_tokens: self.bench.job.new_tokens });
+        let job = &self.bench.job;
+        let batch = run.batch? * job.techniques.accumulate.unwrap_or(1);
+        let latency = statistics::summarize(samples, Work { batch, length: settled.fed, new_tokens: job.new_tokens });
         let noise = latency.as_ref().and_then(statistics::noise).filter(|_| run.source == Source::Measured);
         run.caveats.extend(noise.map(|message| Caveat::new(CaveatKind::Noise, message)));
         latency

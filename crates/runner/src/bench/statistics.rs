@@ -25,7 +25,7 @@ pub struct Sample {
 pub struct Work {
     pub batch: u64,
     /// The tokens really fed, for each sequence.
-    pub length: u64,
+    pub length: Option<u64>,
     pub new_tokens: Option<u64>,
 }
 
@@ -69,7 +69,7 @@ pub fn summarize(samples: &[Sample], work: Work) -> Option<Latency> {
         p95: times.quantile(0.95),
         spread: (samples.len() > 1).then(|| times.interquartile_range()),
         sequences_per_s: work.batch as f64 / times.median(),
-        tokens_per_s: (work.batch * work.new_tokens.unwrap_or(work.length)) as f64 / times.median(),
+        tokens_per_s: work.new_tokens.or(work.length).map(|tokens| (work.batch * tokens) as f64 / times.median()),
         time_to_first_token: first_tokens.map(|times| times.median()),
         decode_tokens_per_s: decoded.zip(decoding).map(|(tokens, times)| tokens / times.median()),
     })
@@ -121,7 +121,7 @@ pub fn more_iterations(method: &Method, samples: &[Sample]) -> usize {
 mod tests {
     use super::*;
 
-    const WORK: Work = Work { batch: 8, length: 50, new_tokens: None };
+    const WORK: Work = Work { batch: 8, length: Some(50), new_tokens: None };
 
     fn samples(times: &[f64]) -> Vec<Sample> {
         times.iter().map(|&seconds| Sample { seconds, first_token: None }).collect()
@@ -141,7 +141,7 @@ mod tests {
         let latency = summarize(&samples(&[4.0, 1.0, 2.0, 3.0, 40.0]), WORK).unwrap();
         assert_eq!((latency.median, latency.mean, latency.spread), (3.0, 10.0, Some(2.0)));
         assert!((latency.p95 - 32.8).abs() < 1e-9);
-        assert_eq!((latency.sequences_per_s, latency.tokens_per_s), (8.0 / 3.0, 400.0 / 3.0));
+        assert_eq!((latency.sequences_per_s, latency.tokens_per_s), (8.0 / 3.0, Some(400.0 / 3.0)));
     }
 
     #[test]
@@ -149,7 +149,7 @@ mod tests {
         let sample = Sample { seconds: 3.0, first_token: Some(1.0) };
         let latency = summarize(&[sample], Work { new_tokens: Some(11), ..WORK }).unwrap();
         assert_eq!((latency.time_to_first_token, latency.decode_tokens_per_s), (Some(1.0), Some(40.0)));
-        assert_eq!((latency.tokens_per_s, latency.spread), (88.0 / 3.0, None));
+        assert_eq!((latency.tokens_per_s, latency.spread), (Some(88.0 / 3.0), None));
     }
 
     #[test]

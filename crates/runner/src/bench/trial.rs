@@ -11,7 +11,7 @@ use crate::{assemble::describe_exit, error::Result, interrupts::Interrupts, work
 #[derive(Clone, Copy, Serialize)]
 pub struct Trial {
     pub batch: u64,
-    pub length: u64,
+    pub length: Option<u64>,
     pub graph: bool,
 }
 
@@ -36,8 +36,8 @@ pub struct RealCard {
 /// The memory once the work has reached its peaks. The allocator's figures are for CUDA alone.
 #[derive(Deserialize)]
 pub struct Settled {
-    /// The batch and the length of the input.
-    pub fed: [u64; 2],
+    /// The tokens in each sequence of the input, with those of an image.
+    pub fed: Option<u64>,
     pub loaded: Bytes,
     pub peak_allocated: Option<Bytes>,
     pub peak_reserved: Option<Bytes>,

@@ -15,6 +15,7 @@ UNKNOWN, ASSUMED, KNOWN = range(3)
 #: The most elements that are computed. Integers and booleans are masks, indices and tokens.
 MAX_ELEMENTS = {
     **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), 1 << 23),
+    **dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), 1 << 23),
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), 1 << 18),
 }
 

@@ -21,6 +21,8 @@ _set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
 
 #: Operators that change a tensor's shape or owner, and none of its values.
 _NO_VALUES = {"resize_", "set_", "record_stream", "is_set_to", "_resize_output_", "is_pinned"}
+#: `2 ** x` and `isin(2, x)` hand these a number that is on the device, which PyTorch cannot pass to Python.
+_UNHOOKABLE = {"aten::pow.Tensor_Tensor_out", "aten::isin.Tensor_Tensor_out"}
 #: The only factories that write their results themselves.
 _WRITING_FACTORIES = ("aten::tril_indices", "aten::triu_indices")
 
@@ -115,7 +117,7 @@ def _needs_hook(name: str) -> bool:
 def hook_all() -> None:
     registered = _C._dispatch_get_registrations_for_dispatch_key
     # Factories have a kernel at this key already. Most allocate, and leave the writing to other operators.
-    names = {"aten::copy_", *registered("CUDA")} - {*registered("BackendSelect")}
+    names = {"aten::copy_", *registered("CUDA")} - {*registered("BackendSelect"), *_UNHOOKABLE}
     library = _C._dispatch_library("IMPL", "aten", "")
     for name in filter(_needs_hook, names):
         library.impl(name, "BackendSelect", Hook(name), True)

@@ -58,7 +58,7 @@ def item(_signature: Signature, arguments: Arguments, run: Run) -> Any:
     with _answering(None):
         zero = run()
     trust = memory.level(tensor) if memory.is_small(tensor) else UNKNOWN
-    if trust == UNKNOWN and count is not None:
+    if trust != KNOWN and count is not None:
         return type(zero)(count)
     if trust != KNOWN:
         _flag_read(_is_float(tensor))

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import environment
-from . import Refusal, forking, source
+from . import Refusal, forking, packages, source
 from .channel import Channel
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _choose_device(wanted: str) -> str:
 
 
 def _set_up(job: dict[str, Any], method: dict[str, Any]) -> Subject:
-    environment.require("torch", "transformers")
+    environment.require(*packages(job))
     found = source.find(job["model"])
     with forking.importing():
         import torch
@@ -40,13 +40,15 @@ def _set_up(job: dict[str, Any], method: dict[str, Any]) -> Subject:
         device = _choose_device(method["device"])
         if job["memory_fraction"] and device == "cpu":
             raise Refusal("--memory-fraction limits a CUDA device, and this runs on the CPU. Drop it.")
-        from . import model, plan, text, trial, work
+        from . import feed, model, placement, plan, text, trial, work
 
         chosen = plan.Plan(found, job)
         tokenizer = text.load_tokenizer(chosen, method["text"]) if method["text"] is not None else None
         built = model.build_without_weights(chosen) if method["random_weights"] else model.load(chosen)
-    work.note_assumptions(chosen, random_inputs=tokenizer is None)
-    return trial.Subject(chosen, built, method, device, threads, tokenizer)
+    fed = feed.Feed(chosen, built)
+    placement.prepare(chosen, built)
+    work.note_assumptions(chosen, fed, random_text=tokenizer is None)
+    return trial.Subject(chosen, built, fed, method, device, threads, tokenizer)
 
 
 def _describe_device(subject: Subject, channel: Channel) -> int:
@@ -88,7 +90,7 @@ def main(afresh: str | None = None) -> None:
         subject = _set_up(job, method)
         from .model import describe
 
-        channel.send("ready", **describe(subject.plan, subject.model))
+        channel.send("ready", **describe(subject.plan, subject.model, subject.feed))
 
     # An empty cell asks for the hardware. A number was meant for a trial that has died.
     while (cell := channel.receive()) is not None:

@@ -2,43 +2,98 @@
 
 from __future__ import annotations
 
+import importlib
+import itertools
 import json
 import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import environment, outcome
-from . import forking, source
+from . import forking, packages, source
 from .channel import Channel
 
 if TYPE_CHECKING:
+    from .feed import Feed
     from .plan import Plan
 
+_SECONDS_BETWEEN_NEWS = 0.2
 
-def _set_up(job: dict[str, Any]) -> tuple[Plan, Any]:
-    environment.require("torch", "transformers")
+
+@dataclass
+class Subject:
+    plan: Plan
+    model: Any
+    feed: Feed
+
+    def for_job(self, job: dict[str, Any]) -> Subject:
+        """The same model for another job. It is built again only if it would differ."""
+        from . import model, plan
+
+        chosen = plan.Plan(self.plan.source, {**job, "task": self.plan.task})
+        built = self.model if chosen.options == self.plan.options else model.build_on_meta(chosen)
+        return Subject(chosen, built, type(self.feed)(chosen, built))
+
+
+def _set_up(job: dict[str, Any]) -> Subject:
+    environment.require(*packages(job))
     found = source.find(job["model"])
     with forking.importing():
-        from . import model, plan, work
+        from . import feed, model, placement, plan, work
 
         chosen = plan.Plan(found, job)
         built = model.build_on_meta(chosen)
-    work.note_assumptions(chosen)
-    return chosen, built
+        # bitsandbytes starts CUDA as it is imported, so each child has to import it.
+        for package in set(packages(job)) - {"bitsandbytes"}:
+            importlib.import_module(package)
+    subject = Subject(chosen, built, feed.Feed(chosen, built))
+    placement.prepare(chosen, built)
+    work.note_assumptions(chosen, subject.feed)
+    return subject
 
 
-def _run_cell(plan: Plan, built: Any, cell: dict[str, Any]) -> int:
+def _counting_tokens(tell: Callable[[int], None]) -> Callable[..., None]:
+    tokens, due = itertools.count(1), 0.0
+
+    def count(*_: object) -> None:
+        nonlocal due
+        done = next(tokens)
+        if time.monotonic() > due:
+            tell(done)
+            due = time.monotonic() + _SECONDS_BETWEEN_NEWS
+
+    return count
+
+
+def _work(subject: Subject, cell: dict[str, Any], channel: Channel) -> None:
     import torch
 
-    from . import model, work
+    from .. import labels
+    from . import placement, work
 
+    if cell["job"] != subject.plan.job:
+        subject = subject.for_job(cell["job"])
+        placement.prepare(subject.plan, subject.model)
+    plan, model = subject.plan, subject.model
+    if plan.job["memory_fraction"] and not cell["boundless"]:
+        for index in range(torch.cuda.device_count()):
+            torch.cuda.set_per_process_memory_fraction(float(plan.job["memory_fraction"]), index)
+    if plan.mode == "generate" and not plan.job["compile"]:
+        model.register_forward_hook(_counting_tokens(lambda done: channel.send("tokens", id=cell["id"], done=done)))
+    torch.manual_seed(0)
     try:
-        if plan.job["memory_fraction"] and not cell["boundless"]:
-            torch.cuda.set_per_process_memory_fraction(float(plan.job["memory_fraction"]))
-        torch.manual_seed(0)
-        model.place(built, "cuda")
-        tokens = work.random_tokens(plan, cell["batch"], cell["length"], "cuda")
-        work.settle(plan, work.prepare(plan, built, work.inputs_from(plan, tokens)))
+        placement.settle_in(plan, model, "cuda")
+    finally:
+        labels.note_moved(model)
+    work.settle(plan, work.prepare(plan, model, subject.feed.batch(cell["batch"], cell["length"], "cuda")))
+
+
+def _run_cell(subject: Subject, cell: dict[str, Any], channel: Channel) -> int:
+    try:
+        _work(subject, cell, channel)
     except Exception as error:
         outcome.finish(error)
         return 1
@@ -49,15 +104,15 @@ def _run_cell(plan: Plan, built: Any, cell: dict[str, Any]) -> int:
 def main(afresh: str | None = None) -> None:
     channel = Channel()
     if afresh is not None:
-        job, cell = json.loads(afresh)
-        os._exit(_run_cell(*_set_up(job), cell))
+        cell = json.loads(afresh)
+        os._exit(_run_cell(_set_up(cell["job"]), cell, channel))
 
     job = channel.receive()
     with channel.setting_up(job["model"]):
-        plan, built = _set_up(job)
+        subject = _set_up(job)
         from .model import describe
 
-        channel.send("ready", **describe(plan, built))
+        channel.send("ready", **describe(subject.plan, subject.model, subject.feed))
 
     cores = len(os.sched_getaffinity(0))
     while waiting := channel.receive():
@@ -65,9 +120,7 @@ def main(afresh: str | None = None) -> None:
         while waiting or running:
             if waiting and len(running) < cores:
                 cell = waiting.pop(0)
-                child = forking.fork(
-                    channel, partial(_run_cell, plan, built, cell), [job, cell], cell["environment"]
-                )
+                child = forking.fork(channel, partial(_run_cell, subject, cell, channel), cell, cell["environment"])
                 running[child] = cell["id"]
                 continue
             child, status = os.wait()

@@ -1,4 +1,4 @@
-"""Builds a model, and puts it on the device as `from_pretrained(...).to("cuda")` would."""
+"""Builds a model, with or without its weights, and describes it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 
-from . import Refusal
+from .. import environment
+from . import Refusal, quantize
+from .feed import Feed
 from .plan import Plan
+
+_POSITION_TABLES = ("wpe", "position_embedding", "position_embeddings", "embed_positions")
 
 
 def build_on_meta(plan: Plan) -> Any:
@@ -38,25 +42,15 @@ def load(plan: Plan) -> Any:
     if is_other_config:
         raise Refusal(f"{plan.source.name} is a config, and has no weights. {advice}")
     try:
-        model = plan.auto_class.from_pretrained(plan.source.home, config=plan.config, **plan.options)
+        return plan.auto_class.from_pretrained(plan.source.home, config=plan.config, **plan.options)
     except OSError as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise Refusal(f"cannot load the weights of {plan.source.name} ({reason}). {advice}") from None
-    return _text_only(model)
 
 
 def _from_config(plan: Plan) -> Any:
-    model = _text_only(plan.auto_class.from_config(plan.config, **plan.options))
+    model = plan.auto_class.from_config(plan.config, **plan.options)
     _keep_precision(model, plan.dtype)
-    return model
-
-
-def _text_only(model: Any) -> Any:
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
-        raise Refusal(
-            f"{type(model).__name__} takes {model.main_input_name}, and this command runs text models. "
-            "Use `vramscope run` with a program of yours."
-        )
     return model
 
 
@@ -70,45 +64,21 @@ def _keep_precision(model: Any, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.float()
 
 
-def place(model: Any, device: str, fill: bool = False) -> None:
-    """Move each tensor once, in the order of `Module.to`. `to_empty` would untie tied weights.
-
-    A tensor on `meta` gets memory, and with `fill` also values that keep the arithmetic ordinary.
-    """
-    moved: dict[torch.Tensor, torch.Tensor] = {}
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        placed = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
-        if fill and tensor.is_meta:
-            placed.normal_(std=0.02) if placed.dim() > 1 and placed.is_floating_point() else placed.fill_(1)
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        return torch.nn.Parameter(placed, tensor.requires_grad) if is_parameter else placed
-
-    def visit(module: torch.nn.Module) -> None:
-        for child in module.children():
-            visit(child)
-        owned: Any
-        for owned in (module._parameters, module._buffers):
-            for name, tensor in owned.items():
-                if tensor is not None:
-                    if tensor not in moved:
-                        moved[tensor] = move(tensor)
-                        # A module that is shared is visited again, and then holds the moved tensor.
-                        moved[moved[tensor]] = moved[tensor]
-                    owned[name] = moved[tensor]
-
-    try:
-        visit(model)
-    finally:
-        # It moves nothing now, but lets the agent see the model.
-        model.to()
-
-
 def size(model: Any) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def describe(plan: Plan, model: Any) -> dict[str, Any]:
+def _longest(model: Any) -> int | None:
+    """The tokens that a learnt table of positions has room for. Past its end a real card fails."""
+    for path, table in model.named_modules():
+        is_for_text = path.endswith(_POSITION_TABLES) and not any(word in path for word in ("vis", "image"))
+        if is_for_text and isinstance(table, torch.nn.Embedding) and "Sinusoidal" not in type(table).__name__:
+            skipped = getattr(table, "offset", 0) if table.padding_idx is None else table.padding_idx + 1
+            return table.num_embeddings - skipped
+    return None
+
+
+def describe(plan: Plan, model: Any, feed: Feed) -> dict[str, Any]:
     """The runner crate's `Resolved`."""
     attention = str(model.config._attn_implementation)
     if not plan.job["attention"]:
@@ -116,10 +86,17 @@ def describe(plan: Plan, model: Any) -> dict[str, Any]:
     return {
         "class": type(model).__name__,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "quantizable": quantize.quantizable(model),
         "task": plan.task,
         "dtype": str(plan.dtype).removeprefix("torch."),
         "attention": attention,
+        "has_text": feed.has_text,
+        "has_checkpointing": model.supports_gradient_checkpointing,
+        "image_size": feed.image and feed.image.side,
+        "image_tokens": feed.image.tokens if feed.image else 0,
         "positions": getattr(model.config.get_text_config(), "max_position_embeddings", None),
-        "assumed": sorted(plan.assumed, key=lambda each: not each["name"].startswith("--")),
+        "longest": _longest(model),
+        "missing": environment.missing("peft", "bitsandbytes", "accelerate"),
+        "assumed": plan.assumed,
         "caveats": plan.caveats,
     }

@@ -18,6 +18,8 @@ _TASKS = {
     "masked": ("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING_NAMES"),
     "seq2seq": ("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"),
     "embedding": ("AutoModel", "MODEL_MAPPING_NAMES"),
+    "vision": ("AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"),
+    "vision-language": ("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"),
 }
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -33,8 +35,10 @@ class Plan:
     def __post_init__(self) -> None:
         self.mode: str = self.job["mode"]
         self.config = self._config()
+        self._resize_vision_tower()
         self.task = self.job["task"] or self._task()
         self.dtype: torch.dtype = getattr(torch, self.job["dtype"] or self._dtype())
+        self.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.job["amp"])
         self._check()
 
     def assume(self, name: str, value: str, reason: str) -> str:
@@ -49,6 +53,8 @@ class Plan:
             and self.config.model_type.endswith("t5")
         ):
             return transformers.AutoModelForTextEncoding
+        if self.task == "causal" and not self._has("causal"):
+            return transformers.AutoModelForImageTextToText
         return getattr(transformers, _TASKS[self.task][0])
 
     @property
@@ -88,9 +94,8 @@ class Plan:
             )
         settings = {**self.source.config, "_name_or_path": self.source.home}
         if settings.pop("quantization_config", None):
-            self.caveats.append(
-                "The config is of a quantized model. These figures are for unquantized weights."
-            )
+            weights = f"{self.job['quantize']} weights" if self.job["quantize"] else "unquantized weights"
+            self.caveats.append(f"The config is of a quantized model. These figures are for {weights}.")
         if self._remote_classes and not self.job["trust_remote_code"]:
             self.caveats.append(
                 f"The model has code of its own, which --trust-remote-code would run. These figures are for "
@@ -98,19 +103,36 @@ class Plan:
             )
         return kind.from_dict(settings)
 
+    def _resize_vision_tower(self) -> None:
+        """Most towers have a table of positions, and so take one size. Those that merge patches take any."""
+        tower, wanted = getattr(self.config, "vision_config", None), self.job["image_size"]
+        made_for = getattr(tower, "image_size", None)
+        if tower is None or hasattr(tower, "spatial_merge_size") or self.config.model_type == "mistral3":
+            return
+        if wanted and made_for and wanted != made_for:
+            tower.image_size = wanted
+            self.caveats.append(
+                f"The vision tower was made for {made_for} pixels, and is built here for {wanted}. Its own "
+                "processor would resize or tile such an image."
+            )
+
     def _task(self) -> str:
         architecture = next(iter(self.config.architectures or ()), "")
+        sees = hasattr(self.config, "vision_config")
         if self.mode != "generate" and self.source.is_for_embeddings():
             return self.assume("--task", "embedding", "it is a sentence-transformers model")
         endings = {
+            "vision-language": ("ForConditionalGeneration", "ForImageTextToText") if sees else (),
+            "vision": ("ForImageClassification",),
             "seq2seq": ("",) if self.config.is_encoder_decoder and "Encoder" not in architecture else (),
             "masked": ("ForMaskedLM", "WithLMHeadModel", "ForPreTraining"),
             "causal": ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"),
             "embedding": ("",),
         }
         if not architecture:
-            order = ["embedding"] if self._has("masked") else ["causal", "embedding"]
-            task = next(filter(self._has, ["seq2seq"] * self.config.is_encoder_decoder + order), "causal")
+            order = ["vision-language"] * sees + ["seq2seq"] * self.config.is_encoder_decoder
+            order += ["embedding"] if self._has("masked") or sees else ["causal", "vision", "embedding"]
+            task = next(filter(self._has, order), "causal")
             return self.assume("--task", task, "the config names no architecture")
         task = next(
             (t for t, ends in endings.items() if architecture.endswith(ends) and self._has(t)), "embedding"
@@ -122,6 +144,8 @@ class Plan:
         return self.assume("--task", task, f"the config's architecture is {architecture}")
 
     def _dtype(self) -> str:
+        if self.mode == "train" and self.job["amp"] and not self.job["lora"]:
+            return self.assume("--dtype", "float32", "mixed precision keeps the trained weights in it")
         for settings in (self.source.config, self.source.config.get("text_config") or {}):
             stated = str(settings.get("dtype") or settings.get("torch_dtype")).removeprefix("torch.")
             if stated in _DTYPES:
@@ -129,13 +153,16 @@ class Plan:
         return self.assume("--dtype", "float32", "the config names none")
 
     def _check(self) -> None:
-        if not self._has(self.task):
+        if not self._has(self.task) and not (self.task == "causal" and self._has("vision-language")):
             others = ", ".join(filter(self._has, _TASKS))
             advice = (
                 f"Give --task one of: {others}." if others else "Use `vramscope run` with a program of yours."
             )
             raise Refusal(f"there is no {self.task} model of the type {self.config.model_type}. {advice}")
-        if self.mode == "generate" and self.task not in ("causal", "seq2seq"):
+        is_scaled = self.mode == "train" and self.job["amp"] == "fp16"
+        if is_scaled and self.dtype != torch.float32 and (not self.job["lora"] or self.job["strategy"] == "fsdp"):
+            raise Refusal("--amp fp16 scales gradients, so it trains float32 weights. Add --dtype float32.")
+        if self.mode == "generate" and self.task not in ("causal", "seq2seq", "vision-language"):
             raise Refusal(
                 f"{self.source.name} is taken as a model for the task {self.task}, and cannot generate. "
                 "Use another --mode, or --task causal."

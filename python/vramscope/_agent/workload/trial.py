@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from .. import failures
-from . import clocks, graphs, model, text, work
+from . import clocks, graphs, model, placement, text, work
 from .channel import Channel
+from .feed import Feed
 from .plan import Plan
 
 
@@ -22,6 +23,7 @@ class Subject:
 
     plan: Plan
     model: Any
+    feed: Feed
     #: The runner crate's `Method`.
     method: dict[str, Any]
     device: str
@@ -59,19 +61,15 @@ def _configure(subject: Subject, ooms: list[dict[str, Any]]) -> None:
 
 def _measure(subject: Subject, cell: dict[str, Any], channel: Channel) -> None:
     plan, device, on_cuda = subject.plan, subject.device, subject.device != "cpu"
-    model.place(subject.model, device, fill=True)
+    placement.settle_in(plan, subject.model, device, fill=True)
     loaded = torch.cuda.memory_allocated() if on_cuda else model.size(subject.model)
 
-    if subject.tokenizer is None:
-        tokens = work.random_tokens(plan, cell["batch"], cell["length"], device)
-    else:
-        tokens = text.tokens(subject.tokenizer, subject.method["text"], cell["batch"], cell["length"]).to(
-            device
-        )
-    inputs = work.inputs_from(plan, tokens)
+    batch, length = cell["batch"], cell["length"]
+    words = subject.tokenizer and text.tokens(subject.tokenizer, subject.method["text"], batch, length)
+    inputs = subject.feed.batch(batch, length, device, words)
     if cell["graph"]:
         # Nothing is padded, and transformers would read the mask back to see that, which a graph cannot.
-        del inputs["attention_mask"]
+        inputs.pop("attention_mask", None)
     once = work.prepare(plan, subject.model, inputs)
     if cell["graph"]:
         once = graphs.capture(once)
@@ -80,7 +78,7 @@ def _measure(subject: Subject, cell: dict[str, Any], channel: Channel) -> None:
     work.settle(plan, once)
     channel.send(
         "settled",
-        fed=list(tokens.shape),
+        fed=inputs["input_ids"].shape[1] if length else None,
         loaded=loaded,
         peak_allocated=torch.cuda.max_memory_allocated() if on_cuda else None,
         peak_reserved=torch.cuda.max_memory_reserved() if on_cuda else None,

@@ -3,52 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
+from . import parallel
+from .feed import Feed, Inputs
 from .plan import Plan
 
 #: The first step makes the optimizer's state, the second is the first to run beside it, and by the third
-#: the allocator's cache has settled.
+#: the allocator's cache has settled. The same goes for the passes of one step, and their gradients.
 TRAINING_STEPS = 3
-#: Tokens drawn on the host have known values on the virtual GPU, but take RAM.
-_MAX_HOST_TOKENS = 1 << 23
-
-Inputs = dict[str, torch.Tensor]
 
 
-def note_assumptions(plan: Plan, random_inputs: bool = True) -> None:
+def _adamw_8bit(parameters: list[Any]) -> Any:
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(parameters)
+
+
+#: For each value of `--optimizer`: how to make it, and what it is.
+_OPTIMIZERS: dict[str, tuple[Callable[[list[Any]], Any], str]] = {
+    "adamw": (torch.optim.AdamW, "torch's AdamW, with its state in the weights' dtype"),
+    "adamw-fused": (partial(torch.optim.AdamW, fused=True), "torch's, with its state in the weights' dtype"),
+    "adamw-8bit": (_adamw_8bit, "bitsandbytes' AdamW8bit, not paged"),
+    "adafactor": (torch.optim.Adafactor, "torch's Adafactor"),
+    "sgd": (torch.optim.SGD, "with no momentum"),
+}
+
+
+def note_assumptions(plan: Plan, feed: Feed, random_text: bool = True) -> None:
     if plan.mode == "train":
-        plan.assume("optimizer", "AdamW", f"{TRAINING_STEPS} steps, with its state in the model's dtype")
-        if plan.task == "embedding":
+        given = plan.job["optimizer"]
+        plan.assume("optimizer" if given else "--optimizer", given or "adamw", _OPTIMIZERS[given or "adamw"][1])
+        if not feed.has_loss:
             plan.assume("loss", "the mean output", "the model has no head")
-        else:
+        elif plan.task not in ("vision", "embedding"):
             plan.assume("loss", "the model's own", "every token is a label")
     if plan.mode == "generate":
         plan.assume("decoding", "greedy", "no sequence ends early")
     elif plan.task == "seq2seq":
         plan.assume("target length", "--length", "the same as the input")
-    if random_inputs:
-        plan.assume("inputs", "random tokens", "with no padding")
-
-
-def random_tokens(plan: Plan, batch: int, length: int, device: str) -> torch.Tensor:
-    """Tokens from the middle of the vocabulary, since the special ones are at its ends."""
-    vocabulary = plan.config.get_text_config().vocab_size
-    drawn_on = "cpu" if batch * length <= _MAX_HOST_TOKENS else device
-    return torch.randint(vocabulary // 4, max(vocabulary * 3 // 4, 1), (batch, length), device=drawn_on).to(
-        device
-    )
-
-
-def inputs_from(plan: Plan, tokens: torch.Tensor) -> Inputs:
-    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    if plan.mode == "train" and plan.task != "embedding":
-        inputs["labels"] = tokens
-    elif plan.mode != "generate" and plan.task == "seq2seq":
-        inputs["decoder_input_ids"] = tokens
-    return inputs
+    feed.note_assumptions(random_text)
 
 
 def prepare(plan: Plan, model: Any, inputs: Inputs) -> Callable[..., Any]:
@@ -62,25 +60,41 @@ def prepare(plan: Plan, model: Any, inputs: Inputs) -> Callable[..., Any]:
         return _generation(plan, model, inputs)
 
     def forward() -> Any:
-        with torch.set_grad_enabled(plan.mode == "forward-grad"):
+        with torch.set_grad_enabled(plan.mode == "forward-grad"), _autocast(plan, model):
             return model(**inputs)
 
     return forward
 
 
-def settle(plan: Plan, once: Callable[[], Any]) -> None:
+def settle(plan: Plan, once: Callable[..., Any]) -> None:
     """Do the work often enough to reach its peaks."""
-    for _ in range(TRAINING_STEPS if plan.mode == "train" else 1):
+    if plan.mode != "train":
         once()
+        return
+    for _ in range(TRAINING_STEPS):
+        once(passes=min(plan.job["accumulate"] or 1, TRAINING_STEPS))
 
 
-def _training_step(plan: Plan, model: Any, inputs: Inputs) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(model.parameters())
+def _autocast(plan: Plan, model: Any) -> AbstractContextManager[Any]:
+    return torch.autocast(model.device.type, plan.autocast_dtype) if plan.autocast_dtype else nullcontext()
 
-    def step() -> None:
-        loss = model(**inputs)[0].mean() if plan.task == "embedding" else model(**inputs).loss
-        loss.backward()
-        optimizer.step()
+
+def _training_step(plan: Plan, model: Any, inputs: Inputs) -> Callable[..., None]:
+    is_replicated = plan.job["strategy"] == "ddp"
+    forward = parallel.replicate(plan, model) if is_replicated else model
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = _OPTIMIZERS[plan.job["optimizer"] or "adamw"][0](trained)
+    scaler = torch.amp.GradScaler(model.device.type, enabled=plan.job["amp"] == "fp16")
+    has_loss = "labels" in inputs or "return_loss" in inputs
+
+    def step(passes: int = plan.job["accumulate"] or 1) -> None:
+        for left in reversed(range(passes)):
+            with forward.no_sync() if is_replicated and left else nullcontext():
+                with _autocast(plan, model):
+                    loss = forward(**inputs).loss if has_loss else forward(**inputs)[0].mean()
+                scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
 
     return step
@@ -94,6 +108,7 @@ def _generation(plan: Plan, model: Any, inputs: Inputs) -> Callable[..., Any]:
     model.generation_config.eos_token_id = None
 
     def generate(**extra: Any) -> Any:
-        return model.generate(**inputs, max_new_tokens=plan.job["new_tokens"], do_sample=False, **extra)
+        with _autocast(plan, model):
+            return model.generate(**inputs, max_new_tokens=plan.job["new_tokens"], do_sample=False, **extra)
 
     return generate

@@ -35,11 +35,11 @@ pub struct Arguments {
     pid: Vec<u32>,
 
     /// The time between samples
-    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = flags::seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = flags::values::seconds)]
     interval: Duration,
 
     /// Stop after this long, such as 30 or 10m [default: never]
-    #[arg(long, value_name = "SECONDS", value_parser = flags::seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = flags::values::seconds)]
     duration: Option<Duration>,
 
     /// Add a line of JSON to this file for each sample; `-` or no name is standard output

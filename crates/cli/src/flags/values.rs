@@ -1,0 +1,55 @@
+//! Parsers for the values of flags.
+
+use std::time::Duration;
+
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+
+const MAX_COUNT: u64 = 1 << 24;
+
+/// One of some names, each of which is followed by its other spellings. The result is the first spelling.
+pub fn one_of(names: &'static [&'static [&'static str]]) -> impl TypedValueParser<Value = String> {
+    let values = names.iter().map(|spellings| PossibleValue::new(spellings[0]).aliases(&spellings[1..]));
+    let first = |given: String| names.iter().find(|each| each.contains(&&*given)).map_or(given, |each| each[0].into());
+    PossibleValuesParser::new(values).map(first)
+}
+
+/// One of the values of an enum, by its name.
+pub fn named<T: Copy + Send + Sync + 'static, const N: usize>(
+    all: [T; N],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    let find = move |given: String| all.into_iter().find(|each| name(*each) == given).unwrap_or(all[0]);
+    PossibleValuesParser::new(all.map(name)).map(find)
+}
+
+/// A whole number, in which `k` is 1024.
+pub fn count(text: &str) -> Result<u64, String> {
+    let text = text.trim();
+    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
+    let number = digits.parse::<u64>().ok().and_then(|number| number.checked_mul(unit));
+    let expected = || format!("expected a whole number from 1 to {MAX_COUNT}, such as 512 or 2k");
+    number.filter(|number| (1..=MAX_COUNT).contains(number)).ok_or_else(expected)
+}
+
+pub fn fraction(text: &str) -> Result<f64, &'static str> {
+    let share = text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
+    share.ok_or("expected a number above 0 and at most 1, such as 0.9")
+}
+
+/// People paste the whole assignment, and write `default` for no settings.
+pub fn allocator_settings(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once("_CONF=").map_or(text, |(_, value)| value).trim() {
+        "default" | "" => Ok(String::new()),
+        settings if settings.contains(':') => Ok(settings.into()),
+        _ => Err("expected allocator settings, such as expandable_segments:True"),
+    }
+}
+
+/// A length of time: a number of seconds, or one with `ms`, `s`, `m` or `h` after it.
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    const UNITS: [(&str, f64); 5] = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds =
+        UNITS.iter().find_map(|(unit, scale)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * scale));
+    let within_a_year = seconds.filter(|seconds| (0.001..=365.0 * 86_400.0).contains(seconds));
+    within_a_year.map(Duration::from_secs_f64).ok_or("expected seconds above 0, such as 2, 0.5 or 10m")
+}

@@ -1,0 +1,62 @@
+//! The largest sizes that fit, and the changes that make work fit.
+
+use vramscope_report::{Bound, Maximum, Report, Run, Suggestion, Verdict};
+
+use super::Table;
+use crate::{
+    grid,
+    text::{command, known},
+};
+
+/// The runs on both sides of a lone maximum.
+pub fn proof(maximum: &Maximum, runs: &[Run]) -> Table {
+    let row = |run: &Run| {
+        let device = grid::finished(run);
+        vec![
+            (maximum.largest + u64::from(!run.verdict.finished())).to_string(),
+            known(device.and_then(|device| device.peak_allocated)),
+            known(device.and_then(|device| device.peak_reserved)),
+            grid::remark(run).unwrap_or_default(),
+        ]
+    };
+    Table::new("", "rrrl", &[&maximum.of, "peak allocated", "peak reserved", ""], runs.iter().map(row))
+}
+
+/// A row for each search.
+pub fn maxima(report: &Report) -> Table {
+    let Some(first) = report.maxima.first() else { return Table::default() };
+    let row = |maximum: &Maximum| {
+        let gpu = maximum.gpu.as_ref().or(report.gpu.as_ref());
+        let remark = match (maximum.bound, maximum.largest) {
+            (Bound::Memory, 0) => "nothing fits",
+            (Bound::Memory, _) => "",
+            (Bound::Failure, _) => "the next fails, but not for memory",
+            (Bound::Model, _) => "the model takes no more",
+            (Bound::Search, _) => "no more was tried",
+            (Bound::Interruption, _) => "interrupted",
+        };
+        vec![
+            known(gpu.and_then(|gpu| gpu.id.as_ref())),
+            known(gpu.map(|gpu| gpu.capacity)),
+            known(maximum.batch.or(maximum.length)),
+            known(maximum.answer()),
+            known(maximum.careful),
+            remark.into(),
+        ]
+    };
+    let (fixed, largest) = (if first.batch.is_some() { "batch" } else { "length" }, format!("largest {}", first.of));
+    Table::new("", "lrrrrl", &["card", "capacity", fixed, &largest, "careful", ""], report.maxima.iter().map(row))
+}
+
+pub fn suggestions(report: &Report) -> Table {
+    let Some(run) = report.runs.iter().find(|run| !run.suggestions.is_empty()) else { return Table::default() };
+    let row = |Suggestion { flags, price, verdict, peak_allocated, .. }: &Suggestion| {
+        let tight = if *verdict == Verdict::Tight { "; tight" } else { "" };
+        vec![command(flags), peak_allocated.to_string(), format!("{price}{tight}")]
+    };
+    let title = match run.cell().filter(|_| report.runs.len() > 1) {
+        Some(cell) => format!("Each of these was run, and makes {cell} fit"),
+        None => "Each of these was run, and fits".into(),
+    };
+    Table::new(&title, "lrl", &["append", "peak allocated", "price"], run.suggestions.iter().map(row))
+}

@@ -1,0 +1,58 @@
+//! What a report is about.
+
+use vramscope_report::{Comparison, Report, Workload};
+
+use crate::text::{command, count};
+
+/// A line or two on what was run or read.
+pub fn lines(report: &Report) -> Vec<String> {
+    if let Some(Comparison { before, after, .. }) = &report.diff {
+        return vec![format!("before: {before}"), format!("after:  {after}")];
+    }
+    if let (Some(model), Some(workload)) = (&report.model, &report.workload) {
+        let size = count(model.parameters);
+        return vec![format!("{}: {}, {size} parameters", model.name, model.class), work(report, workload)];
+    }
+    let command = command(&report.program);
+    let mut files = report.runs.iter().filter(|run| run.what_if.is_none());
+    let only = files.next().filter(|_| files.next().is_none());
+    let line = match only.and_then(|run| run.steps) {
+        _ if command.is_empty() => only.and_then(|run| run.file.clone()),
+        Some(1) => Some(format!("{command}  (1 optimizer step)")),
+        Some(steps) => Some(format!("{command}  ({steps} optimizer steps)")),
+        None => Some(command),
+    };
+    line.into_iter().collect()
+}
+
+fn work(report: &Report, workload: &Workload) -> String {
+    let mut work = vec![workload.mode.name().to_owned()];
+    let (batch, length) = match (&report.maxima[..], &report.runs[..]) {
+        ([only], _) => (only.batch, only.length),
+        ([], [only]) => (only.batch, only.length),
+        _ => (None, None),
+    };
+    work.extend(batch.map(|batch| format!("batch {batch}")));
+    work.extend(length.map(|length| format!("length {length}")));
+    work.extend(workload.image_size.map(|side| format!("{side}×{side} images")));
+    work.extend(workload.new_tokens.map(|tokens| format!("{tokens} new tokens")));
+    work.extend([workload.dtype.clone(), format!("{} attention", workload.attention)]);
+    let techniques = &workload.techniques;
+    work.extend(techniques.optimizer.clone());
+    work.extend(techniques.amp.as_ref().map(|dtype| format!("{dtype} mixed precision")));
+    work.extend(techniques.accumulate.map(|passes| format!("{passes} passes a step")));
+    work.extend(techniques.lora.map(|rank| format!("LoRA of rank {rank}")));
+    work.extend(techniques.quantize.as_ref().map(|kind| format!("{kind} weights")));
+    work.extend(techniques.strategy.map(|strategy| strategy.name().into()));
+    work.extend(workload.memory_fraction.map(|fraction| format!("memory fraction {fraction}")));
+    let method = report.method.clone().unwrap_or_default();
+    let switches = [
+        (techniques.checkpointing, "checkpointing"),
+        (workload.compile, "compiled"),
+        (method.tf32, "TF32"),
+        (method.random_weights, "random weights"),
+        (method.text.is_some(), "real text"),
+    ];
+    work.extend(switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| name.into()));
+    work.join(", ")
+}

@@ -1,0 +1,67 @@
+//! What is learnt by running the work again, at other sizes or in other ways.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Gpu, Verdict};
+
+/// The largest value of one quantity that fits.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Maximum {
+    /// `batch`, `length`, or the name of a placeholder in the user's command.
+    pub of: String,
+    /// The card, if the report is of several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<Gpu>,
+    /// Whichever of these was held fixed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub length: Option<u64>,
+    /// It is 0 if no value was seen to fit.
+    pub largest: u64,
+    pub bound: Bound,
+    /// A value that also fits on a card that is smaller by `margin`; 0 if none does.
+    pub careful: Option<u64>,
+    /// The room that `careful` leaves for what is only estimated.
+    pub margin: Bytes,
+}
+
+impl Maximum {
+    /// The largest value, unless the search came to no answer.
+    pub fn answer(&self) -> Option<u64> {
+        match (self.bound, self.largest) {
+            (Bound::Interruption, _) | (Bound::Failure, 0) => None,
+            _ => Some(self.largest),
+        }
+    }
+}
+
+/// What stands above the largest value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bound {
+    /// The next one up ran out of memory.
+    Memory,
+    /// The next one up failed for another reason.
+    Failure,
+    /// The model has no positions for more.
+    Model,
+    /// The search goes no higher.
+    Search,
+    #[default]
+    Interruption,
+}
+
+/// A change that was run, and made the work fit.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Suggestion {
+    /// To append to the same command.
+    pub flags: Vec<String>,
+    /// What it costs, in a few words.
+    pub price: String,
+    pub verdict: Verdict,
+    pub peak_allocated: Bytes,
+    pub peak_reserved: Option<Bytes>,
+}

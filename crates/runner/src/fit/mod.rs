@@ -1,0 +1,176 @@
+//! Runs a model's workload on virtual cards: over batches and lengths, or in search of the largest.
+
+mod remedies;
+mod server;
+mod suggest;
+
+use std::path::PathBuf;
+
+use vramscope_gpus::VirtualGpu;
+use vramscope_report::{Gpu, Guard, Maximum, Report, Run, Verdict};
+
+use self::server::{Cell, Server};
+use crate::{
+    Axis, Job, Progress, Sizes,
+    assemble::{add_need, lone_rank, tidy},
+    error::{Error, Result},
+    guard,
+    interrupts::Interrupts,
+    job::{Resolved, Shape},
+    search::{self, Search},
+    stage::Stage,
+    worker::Worker,
+};
+
+pub struct Fit {
+    pub python: PathBuf,
+    /// There is at least one. The job says how many there are of each.
+    pub gpus: Vec<VirtualGpu>,
+    pub job: Job,
+    pub sizes: Sizes,
+    /// Search along this axis, starting from the size that is given for it.
+    pub max: Option<Axis>,
+    /// If nothing fits, look for changes that do.
+    pub suggest: bool,
+}
+
+impl Fit {
+    /// Adds the runs to `report`. After an interruption it holds the cells that were finished.
+    pub fn run(&self, report: &mut Report, progress: &mut dyn FnMut(Progress)) -> Result<()> {
+        // transformers itself writes only to the download cache. A model's own code could write anywhere.
+        let guard =
+            if self.job.trust_remote_code { guard::choose(None).unwrap_or(Guard::None) } else { Guard::None };
+        report.gpu = (self.gpus.len() == 1).then(|| self.describe(self.gpus[0]));
+        report.guard = Some(guard);
+
+        progress(Progress::Starting);
+        let mut stage = Stage::new(Some(self.cell(self.gpus[0], Shape { batch: 1, length: None }).machine()))?;
+        stage.set_allocator(self.job.alloc_conf.as_deref());
+        let mut interrupts = Interrupts::catch()?;
+        let mut worker = Worker::start(&self.python, "workload.fit", &stage, guard)?;
+        let resolved = worker.set_up(&self.job, &mut interrupts)?;
+        let shapes = self.shapes(&resolved, report)?;
+        resolved.describe(&self.job, report);
+
+        let mut server = Server { worker, stage: &stage, interrupts, progress, setup: Report::default(), served: 0 };
+        let on = |&gpu| shapes.iter().map(move |&shape| self.cell(gpu, shape));
+        let cells: Vec<_> = self.gpus.iter().flat_map(on).collect();
+        let mut results = match self.max {
+            Some(axis) => self.search(axis, &cells, &resolved, &mut server, report)?,
+            None => sweep(cells, &mut server)?,
+        };
+        size_up(&mut results, &mut server)?;
+        if self.suggest && self.gpus.len() == 1 && results.iter().all(|(_, run)| run.verdict == Verdict::Oom) {
+            let nearest = results.iter_mut().min_by_key(|(_, run)| run.needed_at_least);
+            nearest.map_or(Ok(()), |(cell, run)| suggest::add(cell, run, &resolved, &mut server))?;
+        }
+
+        report.versions.extend(server.setup.versions);
+        report.allocator_settings = server.setup.allocator_settings;
+        for (cell, mut run) in results {
+            run.gpu = self.one_of_several(cell.gpu);
+            run.caveats.extend(resolved.caveats(&self.job, cell.shape.length));
+            run.caveats.extend(self.job.has_ranks().then(|| lone_rank(self.job.cards)));
+            tidy(&mut run.caveats);
+            report.runs.push(run);
+        }
+        Ok(())
+    }
+
+    fn cell(&self, gpu: VirtualGpu, shape: Shape) -> Cell {
+        Cell { job: self.job.clone(), shape, gpu, boundless: false }
+    }
+
+    fn describe(&self, gpu: VirtualGpu) -> Gpu {
+        Gpu { count: self.job.cards, ..gpu.describe() }
+    }
+
+    fn one_of_several(&self, gpu: VirtualGpu) -> Option<Gpu> {
+        (self.gpus.len() > 1).then(|| self.describe(gpu))
+    }
+
+    /// The shapes to run; for a search, those to start from.
+    fn shapes(&self, resolved: &Resolved, report: &mut Report) -> Result<Vec<Shape>> {
+        let (defaults, mut given) = (Sizes { batches: vec![1], lengths: vec![512] }, self.sizes.clone());
+        let first = |given: &[u64], default: &[u64]| vec![*given.first().unwrap_or(&default[0])];
+        match self.max {
+            Some(Axis::Length) if !resolved.has_text => {
+                return Err(Error::Input("this model takes images and no text. Use --max batch".into()));
+            }
+            Some(Axis::Length) => given.lengths = first(&given.lengths, &defaults.lengths),
+            Some(Axis::Batch) => given.batches = first(&given.batches, &defaults.batches),
+            None => {}
+        }
+        resolved.shapes(&self.job, &given, defaults, report)
+    }
+
+    /// Searches from each of `starts`, all side by side.
+    fn search(
+        &self,
+        axis: Axis,
+        starts: &[Cell],
+        resolved: &Resolved,
+        server: &mut Server,
+        report: &mut Report,
+    ) -> Result<Vec<(Cell, Run)>> {
+        let at = |start: &Cell, value, gpu| match axis {
+            Axis::Batch => self.cell(gpu, Shape { batch: value, ..start.shape }),
+            Axis::Length => self.cell(gpu, Shape { length: Some(value), ..start.shape }),
+        };
+        let begin = |start: &Cell| {
+            let (first, limit) = match axis {
+                Axis::Batch => (Some(start.shape.batch), None),
+                Axis::Length => (start.shape.length, resolved.longest_input(&self.job)),
+            };
+            let (first, share) = (first.unwrap_or(1), self.job.memory_fraction.unwrap_or(1.0));
+            Search::new(start.gpu, share, self.job.has_ranks(), [first, first * 8], limit.unwrap_or(search::LIMIT))
+        };
+        let mut searches: Vec<_> = starts.iter().map(begin).collect();
+        while !server.is_interrupted() {
+            let asked = searches.iter_mut().enumerate();
+            let attempts: Vec<_> = asked.flat_map(|(index, search)| search.next().into_iter().map(move |each| (index, each))).collect();
+            let Some(value) = attempts.first().map(|(_, attempt)| attempt.value) else { break };
+            let cells: Vec<_> = attempts.iter().map(|(index, each)| at(&starts[*index], each.value, each.gpu)).collect();
+            for ((index, attempt), run) in attempts.into_iter().zip(server.run(&cells, |_| Progress::Trying(value))?) {
+                run.into_iter().for_each(|run| searches[index].learn(attempt, run));
+            }
+        }
+
+        let mut results = Vec::new();
+        for (start, search) in starts.iter().zip(searches) {
+            let (maximum, runs) = search.finish(axis.name());
+            report.maxima.push(Maximum {
+                gpu: self.one_of_several(start.gpu),
+                batch: (axis != Axis::Batch).then_some(start.shape.batch),
+                length: start.shape.length.filter(|_| axis != Axis::Length),
+                ..maximum
+            });
+            results.extend(runs.into_iter().map(|(value, run)| (at(start, value, start.gpu), run)));
+        }
+        axis.note_answer(report);
+        Ok(results)
+    }
+}
+
+fn sweep(cells: Vec<Cell>, server: &mut Server) -> Result<Vec<(Cell, Run)>> {
+    let runs = server.run(&cells, |done| Progress::Cells { done, total: cells.len() })?;
+    let or_unfinished = |(cell, run): (Cell, Option<Run>)| {
+        let (Shape { batch, length }, error) = (cell.shape, Some("it was interrupted".into()));
+        (cell, run.unwrap_or(Run { batch: Some(batch), length, error, ..Run::default() }))
+    };
+    Ok(cells.into_iter().zip(runs).map(or_unfinished).collect())
+}
+
+/// Runs what ran out of memory again, on a boundless card, to learn how much it needs.
+fn size_up(results: &mut [(Cell, Run)], server: &mut Server) -> Result<()> {
+    let ran_out: Vec<_> = results.iter_mut().filter(|(_, run)| run.verdict == Verdict::Oom).collect();
+    let again: Vec<_> = ran_out.iter().map(|(cell, _)| Cell { boundless: true, ..cell.clone() }).collect();
+    for ((_, run), boundless) in ran_out.into_iter().zip(server.run(&again, |_| Progress::Sizing)?) {
+        // The model may not even have loaded on the true card.
+        for (device, whole) in run.devices.iter_mut().zip(boundless.iter().flat_map(|run| &run.devices)) {
+            device.load_allocated = whole.load_allocated;
+        }
+        add_need(run, boundless);
+    }
+    Ok(())
+}
