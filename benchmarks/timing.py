@@ -13,6 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 VRAMSCOPE = Path(sys.executable).with_name("vramscope")
 GIB = 1 << 30
+#: An exit status that is an answer.
+DOES_NOT_FIT = 3
 
 Command = Sequence[str | Path]
 
@@ -45,7 +47,9 @@ def _peak_memory(command: Command) -> int:
 
 def _seconds(command: Command) -> float:
     started = time.perf_counter()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    done = subprocess.run(command, stdout=subprocess.DEVNULL)
+    if done.returncode != DOES_NOT_FIT:
+        done.check_returncode()
     return time.perf_counter() - started
 
 

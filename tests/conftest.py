@@ -13,6 +13,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 VRAMSCOPE = str(Path(sys.executable).with_name("vramscope"))
 
+# With `kernels` installed, as TRL has it, transformers would fetch code from the Hub.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 collect_ignore = [] if "VRAMSCOPE_GPU" in os.environ else ["virtual"]
 
 TINY_LLAMA = {

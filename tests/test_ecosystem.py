@@ -17,8 +17,7 @@ common = dict(output_dir="out", max_steps=2, per_device_train_batch_size=4, bf16
 
 
 def finished(cli, source, *flags):
-    # With `kernels` installed, as TRL has it, transformers would fetch code from the Hub.
-    outcome = cli.run(source, *flags, gpu="a100-40gb", env={"USE_HUB_KERNELS": "0"})
+    outcome = cli.run(source, *flags, gpu="a100-40gb")
     assert outcome.run["verdict"] == "fits", outcome.stderr[-3000:]
     return outcome
 

@@ -38,7 +38,9 @@ def fit(
     given |= {"python": python or sys.executable, "json": "-"}
     words = [_flag(name, value) for name, value in given.items() if value is not None and value is not False]
     command = [str(_PROGRAM), "fit", *words, "--", os.fspath(model)]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
         try:
             output, complaint = process.communicate()
         except KeyboardInterrupt:

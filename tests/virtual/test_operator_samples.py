@@ -46,7 +46,9 @@ def judge(op, dtype, flagged):
         if not (expected := [each.tolist() for each in exact(op(*arguments[0], **arguments[1]))]):
             continue
         # A place is flagged only once, so each sample is given a place of its own.
-        place = compile("[each.tolist() for each in exact(op(*args, **kwargs))]", f"sample {next(PLACES)}", "eval")
+        place = compile(
+            "[each.tolist() for each in exact(op(*args, **kwargs))]", f"sample {next(PLACES)}", "eval"
+        )
         flagged()
         try:
             got = eval(place, {"exact": exact, "op": op, "args": args, "kwargs": kwargs})

@@ -163,6 +163,22 @@ def test_a_hand_written_router_loads_its_experts_evenly(router):
 
 def test_a_number_may_be_the_first_operand(flagged):
     values = torch.arange(1, 4).cuda()
-    for work in (torch.pow, torch.isin, torch.remainder, torch.xlogy, torch.float_power, torch.bitwise_left_shift):
+    for work in (
+        torch.pow,
+        torch.isin,
+        torch.remainder,
+        torch.xlogy,
+        torch.float_power,
+        torch.bitwise_left_shift,
+    ):
         assert work(2, values).tolist() == work(2, values.cpu()).tolist(), work
+    assert not flagged()
+
+
+def test_a_mask_that_is_broadcast_over_a_large_tensor_selects_what_it_should(flagged):
+    hidden = torch.empty(4, 2048, 4096, device="cuda", requires_grad=True)
+    mask = (torch.arange(2048) < 100).cuda()[None, :, None].expand_as(hidden)
+    features = torch.empty(400, 4096, device="cuda", requires_grad=True)
+    assert hidden[mask].numel() == features.numel()
+    hidden.masked_scatter(mask, features).sum().backward()
     assert not flagged()

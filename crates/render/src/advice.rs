@@ -23,16 +23,17 @@ pub fn cause(oom: &Oom) -> &'static str {
 }
 
 /// What happened, why, and what to do.
-pub fn failure(oom: &Oom) -> String {
+pub fn failure(oom: &Oom, has_suggestions: bool) -> String {
     let who = oom.rank.map_or("It".into(), |rank| format!("Rank {rank}"));
     let place =
         oom.file.as_ref().zip(oom.line).map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
     let asking = oom.requested.map(|size| format!(", asking for {size}")).unwrap_or_default();
     let holding = oom.allocated.map(|size| format!(" with {size} allocated")).unwrap_or_default();
     let why = match oom.cause {
+        Cause::Full if has_suggestions => "The card was full.".into(),
         Cause::Full => {
-            "The card was full. Use a smaller batch or length, gradient checkpointing, a narrower dtype, \
-                        or a larger card."
+            "The card was full. Use a smaller batch or length, gradient checkpointing, a narrower dtype, or a \
+             larger card."
                 .into()
         }
         Cause::Fragmentation => format!(

@@ -143,7 +143,10 @@ pub fn remark(run: &Run) -> Option<String> {
     let spare = finished(run).and_then(|device| device.context).and(run.spare());
     match run.verdict {
         Verdict::Fits => spare.map(|spare| format!("fits, with {spare} to spare")),
-        Verdict::Tight => Some(format!("fits, but it is tight{}", spare.map(|spare| format!(": {spare} to spare")).unwrap_or_default())),
+        Verdict::Tight => Some(format!(
+            "fits, but it is tight{}",
+            spare.map(|spare| format!(": {spare} to spare")).unwrap_or_default()
+        )),
         Verdict::Oom => Some(match (need(run), run.ooms.last().and_then(|oom| oom.requested)) {
             (Some(need), _) => format!("out of memory: {need}"),
             (None, Some(requested)) => format!("out of memory, asking for {requested}"),

@@ -1,12 +1,8 @@
 //! The answer.
 
-use vramscope_report::{Bytes, Bound, Comparison, Gpu, Maximum, Report, Run, Source, Verdict};
+use vramscope_report::{Bound, Bytes, Comparison, Gpu, Maximum, Report, Run, Source, Verdict};
 
-use crate::{
-    advice, blocks,
-    grid::need,
-    text::growth,
-};
+use crate::{advice, blocks, grid::need, text::growth};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tone {
@@ -60,7 +56,9 @@ fn across_cards(runs: &[Run]) -> (Tone, String) {
     let (count, total) = (enough.clone().count(), by_card.len());
     let verb = if total < runs.len() { "Every cell fits" } else { "Fits" };
     match enough.filter_map(|runs| runs[0].gpu.as_ref()).min_by_key(|gpu| gpu.capacity) {
-        Some(gpu) => (Tone::Good, format!("{verb} on {count} of {total} cards. The smallest is {}.", cards(gpu))),
+        Some(gpu) => {
+            (Tone::Good, format!("{verb} on {count} of {total} cards. The smallest is {}.", cards(gpu)))
+        }
         None => (Tone::Bad, format!("{verb} on none of {total} cards.")),
     }
 }
@@ -79,9 +77,16 @@ fn searched(report: &Report, card: &str) -> Vec<(Tone, String)> {
         (Bound::Interruption, 0) => (Tone::Doubtful, "No verdict: it was interrupted.".into()),
         (Bound::Memory, _) => (Tone::Good, format!("The largest {of} that fits on {card} is {largest}.")),
         (Bound::Model, _) => (Tone::Good, format!("The model's longest input, {largest}, fits on {card}.")),
-        (Bound::Failure, _) => (Tone::Doubtful, format!("{of} {largest} fits on {card}. {next} fails, but not for memory: {error}.")),
-        (Bound::Search, _) => (Tone::Doubtful, format!("Even {of} {largest} fits on {card}, and no more was tried.")),
-        (Bound::Interruption, _) => (Tone::Doubtful, format!("The search was interrupted. So far, {of} {largest} fits on {card}.")),
+        (Bound::Failure, _) => (
+            Tone::Doubtful,
+            format!("{of} {largest} fits on {card}. {next} fails, but not for memory: {error}."),
+        ),
+        (Bound::Search, _) => {
+            (Tone::Doubtful, format!("Even {of} {largest} fits on {card}, and no more was tried."))
+        }
+        (Bound::Interruption, _) => {
+            (Tone::Doubtful, format!("The search was interrupted. So far, {of} {largest} fits on {card}."))
+        }
     };
     let room = format!("{margin} for what is only estimated");
     let care = careful.map(|careful| match careful {
@@ -153,4 +158,3 @@ fn compared(comparison: &Comparison) -> String {
     let (initial, rest) = name.split_at_checked(1).unwrap_or(("", name));
     format!("{}{rest} {way} by {amount}.{}", initial.to_uppercase(), blame.unwrap_or_default())
 }
-

@@ -32,7 +32,8 @@ pub struct Job {
 impl Job {
     /// Why this cannot be run, with the fix.
     pub fn conflict(&self) -> Option<String> {
-        let Techniques { optimizer, checkpointing, accumulate, lora, quantize, strategy, .. } = &self.techniques;
+        let Techniques { optimizer, checkpointing, accumulate, lora, quantize, strategy, .. } =
+            &self.techniques;
         let (trains, shards) = (self.mode == Mode::Train, *strategy == Some(Strategy::Fsdp));
         let for_training = [
             ("--optimizer", optimizer.is_some()),
@@ -43,11 +44,17 @@ impl Job {
             return Some(format!("{flag} is for training. Add --mode train"));
         }
         let conflicts = [
-            (trains && quantize.is_some() && lora.is_none(), "quantized weights cannot be trained. Add --lora 16"),
-            (shards && quantize.is_some(), "quantized weights are not sharded here. Use --strategy ddp or split"),
             (
-                shards && optimizer.as_deref() == Some("adamw-8bit"),
-                "bitsandbytes' optimizers take no sharded weights. Use another --optimizer, or --strategy ddp",
+                trains && quantize.is_some() && lora.is_none(),
+                "quantized weights cannot be trained. Add --lora 16",
+            ),
+            (
+                shards && quantize.is_some(),
+                "quantized weights are not sharded here. Use --strategy ddp or split",
+            ),
+            (
+                shards && matches!(optimizer.as_deref(), Some("adamw-8bit" | "adafactor")),
+                "this optimizer takes no sharded weights. Use --optimizer adamw, or --strategy ddp",
             ),
             (
                 *strategy == Some(Strategy::Split) && self.cards > vramscope_gpus::VirtualGpu::MAX_COUNT,
@@ -117,7 +124,8 @@ impl Resolved {
     pub fn describe(&self, job: &Job, report: &mut Report) {
         report.model =
             Some(Model { name: job.model.clone(), class: self.class.clone(), parameters: self.parameters });
-        let optimizer = job.techniques.optimizer.clone().or((job.mode == Mode::Train).then(|| "adamw".into()));
+        let optimizer =
+            job.techniques.optimizer.clone().or((job.mode == Mode::Train).then(|| "adamw".into()));
         report.workload = Some(Workload {
             mode: job.mode,
             task: self.task.clone(),
@@ -135,9 +143,18 @@ impl Resolved {
     }
 
     /// Every pair of a batch and a length, with `defaults` for a list that was not given.
-    pub fn shapes(&self, job: &Job, given: &Sizes, defaults: Sizes, report: &mut Report) -> Result<Vec<Shape>> {
+    pub fn shapes(
+        &self,
+        job: &Job,
+        given: &Sizes,
+        defaults: Sizes,
+        report: &mut Report,
+    ) -> Result<Vec<Shape>> {
         if !self.has_text && !given.lengths.is_empty() {
-            return Err(Error::Input(format!("{} takes images and no text. Use --image-size, and not --length", self.class)));
+            return Err(Error::Input(format!(
+                "{} takes images and no text. Use --image-size, and not --length",
+                self.class
+            )));
         }
         let mut choose = |flag, given: &[u64], mut default: Vec<u64>| {
             if !given.is_empty() {
@@ -155,7 +172,10 @@ impl Resolved {
             true => choose("--length", &given.lengths, within_reach).into_iter().map(Some).collect(),
             false => vec![None],
         };
-        Ok(lengths.into_iter().flat_map(|length| batches.iter().map(move |&batch| Shape { batch, length })).collect())
+        Ok(lengths
+            .into_iter()
+            .flat_map(|length| batches.iter().map(move |&batch| Shape { batch, length }))
+            .collect())
     }
 
     /// The tokens that a sequence has beyond its `--length`.

@@ -63,7 +63,8 @@ impl Program {
         let (guard, mut interrupts, started) = (self.begin(report)?, Interrupts::catch()?, Instant::now());
         let (findings, ending) = self.launch(guard, Manner::Open, &mut interrupts, progress)?;
         findings.describe_setup(report);
-        let run = self.complete(findings.judge(ending), guard, started.elapsed(), &mut interrupts, progress)?;
+        let run =
+            self.complete(findings.judge(ending), guard, started.elapsed(), &mut interrupts, progress)?;
         report.runs.push(run);
         Ok(())
     }
@@ -71,23 +72,37 @@ impl Program {
     /// Finds the largest number that fits in place of `{name}` in the command, one silent run at a time.
     pub fn search(&self, name: &str, report: &mut Report, progress: &mut dyn FnMut(Progress)) -> Result<()> {
         let placeholder = format!("{{{name}}}");
-        let gpu = self.gpu.ok_or(Error::Input("--max runs the program many times, so only dry. Add --gpu NAME".into()))?;
-        if !self.command.iter().skip(1).any(|word| word.to_str().is_some_and(|word| word.contains(&placeholder))) {
-            return Err(Error::Input(format!("the command has no {placeholder}. Put it where the number goes, as in --batch-size {placeholder}")));
+        let gpu = self
+            .gpu
+            .ok_or(Error::Input("--max runs the program many times, so only dry. Add --gpu NAME".into()))?;
+        if !self
+            .command
+            .iter()
+            .skip(1)
+            .any(|word| word.to_str().is_some_and(|word| word.contains(&placeholder)))
+        {
+            return Err(Error::Input(format!(
+                "the command has no {placeholder}. Put it where the number goes, as in --batch-size {placeholder}"
+            )));
         }
         let at = |Attempt { value, gpu }| {
-            let fill = |word: &OsString| word.to_str().map_or(word.clone(), |word| word.replace(&placeholder, &value.to_string()).into());
+            let fill = |word: &OsString| {
+                word.to_str()
+                    .map_or(word.clone(), |word| word.replace(&placeholder, &value.to_string()).into())
+            };
             Self { command: self.command.iter().map(fill).collect(), gpu: Some(gpu), ..self.clone() }
         };
         let (guard, mut interrupts, axis) = (self.begin(report)?, Interrupts::catch()?, Axis::called(name));
         // Batch normalisation refuses a batch of one.
         let start = if axis == Some(Axis::Length) { [128, 512] } else { [2, 8] };
-        let mut search = Search::new(gpu, 1.0, self.world_size.is_some() || gpu.count > 1, start, search::LIMIT);
+        let mut search =
+            Search::new(gpu, 1.0, self.world_size.is_some() || gpu.count > 1, start, search::LIMIT);
         let (mut waiting, mut longest) = (VecDeque::from(search.next()), Duration::ZERO);
         while let Some(attempt) = waiting.pop_front() {
             progress(Progress::Trying(attempt.value));
             let started = Instant::now();
-            let (findings, ending) = at(attempt).launch(guard, Manner::Silent, &mut interrupts, &mut |_| ())?;
+            let (findings, ending) =
+                at(attempt).launch(guard, Manner::Silent, &mut interrupts, &mut |_| ())?;
             if ending.interrupted {
                 break;
             }
@@ -177,7 +192,9 @@ impl Program {
         command.envs(matches!(manner, Manner::Boundless(_)).then_some((BOUNDLESS_VARIABLE, "1")));
         let mut child = match manner {
             Manner::Open => Child::in_foreground(command)?,
-            _ => Child::in_background(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()))?,
+            _ => Child::in_background(
+                command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()),
+            )?,
         };
 
         let mut cut_short = false;

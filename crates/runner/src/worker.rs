@@ -51,6 +51,8 @@ impl<'a> Worker<'a> {
         let command = guarded.command.arg(stage.entry_script()).arg(module);
         // Asking the CUDA runtime whether there is a card would break CUDA in every child that is forked.
         command.env("PYTORCH_NVML_BASED_CUDA_CHECK", "1").env("TOKENIZERS_PARALLELISM", "false");
+        // With `kernels` installed, transformers would fetch other code from the Hub for a model that it loads.
+        command.env("USE_HUB_KERNELS", "0");
         let mut child =
             Child::in_background(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log))?;
 

@@ -150,9 +150,12 @@ impl Call {
     /// Where its message comes from. A lone rank, which is rank 0, has only its own buffers to go by; and in
     /// an all-gather that is made of broadcasts, only the one that it is the root of has been filled.
     fn source(&self, group: &[Call]) -> usize {
-        let is_own = |call: &&Call| matches!(call.kind, Kind::Broadcast { root: 0 }) && call.part() == self.part();
+        let is_own =
+            |call: &&Call| matches!(call.kind, Kind::Broadcast { root: 0 }) && call.part() == self.part();
         match self.kind {
-            Kind::Broadcast { root: 1.. } if post_office().is_none() => group.iter().find(is_own).unwrap_or(self).from,
+            Kind::Broadcast { root: 1.. } if post_office().is_none() => {
+                group.iter().find(is_own).unwrap_or(self).from
+            }
             _ => self.from,
         }
     }

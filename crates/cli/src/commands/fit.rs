@@ -42,7 +42,9 @@ impl Arguments {
         let mut report = Report::new();
         let gpus = self.card.resolve_all(&mut report.assumed)?;
         if gpus.is_empty() {
-            return Err(bad_input("name a card with --gpu, such as `--gpu h100` or `--gpu all`. `vramscope gpus` lists them"));
+            return Err(bad_input(
+                "name a card with --gpu, such as `--gpu h100` or `--gpu all`. `vramscope gpus` lists them",
+            ));
         }
         if self.strategy.is_some() && self.card.count() == 1 {
             return Err(bad_input("--strategy is for several cards. Add --count N"));

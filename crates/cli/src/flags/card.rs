@@ -39,7 +39,9 @@ impl CardFlags {
     pub fn resolve(&self, assumed: &mut Vec<Assumption>) -> Result<Option<VirtualGpu>> {
         match self.resolve_all(assumed)?[..] {
             [] => Ok(None),
-            [gpu] if self.count() <= VirtualGpu::MAX_COUNT => Ok(Some(VirtualGpu { count: self.count(), ..gpu })),
+            [gpu] if self.count() <= VirtualGpu::MAX_COUNT => {
+                Ok(Some(VirtualGpu { count: self.count(), ..gpu }))
+            }
             [_] => Err(bad_input(format!(
                 "a machine has at most {} cards. Lower --count; `run --world-size` stands for a larger job",
                 VirtualGpu::MAX_COUNT
@@ -56,7 +58,11 @@ impl CardFlags {
             }
             (Some(cards), ..) => cards.clone(),
             (None, Some(_), _) => {
-                assumed.push(Assumption::new("--gpu", STAND_IN, "for all but the capacity; it decides the kernels"));
+                assumed.push(Assumption::new(
+                    "--gpu",
+                    STAND_IN,
+                    "for all but the capacity; it decides the kernels",
+                ));
                 vec![vramscope_gpus::find(STAND_IN)?]
             }
             (None, None, Some(_)) => return Err(bad_input("--count is for virtual cards. Add --gpu NAME")),

@@ -23,4 +23,3 @@ impl PythonFlag {
         self.python.clone().unwrap_or_else(vramscope_runner::default_python)
     }
 }
-

@@ -9,7 +9,9 @@ const MAX_COUNT: u64 = 1 << 24;
 /// One of some names, each of which is followed by its other spellings. The result is the first spelling.
 pub fn one_of(names: &'static [&'static [&'static str]]) -> impl TypedValueParser<Value = String> {
     let values = names.iter().map(|spellings| PossibleValue::new(spellings[0]).aliases(&spellings[1..]));
-    let first = |given: String| names.iter().find(|each| each.contains(&&*given)).map_or(given, |each| each[0].into());
+    let first = |given: String| {
+        names.iter().find(|each| each.contains(&&*given)).map_or(given, |each| each[0].into())
+    };
     PossibleValuesParser::new(values).map(first)
 }
 

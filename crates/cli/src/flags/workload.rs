@@ -118,7 +118,9 @@ impl WorkloadFlags {
     pub fn sizes(&self) -> Result<Sizes> {
         let sizes = Sizes::new(self.batch.clone(), self.length.clone());
         if sizes.batches.len().max(1) * sizes.lengths.len().max(1) > MAX_CELLS {
-            return Err(bad_input(format!("a sweep has at most {MAX_CELLS} cells. Give fewer batches or lengths")));
+            return Err(bad_input(format!(
+                "a sweep has at most {MAX_CELLS} cells. Give fewer batches or lengths"
+            )));
         }
         Ok(sizes)
     }

@@ -18,7 +18,7 @@ pub fn blocks(run: &Run) -> Vec<Block> {
     for oom in ooms.take(if run.source == Source::Log { OOMS } else { 1 }) {
         if !causes.contains(&oom.cause) {
             causes.push(oom.cause);
-            blocks.push(Block::Paragraph(advice::failure(oom)));
+            blocks.push(Block::Paragraph(advice::failure(oom, !run.suggestions.is_empty())));
         }
     }
     blocks.extend(run.devices.iter().flat_map(advice::faults).map(Block::Paragraph));

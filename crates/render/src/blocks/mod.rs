@@ -41,7 +41,9 @@ impl Table {
 
 /// Whether the runs are the cells of a sweep, which go in one grid.
 pub fn is_sweep(report: &Report) -> bool {
-    let are_cells = report.diff.is_none() && report.maxima.is_empty() && report.runs.iter().all(|run| run.batch.is_some());
+    let are_cells = report.diff.is_none()
+        && report.maxima.is_empty()
+        && report.runs.iter().all(|run| run.batch.is_some());
     are_cells && (report.runs.len() > 1 || report.method.is_some())
 }
 

@@ -44,12 +44,20 @@ pub fn maxima(report: &Report) -> Table {
             remark.into(),
         ]
     };
-    let (fixed, largest) = (if first.batch.is_some() { "batch" } else { "length" }, format!("largest {}", first.of));
-    Table::new("", "lrrrrl", &["card", "capacity", fixed, &largest, "careful", ""], report.maxima.iter().map(row))
+    let (fixed, largest) =
+        (if first.batch.is_some() { "batch" } else { "length" }, format!("largest {}", first.of));
+    Table::new(
+        "",
+        "lrrrrl",
+        &["card", "capacity", fixed, &largest, "careful", ""],
+        report.maxima.iter().map(row),
+    )
 }
 
 pub fn suggestions(report: &Report) -> Table {
-    let Some(run) = report.runs.iter().find(|run| !run.suggestions.is_empty()) else { return Table::default() };
+    let Some(run) = report.runs.iter().find(|run| !run.suggestions.is_empty()) else {
+        return Table::default();
+    };
     let row = |Suggestion { flags, price, verdict, peak_allocated, .. }: &Suggestion| {
         let tight = if *verdict == Verdict::Tight { "; tight" } else { "" };
         vec![command(flags), peak_allocated.to_string(), format!("{price}{tight}")]

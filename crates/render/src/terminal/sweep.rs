@@ -37,5 +37,8 @@ fn table<'a>(chosen: impl Iterator<Item = &'a Column>, remarks: &[Option<String>
         cells.chain(remarks.get(index).cloned().flatten()).collect()
     };
     let count = chosen.first().map_or(0, |column| column.cells.len());
-    columns(&chosen.iter().map(|column| column.side()).chain(['l']).collect::<String>(), [head].into_iter().chain((0..count).map(row)))
+    columns(
+        &chosen.iter().map(|column| column.side()).chain(['l']).collect::<String>(),
+        [head].into_iter().chain((0..count).map(row)),
+    )
 }

@@ -88,7 +88,12 @@ impl Bench {
         report.allocator_settings.clone_from(&hardware.settings);
     }
 
-    fn predict(&self, card: Option<&RealCard>, shapes: &[Shape], progress: &mut dyn FnMut(Progress)) -> Result<Vec<Run>> {
+    fn predict(
+        &self,
+        card: Option<&RealCard>,
+        shapes: &[Shape],
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Vec<Run>> {
         if !self.check {
             return Ok(Vec::new());
         }
@@ -98,7 +103,10 @@ impl Bench {
             python: self.python.clone(),
             gpus: vec![VirtualGpu::like(&card.name, card.capability, card.capacity)],
             job: self.job.clone(),
-            sizes: Sizes::new(shapes.iter().map(|shape| shape.batch), shapes.iter().filter_map(|shape| shape.length)),
+            sizes: Sizes::new(
+                shapes.iter().map(|shape| shape.batch),
+                shapes.iter().filter_map(|shape| shape.length),
+            ),
             max: None,
             suggest: false,
         };
@@ -190,7 +198,8 @@ impl Sweep<'_> {
     fn latency(&self, settled: &Settled, samples: &[Sample], run: &mut Run) -> Option<Latency> {
         let job = &self.bench.job;
         let batch = run.batch? * job.techniques.accumulate.unwrap_or(1);
-        let latency = statistics::summarize(samples, Work { batch, length: settled.fed, new_tokens: job.new_tokens });
+        let latency =
+            statistics::summarize(samples, Work { batch, length: settled.fed, new_tokens: job.new_tokens });
         let noise = latency.as_ref().and_then(statistics::noise).filter(|_| run.source == Source::Measured);
         run.caveats.extend(noise.map(|message| Caveat::new(CaveatKind::Noise, message)));
         latency

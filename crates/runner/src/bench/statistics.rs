@@ -69,7 +69,10 @@ pub fn summarize(samples: &[Sample], work: Work) -> Option<Latency> {
         p95: times.quantile(0.95),
         spread: (samples.len() > 1).then(|| times.interquartile_range()),
         sequences_per_s: work.batch as f64 / times.median(),
-        tokens_per_s: work.new_tokens.or(work.length).map(|tokens| (work.batch * tokens) as f64 / times.median()),
+        tokens_per_s: work
+            .new_tokens
+            .or(work.length)
+            .map(|tokens| (work.batch * tokens) as f64 / times.median()),
         time_to_first_token: first_tokens.map(|times| times.median()),
         decode_tokens_per_s: decoded.zip(decoding).map(|(tokens, times)| tokens / times.median()),
     })

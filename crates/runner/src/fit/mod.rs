@@ -44,7 +44,8 @@ impl Fit {
         report.guard = Some(guard);
 
         progress(Progress::Starting);
-        let mut stage = Stage::new(Some(self.cell(self.gpus[0], Shape { batch: 1, length: None }).machine()))?;
+        let mut stage =
+            Stage::new(Some(self.cell(self.gpus[0], Shape { batch: 1, length: None }).machine()))?;
         stage.set_allocator(self.job.alloc_conf.as_deref());
         let mut interrupts = Interrupts::catch()?;
         let mut worker = Worker::start(&self.python, "workload.fit", &stage, guard)?;
@@ -52,7 +53,8 @@ impl Fit {
         let shapes = self.shapes(&resolved, report)?;
         resolved.describe(&self.job, report);
 
-        let mut server = Server { worker, stage: &stage, interrupts, progress, setup: Report::default(), served: 0 };
+        let mut server =
+            Server { worker, stage: &stage, interrupts, progress, setup: Report::default(), served: 0 };
         let on = |&gpu| shapes.iter().map(move |&shape| self.cell(gpu, shape));
         let cells: Vec<_> = self.gpus.iter().flat_map(on).collect();
         let mut results = match self.max {
@@ -60,7 +62,8 @@ impl Fit {
             None => sweep(cells, &mut server)?,
         };
         size_up(&mut results, &mut server)?;
-        if self.suggest && self.gpus.len() == 1 && results.iter().all(|(_, run)| run.verdict == Verdict::Oom) {
+        if self.suggest && self.gpus.len() == 1 && results.iter().all(|(_, run)| run.verdict == Verdict::Oom)
+        {
             let nearest = results.iter_mut().min_by_key(|(_, run)| run.needed_at_least);
             nearest.map_or(Ok(()), |(cell, run)| suggest::add(cell, run, &resolved, &mut server))?;
         }
@@ -123,15 +126,26 @@ impl Fit {
                 Axis::Length => (start.shape.length, resolved.longest_input(&self.job)),
             };
             let (first, share) = (first.unwrap_or(1), self.job.memory_fraction.unwrap_or(1.0));
-            Search::new(start.gpu, share, self.job.has_ranks(), [first, first * 8], limit.unwrap_or(search::LIMIT))
+            Search::new(
+                start.gpu,
+                share,
+                self.job.has_ranks(),
+                [first, first * 8],
+                limit.unwrap_or(search::LIMIT),
+            )
         };
         let mut searches: Vec<_> = starts.iter().map(begin).collect();
         while !server.is_interrupted() {
             let asked = searches.iter_mut().enumerate();
-            let attempts: Vec<_> = asked.flat_map(|(index, search)| search.next().into_iter().map(move |each| (index, each))).collect();
+            let attempts: Vec<_> = asked
+                .flat_map(|(index, search)| search.next().into_iter().map(move |each| (index, each)))
+                .collect();
             let Some(value) = attempts.first().map(|(_, attempt)| attempt.value) else { break };
-            let cells: Vec<_> = attempts.iter().map(|(index, each)| at(&starts[*index], each.value, each.gpu)).collect();
-            for ((index, attempt), run) in attempts.into_iter().zip(server.run(&cells, |_| Progress::Trying(value))?) {
+            let cells: Vec<_> =
+                attempts.iter().map(|(index, each)| at(&starts[*index], each.value, each.gpu)).collect();
+            for ((index, attempt), run) in
+                attempts.into_iter().zip(server.run(&cells, |_| Progress::Trying(value))?)
+            {
                 run.into_iter().for_each(|run| searches[index].learn(attempt, run));
             }
         }

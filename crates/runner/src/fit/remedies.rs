@@ -35,10 +35,18 @@ impl Change {
         let techniques = &mut job.techniques;
         match self {
             Self::ExpandableSegments => {
-                let inherited = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].iter().find_map(|name| env::var(name).ok());
+                let inherited = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
+                    .iter()
+                    .find_map(|name| env::var(name).ok());
                 let before = job.alloc_conf.clone().or(inherited).unwrap_or_default();
-                let others = before.split(',').filter(|each| !each.is_empty() && !each.contains("expandable_segments"));
-                set(&mut job.alloc_conf, "--alloc-conf", &others.chain([EXPANDABLE]).collect::<Vec<_>>().join(","))
+                let others = before
+                    .split(',')
+                    .filter(|each| !each.is_empty() && !each.contains("expandable_segments"));
+                set(
+                    &mut job.alloc_conf,
+                    "--alloc-conf",
+                    &others.chain([EXPANDABLE]).collect::<Vec<_>>().join(","),
+                )
             }
             Self::Sdpa => set(&mut job.attention, "--attention", "sdpa"),
             Self::Checkpointing => {
@@ -96,18 +104,22 @@ pub fn ladders(Cell { job, shape, gpu, .. }: &Cell, resolved: &Resolved) -> Vec<
     let (techniques, trains) = (&job.techniques, job.mode == Mode::Train);
     let when = |holds: bool, changes: &[Change]| if holds { vec![changes.to_vec()] } else { Vec::new() };
 
-    let checkpointing = (trains && resolved.has_checkpointing && !techniques.checkpointing).then_some(Change::Checkpointing);
+    let checkpointing =
+        (trains && resolved.has_checkpointing && !techniques.checkpointing).then_some(Change::Checkpointing);
     let smallest_batch = (shape.batch > 1).then_some(Change::Batch(1));
     let helped = |ideas: Ladder| -> Ladder {
         let helpers = [[None, None], [checkpointing, None], [checkpointing, smallest_batch]];
-        let rungs = |idea: Vec<Change>| helpers.map(|help| idea.iter().copied().chain(help.into_iter().flatten()).collect());
+        let rungs = |idea: Vec<Change>| {
+            helpers.map(|help| idea.iter().copied().chain(help.into_iter().flatten()).collect())
+        };
         let mut ladder: Ladder = ideas.into_iter().flat_map(rungs).collect();
         ladder.dedup();
         ladder
     };
 
     let halves: Vec<_> = (1..=shape.batch.ilog2()).map(|times| Change::Batch(shape.batch >> times)).collect();
-    let with_checkpointing = checkpointing.iter().flat_map(|&also| halves.iter().map(move |&half| vec![half, also]));
+    let with_checkpointing =
+        checkpointing.iter().flat_map(|&also| halves.iter().map(move |&half| vec![half, also]));
     let batches = halves.iter().map(|&half| vec![half]).chain(with_checkpointing).collect();
 
     let optimizers = ["adamw", "adamw-fused", "adamw-8bit", "adafactor"];
@@ -120,7 +132,9 @@ pub fn ladders(Cell { job, shape, gpu, .. }: &Cell, resolved: &Resolved) -> Vec<
         None | Some("int8") => &["nf4"],
         Some(_) => &[],
     };
-    let quantized = kinds.iter().map(|kind| needs_adapters.then_some(Change::Lora).into_iter().chain([Change::Quantize(kind)]).collect());
+    let quantized = kinds.iter().map(|kind| {
+        needs_adapters.then_some(Change::Lora).into_iter().chain([Change::Quantize(kind)]).collect()
+    });
 
     let strategy = if trains && techniques.quantize.is_none() { Strategy::Fsdp } else { Strategy::Split };
     let fewest = if techniques.strategy == Some(strategy) { job.cards + 1 } else { job.cards.max(2) };
@@ -128,7 +142,10 @@ pub fn ladders(Cell { job, shape, gpu, .. }: &Cell, resolved: &Resolved) -> Vec<
 
     let has_bfloat16 = gpu.card.capability.0 >= 8;
     vec![
-        when(!job.alloc_conf.as_ref().is_some_and(|now| now.contains(EXPANDABLE)), &[Change::ExpandableSegments]),
+        when(
+            !job.alloc_conf.as_ref().is_some_and(|now| now.contains(EXPANDABLE)),
+            &[Change::ExpandableSegments],
+        ),
         when(job.attention.as_deref() == Some("eager"), &[Change::Sdpa]),
         checkpointing.into_iter().map(|change| vec![change]).collect(),
         batches,

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use vramscope_gpus::VirtualGpu;
 use vramscope_record::{BOUNDLESS_VARIABLE, FOLDER_VARIABLE, WORLD_VARIABLE};
-use vramscope_report::{Report, Run};
+use vramscope_report::{CaveatKind, Report, Run};
 
 use crate::{
     Job, Progress,
@@ -42,11 +42,19 @@ impl Cell {
         let mut variables = self.machine().to_env().to_vec();
         if self.job.has_ranks() {
             // Past 128 ranks NCCL would wait for other roots.
-            variables.extend([WORLD_VARIABLE, "TORCH_NCCL_RANKS_PER_ROOT"].map(|name| (name, self.job.cards.to_string())));
+            variables.extend(
+                [WORLD_VARIABLE, "TORCH_NCCL_RANKS_PER_ROOT"].map(|name| (name, self.job.cards.to_string())),
+            );
         }
-        variables.extend(self.job.alloc_conf.iter().flat_map(|settings| crate::stage::allocator_variables(settings)));
+        variables.extend(
+            self.job.alloc_conf.iter().flat_map(|settings| crate::stage::allocator_variables(settings)),
+        );
         variables.extend(self.boundless.then(|| (BOUNDLESS_VARIABLE, "1".into())));
-        variables.into_iter().map(|(name, value)| (name, value.into())).chain([(FOLDER_VARIABLE, records.into())]).collect()
+        variables
+            .into_iter()
+            .map(|(name, value)| (name, value.into()))
+            .chain([(FOLDER_VARIABLE, records.into())])
+            .collect()
     }
 }
 
@@ -103,7 +111,11 @@ impl Server<'_> {
             match self.worker.receive(&mut self.interrupts) {
                 Ok(Reply::Tokens { id, done }) => tokens[id] = done,
                 Ok(Reply::Done { id, exit_code }) => {
-                    runs[id] = Some(self.judge(&cells[id], &requests[id].environment[FOLDER_VARIABLE], exit_code)?);
+                    runs[id] = Some(self.judge(
+                        &cells[id],
+                        &requests[id].environment[FOLDER_VARIABLE],
+                        exit_code,
+                    )?);
                     tokens[id] = cells[id].job.new_tokens.unwrap_or(0);
                 }
                 Err(Error::Interrupted) => break,
@@ -122,7 +134,9 @@ impl Server<'_> {
         if self.setup.versions.is_empty() {
             findings.describe_setup(&mut self.setup);
         }
-        let run = findings.judge(Ending { exit_code, interrupted: false });
+        let mut run = findings.judge(Ending { exit_code, interrupted: false });
+        // DDP times itself for its log, which decides nothing.
+        run.caveats.retain(|caveat| caveat.kind != CaveatKind::VirtualTime);
         Ok(Run { batch: Some(cell.shape.batch), length: cell.shape.length, ..run })
     }
 }

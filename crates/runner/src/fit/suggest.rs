@@ -55,7 +55,8 @@ pub fn add(cell: &Cell, run: &mut Run, resolved: &Resolved, server: &mut Server)
             return false;
         }
         let needed = candidate.changes.iter().filter_map(|change| change.package());
-        let absent: Vec<_> = needed.filter(|package| resolved.missing.iter().any(|name| name == package)).collect();
+        let absent: Vec<_> =
+            needed.filter(|package| resolved.missing.iter().any(|name| name == package)).collect();
         missing.extend(absent.iter().copied());
         absent.is_empty()
     };
@@ -68,7 +69,8 @@ pub fn add(cell: &Cell, run: &mut Run, resolved: &Resolved, server: &mut Server)
     run.suggestions = climb(ladders, server)?;
     if !missing.is_empty() && run.suggestions.len() < MOST {
         let packages = Vec::from_iter(missing).join(" ");
-        let message = format!("Some changes could not be tried, for want of a package: `pip install {packages}`.");
+        let message =
+            format!("Some changes could not be tried, for want of a package: `pip install {packages}`.");
         run.caveats.push(Caveat::new(CaveatKind::Environment, message));
     } else if run.suggestions.is_empty() && !server.is_interrupted() {
         let message = "None of the usual changes made it fit. Try a shorter input, or a larger card.";
@@ -82,15 +84,21 @@ fn climb(mut ladders: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result<V
     let mut found: Vec<(usize, Candidate, Suggestion)> = Vec::new();
     let mut tries = vec![0; ladders.len()];
     while !server.is_interrupted() {
-        let lowest = ladders.iter_mut().enumerate().filter_map(|(index, ladder)| Some((index, ladder.pop_front()?)));
-        let round: Vec<_> = lowest.take(MOST - found.len()).collect();
-        if round.is_empty() {
-            break;
+        let lowest =
+            ladders.iter_mut().enumerate().filter_map(|(index, ladder)| Some((index, ladder.pop_front()?)));
+        let mut round: Vec<_> = lowest.take(MOST - found.len()).collect();
+        match round[..] {
+            [] => break,
+            // A second core is free for the rung above.
+            [(index, _)] => round.extend(ladders[index].pop_front().map(|above| (index, above))),
+            _ => {}
         }
         let cells: Vec<_> = round.iter().map(|(_, candidate)| candidate.cell.clone()).collect();
-        for ((index, candidate), run) in round.into_iter().zip(server.run(&cells, |_| Progress::Suggesting)?) {
+        for ((index, candidate), run) in round.into_iter().zip(server.run(&cells, |_| Progress::Suggesting)?)
+        {
             tries[index] += 1;
             match run {
+                _ if found.iter().any(|(ladder, ..)| *ladder == index) => {}
                 Some(run) if run.verdict.finished() => {
                     ladders[index].clear();
                     let suggestion = candidate.proven_by(&run);
@@ -98,7 +106,8 @@ fn climb(mut ladders: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result<V
                 }
                 Some(run) if run.verdict == Verdict::Oom && tries[index] < PATIENCE => {}
                 // The model or the card does not take this change.
-                _ => ladders[index].retain(|other| tries[index] < PATIENCE && other.changes[0] != candidate.changes[0]),
+                _ => ladders[index]
+                    .retain(|other| tries[index] < PATIENCE && other.changes[0] != candidate.changes[0]),
             }
         }
         // What holds all of a suggestion, and more, is no better than it.
@@ -115,7 +124,8 @@ fn floor(Candidate { changes, cell, .. }: &Candidate, base: &Cell, run: &Run, re
     let (job, techniques) = (&cell.job, &cell.job.techniques);
     let (all, quantizable) = (resolved.parameters as f64, resolved.quantizable as f64);
     // Adapters may change the default dtype from float32 to the config's.
-    let is_wide = job.dtype.as_ref().unwrap_or(&resolved.dtype) == "float32" && !changes.contains(&Change::Lora);
+    let is_wide =
+        job.dtype.as_ref().unwrap_or(&resolved.dtype) == "float32" && !changes.contains(&Change::Lora);
     let width = if is_wide { 4.0 } else { 2.0 };
     let weights = match techniques.quantize.as_deref() {
         Some("nf4") => (all - quantizable) * width + quantizable / 2.0,

@@ -9,9 +9,13 @@ const FLAT_BEYOND: u64 = 1 << 15;
 
 #[derive(Clone, Copy)]
 pub enum Outcome {
-    Finished { peak: u64 },
+    Finished {
+        peak: u64,
+    },
     /// `stranded` is what the allocator held and could not use.
-    Failed { stranded: u64 },
+    Failed {
+        stranded: u64,
+    },
 }
 
 pub struct Bracket {
@@ -100,7 +104,9 @@ impl Bracket {
         let has_halved = width <= std::mem::replace(&mut self.width_before, width) / 2;
         let guess = self.guess(self.room.saturating_sub(stranded));
         match guess.filter(|guess| has_halved && width > 3 && (low + 1..high).contains(guess)) {
-            Some(guess) => [guess.saturating_sub(width / 8).max(low + 1), (guess + 1 + width / 8).min(high - 1)],
+            Some(guess) => {
+                [guess.saturating_sub(width / 8).max(low + 1), (guess + 1 + width / 8).min(high - 1)]
+            }
             None if low == 0 => [1, high / 4],
             None => [low + width.div_ceil(3), low + 2 * width / 3],
         }
@@ -123,7 +129,10 @@ mod tests {
             }
             for value in values {
                 let (peak, stranded) = (peak(value), room - usable);
-                bracket.learn(value, if peak <= usable { Outcome::Finished { peak } } else { Outcome::Failed { stranded } });
+                bracket.learn(
+                    value,
+                    if peak <= usable { Outcome::Finished { peak } } else { Outcome::Failed { stranded } },
+                );
             }
         }
         unreachable!()

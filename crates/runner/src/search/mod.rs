@@ -50,7 +50,10 @@ impl Search {
         }
         let gpu = VirtualGpu { capacity: self.gpu.capacity.saturating_sub(self.margin), ..self.gpu };
         let open = self.careful_candidates().take_while(|value| self.leaves_margin(*value) != Some(true));
-        open.filter(|value| self.leaves_margin(*value).is_none()).take(2).map(|value| Attempt { value, gpu }).collect()
+        open.filter(|value| self.leaves_margin(*value).is_none())
+            .take(2)
+            .map(|value| Attempt { value, gpu })
+            .collect()
     }
 
     pub fn wants(&self, attempt: Attempt) -> bool {
@@ -64,7 +67,9 @@ impl Search {
         }
         let outcome = match run.fullest().filter(|_| run.verdict.finished()) {
             Some(device) => Outcome::Finished { peak: device.peak().0 },
-            None => Outcome::Failed { stranded: run.ooms.last().and_then(|oom| oom.cached()).unwrap_or_default().0 },
+            None => Outcome::Failed {
+                stranded: run.ooms.last().and_then(|oom| oom.cached()).unwrap_or_default().0,
+            },
         };
         self.bracket.learn(attempt.value, outcome);
         self.runs.insert(attempt.value, run);
@@ -115,7 +120,8 @@ impl Search {
             None => Bound::Search,
         };
         let careful = self.careful().filter(|_| bound != Bound::Interruption && largest > 0);
-        let maximum = Maximum { of: of.into(), largest, bound, careful, margin: self.margin, ..Maximum::default() };
+        let maximum =
+            Maximum { of: of.into(), largest, bound, careful, margin: self.margin, ..Maximum::default() };
         (maximum, [largest, largest + 1].iter().filter_map(|value| self.runs.remove_entry(value)).collect())
     }
 }

@@ -68,7 +68,8 @@ exports! { status;
             HEURISTIC_RESULTS | CONFIG_ENGINE => None,
             CONFIG_WORKSPACE_SIZE | PLAN_WORKSPACE_SIZE => Some(no_workspace() as i64),
             CONFIG_SHARED_MEMORY | ENGINE_INDEX => Some(0),
-            GRAPH_ENGINE_COUNT => Some(1),
+            // For some shapes of attention the frontend picks an engine by a fixed number.
+            GRAPH_ENGINE_COUNT => Some(128),
             _ => return probe::uncovered(&format!("cudnnBackendGetAttribute for the attribute {attribute}")),
         };
         count.offer(1);

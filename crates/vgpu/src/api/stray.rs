@@ -20,7 +20,10 @@ pub fn name_caller() {
     let depth = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as _) };
     let stack = frames.iter().take(depth.max(0) as usize).filter_map(|frame| locate(*frame));
     let mut needy = stack.filter(|(file, _)| NEEDY.iter().any(|library| file.starts_with(library)));
-    if let Some((file, function)) = needy.next_back() {
+    // The runtime's names for errors work without the tables, though it asks for them.
+    let has_failed =
+        |function: &Option<String>| !function.as_ref().is_some_and(|name| name.starts_with("cudaGetError"));
+    if let Some((file, function)) = needy.next_back().filter(|(_, function)| has_failed(function)) {
         let _ = probe::uncovered(&function.unwrap_or_else(|| format!("a function of {file}")));
     }
 }

@@ -24,7 +24,7 @@ def input_level(signature: Signature, arguments: Arguments, blank: int = ASSUMED
 
     That is `UNKNOWN` for an operator that has a stand-in. Only those look at a tensor that needs a gradient.
     """
-    if memory.signals.capturing:
+    if memory.signals.capturing or signature.namespace != "aten":
         return UNKNOWN
     lowest = ASSUMED if signature.random else KNOWN
     for key in signature.read:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..imports import when_imported
 from . import compute, memory, reads, stand_ins
 from .memory import ASSUMED, UNKNOWN, signals
 from .signature import Arguments, Signature
@@ -107,22 +108,30 @@ def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dic
 
 def _needs_hook(name: str) -> bool:
     base, _, overload = name.partition(".")
-    if not name.startswith("aten::") or base.removeprefix("aten::") in _NO_VALUES:
+    if base.removeprefix("aten::") in _NO_VALUES or name in _UNHOOKABLE:
         return False
     schema = _C._get_schema(base, overload)
     is_view = any(each.alias_info is not None and not each.alias_info.is_write for each in schema.returns)
     return not is_view and "Dimname" not in str(schema)
 
 
-def hook_all() -> None:
+def _hook(namespace: str, *others: str) -> Any:
     registered = _C._dispatch_get_registrations_for_dispatch_key
     # Factories have a kernel at this key already. Most allocate, and leave the writing to other operators.
-    names = {"aten::copy_", *registered("CUDA")} - {*registered("BackendSelect"), *_UNHOOKABLE}
-    library = _C._dispatch_library("IMPL", "aten", "")
-    for name in filter(_needs_hook, names):
-        library.impl(name, "BackendSelect", Hook(name), True)
+    names = {*others, *registered("CUDA")} - {*registered("BackendSelect")}
+    library = _C._dispatch_library("IMPL", namespace, "")
+    for name in names:
+        if name.startswith(f"{namespace}::") and _needs_hook(name):
+            library.impl(name, "BackendSelect", Hook(name), True)
+    _libraries.append(library)
+    return library
+
+
+def hook_all() -> None:
+    library = _hook("aten", "aten::copy_")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in _WRITING_FACTORIES:
             library.impl(name, "BackendSelect", FactoryHook(name), True)
-    _libraries.append(library)
+    # Its operators declare what they write, so its kernels need not cast doubt on every other value.
+    when_imported("bitsandbytes.backends.cuda.ops", lambda _: _hook("bitsandbytes"))

@@ -94,6 +94,11 @@ def equal(signature: Signature, arguments: Arguments, run: Run) -> Any:
 def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
     """An operator that counts on the device, and reads the count back to size its outputs."""
     source, dim = arguments[0], signature.get(arguments, "dim")
+    if signature.name == "nonzero" and (count := _count_broadcast(source)) is not None:
+        with _answering(count):
+            result = run()
+        compute.forget([result])
+        return result
     trust = compute.input_level(signature, arguments, blank=UNKNOWN)
     inputs = compute.snapshot(signature, arguments) if trust else _largest_case(source)
     values = compute.evaluate(signature, _without_outputs(signature, arguments), inputs) if inputs else None
@@ -109,6 +114,17 @@ def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
     if trust != KNOWN or not values or values[0].shape != outputs[0].shape:
         probe.caveat("unknown_value", _SHAPE.format(signature.name.strip("_2")))
     return result
+
+
+def _count_broadcast(mask: Tensor) -> int | None:
+    """What a large mask selects, if it is a small and known one that is broadcast, as over a hidden size."""
+    if memory.is_small(mask) or memory.signals.capturing or not mask.numel():
+        return None
+    sizes = [size if stride else 1 for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    core = mask.as_strided(sizes, mask.stride())
+    if not memory.is_small(core) or memory.level(core) != KNOWN:
+        return None
+    return int(memory.view(core).count_nonzero()) * (mask.numel() // core.numel())
 
 
 def _largest_case(source: Tensor) -> Arguments | None:

@@ -31,9 +31,9 @@ def tensors(value: object) -> Iterator[Tensor]:
 
 class Signature:
     def __init__(self, qualified_name: str) -> None:
-        self.name, _, overload = qualified_name.removeprefix("aten::").partition(".")
-        self.qualified_name = qualified_name
-        self.op = getattr(getattr(torch.ops.aten, self.name), overload or "default")
+        self.namespace, _, rest = qualified_name.partition("::")
+        self.name, _, overload = rest.partition(".")
+        self.op = getattr(getattr(getattr(torch.ops, self.namespace), self.name), overload or "default")
         self.random = torch.Tag.nondeterministic_seeded in self.op.tags
 
         #: Where each argument is in `Arguments`, by its name.

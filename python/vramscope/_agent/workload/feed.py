@@ -32,6 +32,7 @@ class Feed:
     def _wants_image(self) -> bool:
         task, is_asked_for = self._plan.task, bool(self._plan.job["image_size"])
         can_see = "pixel_values" in self._accepted and task != "causal"
+        can_see = can_see and getattr(self._plan.config, "vision_config", True) is not None
         if is_asked_for and not can_see:
             raise Refusal(f"{self._plan.source.name} takes no images for the task {task}. Drop --image-size.")
         return can_see and (is_asked_for or task != "embedding" or self._placeholder is None)
@@ -76,8 +77,9 @@ class Feed:
         if self._placeholder is None:
             return tokens
         start = getattr(self._plan.config, "vision_start_token_id", None)
-        for special in {self._placeholder, start, getattr(self._plan.config, "video_token_id", None)} - {None}:
-            tokens.masked_fill_(tokens == special, 0)
+        for special in (self._placeholder, start, getattr(self._plan.config, "video_token_id", None)):
+            if special is not None:
+                tokens.masked_fill_(tokens == special, 0)
         if not self.image:
             return tokens
         ahead = [start] * (start is not None) + [self._placeholder] * self.image.tokens

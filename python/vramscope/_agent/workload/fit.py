@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import itertools
 import json
@@ -38,6 +39,12 @@ class Subject:
         return Subject(chosen, built, type(self.feed)(chosen, built))
 
 
+def _import_for(job: dict[str, Any]) -> None:
+    """Import once what every child would. bitsandbytes starts CUDA, so only the compiler that it needs is."""
+    for package in packages(job):
+        importlib.import_module("torch._inductor.compile_fx" if package == "bitsandbytes" else package)
+
+
 def _set_up(job: dict[str, Any]) -> Subject:
     environment.require(*packages(job))
     found = source.find(job["model"])
@@ -46,9 +53,7 @@ def _set_up(job: dict[str, Any]) -> Subject:
 
         chosen = plan.Plan(found, job)
         built = model.build_on_meta(chosen)
-        # bitsandbytes starts CUDA as it is imported, so each child has to import it.
-        for package in set(packages(job)) - {"bitsandbytes"}:
-            importlib.import_module(package)
+        _import_for(job)
     subject = Subject(chosen, built, feed.Feed(chosen, built))
     placement.prepare(chosen, built)
     work.note_assumptions(chosen, subject.feed)
@@ -82,7 +87,9 @@ def _work(subject: Subject, cell: dict[str, Any], channel: Channel) -> None:
         for index in range(torch.cuda.device_count()):
             torch.cuda.set_per_process_memory_fraction(float(plan.job["memory_fraction"]), index)
     if plan.mode == "generate" and not plan.job["compile"]:
-        model.register_forward_hook(_counting_tokens(lambda done: channel.send("tokens", id=cell["id"], done=done)))
+        model.register_forward_hook(
+            _counting_tokens(lambda done: channel.send("tokens", id=cell["id"], done=done))
+        )
     torch.manual_seed(0)
     try:
         placement.settle_in(plan, model, "cuda")
@@ -120,7 +127,12 @@ def main(afresh: str | None = None) -> None:
         while waiting or running:
             if waiting and len(running) < cores:
                 cell = waiting.pop(0)
-                child = forking.fork(channel, partial(_run_cell, subject, cell, channel), cell, cell["environment"])
+                # If this fails, the child will fail in the same way, and say why.
+                with forking.importing(), contextlib.suppress(Exception):
+                    _import_for(cell["job"])
+                child = forking.fork(
+                    channel, partial(_run_cell, subject, cell, channel), cell, cell["environment"]
+                )
                 running[child] = cell["id"]
                 continue
             child, status = os.wait()

@@ -31,15 +31,21 @@ class Image:
         self._config, self._accepted, self._dtype = plan.config, accepted, plan.dtype
         self._tower = getattr(plan.config, "vision_config", plan.config)
         self._patch = _first(getattr(self._tower, "patch_size", 1))
-        self._merge = getattr(self._tower, "spatial_merge_size", getattr(plan.config, "spatial_merge_size", 1))
-        self._is_grid = "image_grid_thw" in accepted
+        self._merge = getattr(
+            self._tower, "spatial_merge_size", getattr(plan.config, "spatial_merge_size", 1)
+        )
+        self._merge *= getattr(self._tower, "pooling_kernel_size", 1)
+        # These come as a list of patches, and so may have any size.
+        self._is_grid = "image_grid_thw" in accepted or "image_position_ids" in accepted
         self._made_for = None if self._is_grid else _first(getattr(self._tower, "image_size", None))
         self.side = self._choose_side(plan)
         #: The tokens that it takes in the text.
         self.tokens = 0 if placeholder(plan.config) is None else self._count_tokens()
 
     def _choose_side(self, plan: Plan) -> int:
-        side: int = plan.job["image_size"] or self._made_for or (_USUAL_GRID_SIDE if self._is_grid else _USUAL_SIDE)
+        side: int = (
+            plan.job["image_size"] or self._made_for or (_USUAL_GRID_SIDE if self._is_grid else _USUAL_SIDE)
+        )
         step = self._patch * self._merge
         if side < step:
             raise Refusal(f"this model cuts an image into squares of {step} pixels. Raise --image-size.")
@@ -47,7 +53,9 @@ class Image:
         if not plan.job["image_size"]:
             plan.assume("--image-size", str(fitted), "the config's" if self._made_for else "a usual size")
         elif fitted != side:
-            plan.assume("image", f"{fitted} pixels", f"the nearest multiple of {step}, as its processor has it")
+            plan.assume(
+                "image", f"{fitted} pixels", f"the nearest multiple of {step}, as its processor has it"
+            )
         return fitted
 
     def _count_tokens(self) -> int:
@@ -92,8 +100,12 @@ class Image:
         def integers(value: Any, *repeats: int) -> torch.Tensor:
             return torch.tensor(value).repeat(repeats).to(device)
 
-        if self._is_grid:
-            across = side // patch
+        across = side // patch
+        if "image_position_ids" in self._accepted:
+            shape = (batch, across**2, channels * patch**2)
+            places = [[column, row] for row in range(across) for column in range(across)]
+            others["image_position_ids"] = integers(places, batch, 1, 1)
+        elif self._is_grid:
             shape = (batch * across**2, channels * self._tower.temporal_patch_size * patch**2)
             others["image_grid_thw"] = integers([1, across, across], batch, 1)
         elif "cross_attention_mask" in self._accepted:

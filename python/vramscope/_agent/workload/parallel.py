@@ -11,7 +11,7 @@ from .plan import Plan
 
 
 def _join(plan: Plan) -> None:
-    store = torch.distributed.HashStore()
+    store = torch._C._distributed_c10d.HashStore()
     torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=plan.job["cards"])
 
 
@@ -44,6 +44,22 @@ def shard(plan: Plan, model: Any) -> None:
     for module in (*reversed(layers), model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     model.to_empty(device="cuda")
+
+
+def local_shards(parameters: list[Any]) -> tuple[list[Any], Callable[[], None]]:
+    """This rank's part of each parameter, and a function that hands the gradients over to those parts.
+
+    An optimizer allocates just the same for them. Over whole DTensors, its first step takes time that grows
+    with the square of their number.
+    """
+    shards = [parameter.detach().to_local() for parameter in parameters]
+
+    def hand_over() -> None:
+        for parameter, part in zip(parameters, shards, strict=True):
+            if parameter.grad is not None:
+                part.grad, parameter.grad = parameter.grad.to_local(), None
+
+    return shards, hand_over
 
 
 def split(plan: Plan, model: Any, put: Callable[[Callable[[str], str]], None]) -> None:

@@ -25,8 +25,10 @@ def prepare(plan: Plan, model: Any) -> None:
         plan.assume("nf4", "blocks of 64", "with no double quantization, computing in the model's dtype")
     if job["quantize"] == "int8" and not quantize.OUTLIER_THRESHOLD:
         plan.assume("int8", "no outliers", "their columns would take a little more")
-    if job["quantize"] and 2 * quantize.quantizable(model) < sum(each.numel() for each in model.parameters()):
-        plan.caveats.append("Most of the weights are not in linear layers, so bitsandbytes leaves them whole.")
+    if job["quantize"] and any(
+        each.dim() == 3 and "experts" in name for name, each in model.named_parameters()
+    ):
+        plan.caveats.append("The experts are not linear layers, so bitsandbytes leaves them whole.")
 
 
 def settle_in(plan: Plan, model: Any, device: str, fill: bool = False) -> None:
@@ -52,7 +54,7 @@ def _add_adapters(plan: Plan, model: Any) -> None:
 
 
 def _put(plan: Plan, model: Any, fill: bool, device_of: Callable[[str], str]) -> None:
-    """Move each tensor once, as `from_pretrained(...).to("cuda")` would. `to_empty` would untie tied weights."""
+    """Move each tensor once, in the order of `Module.to`. `to_empty` would untie tied weights."""
 
     def fetch(path: str, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:

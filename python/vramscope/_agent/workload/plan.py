@@ -160,7 +160,11 @@ class Plan:
             )
             raise Refusal(f"there is no {self.task} model of the type {self.config.model_type}. {advice}")
         is_scaled = self.mode == "train" and self.job["amp"] == "fp16"
-        if is_scaled and self.dtype != torch.float32 and (not self.job["lora"] or self.job["strategy"] == "fsdp"):
+        if (
+            is_scaled
+            and self.dtype != torch.float32
+            and (not self.job["lora"] or self.job["strategy"] == "fsdp")
+        ):
             raise Refusal("--amp fp16 scales gradients, so it trains float32 weights. Add --dtype float32.")
         if self.mode == "generate" and self.task not in ("causal", "seq2seq", "vision-language"):
             raise Refusal(

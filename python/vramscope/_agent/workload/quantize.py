@@ -42,10 +42,16 @@ def apply(plan: Plan, model: Any, fetch: Callable[[str, torch.Tensor], torch.Ten
         outputs, inputs = weight.shape
         with torch.device("meta"):
             if is_4bit:
-                new = nn.Linear4bit(inputs, outputs, False, plan.dtype, compress_statistics=False, quant_type="nf4")
-                new.weight = nn.Params4bit(weight, False, compress_statistics=False, quant_type="nf4", module=new)
+                new = nn.Linear4bit(
+                    inputs, outputs, False, plan.dtype, compress_statistics=False, quant_type="nf4"
+                )
+                new.weight = nn.Params4bit(
+                    weight, False, compress_statistics=False, quant_type="nf4", module=new
+                )
             else:
-                new = nn.Linear8bitLt(inputs, outputs, False, has_fp16_weights=False, threshold=OUTLIER_THRESHOLD)
+                new = nn.Linear8bitLt(
+                    inputs, outputs, False, has_fp16_weights=False, threshold=OUTLIER_THRESHOLD
+                )
                 new.weight = nn.Int8Params(weight, False, has_fp16_weights=False)
         new.weight._quantize(weight.device)
         del weight

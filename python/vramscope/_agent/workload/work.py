@@ -37,7 +37,9 @@ _OPTIMIZERS: dict[str, tuple[Callable[[list[Any]], Any], str]] = {
 def note_assumptions(plan: Plan, feed: Feed, random_text: bool = True) -> None:
     if plan.mode == "train":
         given = plan.job["optimizer"]
-        plan.assume("optimizer" if given else "--optimizer", given or "adamw", _OPTIMIZERS[given or "adamw"][1])
+        plan.assume(
+            "optimizer" if given else "--optimizer", given or "adamw", _OPTIMIZERS[given or "adamw"][1]
+        )
         if not feed.has_loss:
             plan.assume("loss", "the mean output", "the model has no head")
         elif plan.task not in ("vision", "embedding"):
@@ -83,6 +85,8 @@ def _training_step(plan: Plan, model: Any, inputs: Inputs) -> Callable[..., None
     is_replicated = plan.job["strategy"] == "ddp"
     forward = parallel.replicate(plan, model) if is_replicated else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    is_sharded = plan.job["strategy"] == "fsdp"
+    trained, hand_over = parallel.local_shards(trained) if is_sharded else (trained, lambda: None)
     optimizer = _OPTIMIZERS[plan.job["optimizer"] or "adamw"][0](trained)
     scaler = torch.amp.GradScaler(model.device.type, enabled=plan.job["amp"] == "fp16")
     has_loss = "labels" in inputs or "return_loss" in inputs
@@ -93,6 +97,7 @@ def _training_step(plan: Plan, model: Any, inputs: Inputs) -> Callable[..., None
                 with _autocast(plan, model):
                     loss = forward(**inputs).loss if has_loss else forward(**inputs)[0].mean()
                 scaler.scale(loss).backward()
+        hand_over()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
