@@ -302,3 +302,15 @@ def test_no_weights_loads_from_headers_and_spares_the_cache(cli, hub, tmp_path):
     assert outcome.device["load_allocated"] == pytest.approx(size, rel=0.001)
     assert on_disk < MIB
     assert not list((tmp_path / "hf").rglob("*.safetensors"))
+
+
+def test_the_same_run_twice_gives_the_same_report(cli):
+    source = """
+        import torch
+        scores = torch.nn.Linear(64, 8).cuda()(torch.randn(4096, 64, device="cuda"))
+        chosen = torch.multinomial(scores.softmax(-1), 1).flatten() + torch.randint(2, (4096,), device="cuda")
+        kept = [torch.empty(int((chosen == expert).sum()), 4096, device="cuda") for expert in range(0, 8, 3)]
+    """
+    first = cli.run(source)
+    assert first.device["peak_allocated"] > 1000 * 4096 * 4
+    assert cli.run(source).report == first.report
