@@ -305,12 +305,14 @@ def test_lightnings_callback_logs_to_its_loggers(cli):
 def test_the_examples_in_the_manual_print_what_it_says(cli):
     page = (ROOT / "docs/api.md").read_text()
     examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     variables = {
         "RANK": "0",
         "LOCAL_RANK": "0",
         "WORLD_SIZE": "1",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "0",
+        "MASTER_PORT": str(port),
     }
     outcome = cli.run(examples, env=variables)
     assert outcome.status == 0, outcome.stderr

@@ -58,7 +58,8 @@ def test_the_values_layer_leaves_the_peaks_as_they_were(cli):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-        print(json.dumps(torch.cuda.memory_stats()))
+        # Autocast empties its cache in the order of host addresses, so how often blocks merge varies.
+        print(json.dumps({k: v for k, v in torch.cuda.memory_stats().items() if "inactive_split" not in k}))
     """
     assert cli.run(source).printed == cli.run(source, env={"VRAMSCOPE_VALUES": "off"}).printed
 

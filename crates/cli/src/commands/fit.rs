@@ -46,7 +46,7 @@ impl Arguments {
                 "name a card with --gpu, such as `--gpu h100` or `--gpu all`. `vramscope gpus` lists them",
             ));
         }
-        if self.strategy.is_some() && self.card.count() == 1 {
+        if self.strategy.is_some() && !self.card.has_count() {
             return Err(bad_input("--strategy is for several cards. Add --count N"));
         }
         let job = self.workload.job(self.card.count(), self.strategy, &mut report.assumed)?;

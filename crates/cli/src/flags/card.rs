@@ -31,6 +31,10 @@ pub struct CardFlags {
 }
 
 impl CardFlags {
+    pub fn has_count(&self) -> bool {
+        self.count.is_some()
+    }
+
     pub fn count(&self) -> u32 {
         self.count.unwrap_or(1)
     }
