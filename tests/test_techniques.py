@@ -109,8 +109,8 @@ def test_quantized_weights_take_what_from_pretrained_takes(cli, kind, settings):
         gpu="a100-80gb",
     )
     # The layers are loaded in another order, so blocks are split differently.
-    assert fitted.device["peak_allocated"] == pytest.approx(plain.device["peak_allocated"], rel=0.03)
-    assert fitted.device["load_allocated"] == pytest.approx(plain.device["load_allocated"], rel=0.03)
+    assert fitted.device["peak_allocated"] == pytest.approx(plain.device["peak_allocated"], abs=3 << 20)
+    assert fitted.device["load_allocated"] == pytest.approx(plain.device["load_allocated"], abs=3 << 20)
     assert fitted.run["caveats"] == []
 
 

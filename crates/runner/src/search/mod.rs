@@ -75,15 +75,15 @@ impl Search {
         self.runs.insert(attempt.value, run);
     }
 
-    /// Values down from the largest, in steps that begin at the worth of the margin, and double.
+    /// Values from the largest less the worth of the margin, down to 1 in steps that double.
     fn careful_candidates(&self) -> impl Iterator<Item = u64> {
         let largest = self.bracket.largest();
         let worth = self.bracket.slope().map_or(0, |slope| (self.margin.0 as f64 / slope) as u64);
-        let first = if self.leaves_margin(largest) == Some(true) { 0 } else { worth.min(largest / 2) };
-        let drops = std::iter::successors(Some(first), move |drop| {
-            (drop + 1 < largest).then(|| (2 * drop + 1).min(largest - 1))
-        });
-        drops.map(move |drop| largest - drop).filter(|value| *value > 0)
+        let drop = if self.leaves_margin(largest) == Some(true) { 0 } else { worth.min(largest / 2) };
+        let lower =
+            |&(value, step): &(u64, u64)| (value > 1).then(|| (value.saturating_sub(step).max(1), 2 * step));
+        let first = (largest > 0).then_some((largest - drop, largest.div_ceil(32)));
+        std::iter::successors(first, lower).map(|(value, _)| value)
     }
 
     /// A run that never came within the margin of its limit would be the same on the smaller card.
