@@ -37,12 +37,12 @@ def old_transformers(folder: str) -> None:
 
 
 def ask(case: str, tool: str, variables: dict[str, str]) -> tuple[int, float]:
-    """A tool's figure, and the least time of three."""
+    """A tool's figure, and the better of two times."""
     way, has_card = TOOLS[tool]
     dry_run = [str(VRAMSCOPE), "run", "--gpu", CASES[case].gpu, "--"] if has_card else []
     command = [*dry_run, str(PYTHON), str(Path(__file__).with_name("published.py")), case, way]
     times = []
-    for _ in range(3):
+    for _ in range(2):
         started = time.perf_counter()
         done = subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
         times.append(time.perf_counter() - started)

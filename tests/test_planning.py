@@ -39,6 +39,8 @@ PROGRAM = """
 import sys, torch
 print("hello")
 open("checkpoint", "w").close()
+if not sys.argv[1].startswith("--rows="):
+    sys.exit("usage: --rows=N")
 rows = int(sys.argv[1].removeprefix("--rows="))
 kept = torch.ones(rows, 25 << 20, device="cuda")
 """
@@ -60,9 +62,9 @@ def test_the_largest_batch_of_the_users_own_program(cli):
 
 def test_a_search_that_cannot_start_says_why(cli):
     search(cli, "BATCH", "--rows=8").assert_error(2, "{BATCH}")
-    broken = search(cli, "BATCH", "--rows={BATCH}x")
+    broken = search(cli, "BATCH", "--size={BATCH}")
     assert (broken.status, "max_batch" in broken.report) == (1, False)
-    assert "No verdict: ValueError" in broken.stderr
+    assert "usage: --rows=N" in broken.run["error"]
 
 
 def test_each_card_of_a_list_gets_its_own_run(cli):

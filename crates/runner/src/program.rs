@@ -193,7 +193,7 @@ impl Program {
         let mut child = match manner {
             Manner::Open => Child::in_foreground(command)?,
             _ => Child::in_background(
-                command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()),
+                command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stage.log()?),
             )?,
         };
 
@@ -215,6 +215,7 @@ impl Program {
         };
         let mut findings =
             Findings::gather(&read_records(&stage.records_folder())?, self.gpu, guarded.mirror.as_deref())?;
+        findings.last_words = stage.last_words();
         if let Some(target) = snapshot {
             match snapshots::collect(&snapshots, target) {
                 Ok(0) => findings

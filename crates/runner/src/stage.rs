@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::OsString,
-    fs::{self, Permissions},
+    fs::{self, File, Permissions},
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
@@ -99,6 +99,17 @@ impl Stage {
     /// Where processes record, unless they are told otherwise.
     pub fn records_folder(&self) -> PathBuf {
         self.root.join("records")
+    }
+
+    /// A file for what a hidden process prints.
+    pub fn log(&self) -> Result<File> {
+        File::create(self.root.join("log")).to("make a log in TMPDIR")
+    }
+
+    /// The last line of the log that is not blank.
+    pub fn last_words(&self) -> Option<String> {
+        let log = fs::read(self.root.join("log")).ok()?;
+        String::from_utf8_lossy(&log).split(['\n', '\r']).map(str::trim).rfind(|line| !line.is_empty()).map(Into::into)
     }
 
     /// The script that runs one of the agent's modules.

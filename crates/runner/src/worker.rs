@@ -1,7 +1,6 @@
 //! One of the agent's modules, running in an interpreter and speaking lines of JSON.
 
 use std::{
-    fs::{self, File},
     io::{BufRead, BufReader, Write},
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -47,7 +46,7 @@ impl<'a> Worker<'a> {
     }
 
     fn spawn(mut guarded: Guarded, python: PathBuf, module: &str, stage: &'a Stage) -> Result<Self> {
-        let log = File::create(stage.root().join("log")).to("make a log in TMPDIR")?;
+        let log = stage.log()?;
         let command = guarded.command.arg(stage.entry_script()).arg(module);
         // Asking the CUDA runtime whether there is a card would break CUDA in every child that is forked.
         command.env("PYTORCH_NVML_BASED_CUDA_CHECK", "1").env("TOKENIZERS_PARALLELISM", "false");
@@ -113,9 +112,7 @@ impl<'a> Worker<'a> {
         if let Err(error) = recorded.and_then(|records| Findings::gather(&records, None, None)) {
             return error;
         }
-        let log = fs::read(self.stage.root().join("log")).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log);
-        let last_words = log.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("it gave no reason");
+        let last_words = self.stage.last_words().unwrap_or("it gave no reason".into());
         Error::Setup(format!(
             "{} ended before its work was done ({last_words}). It must be Python 3.10 or later; --python picks \
              another",

@@ -27,6 +27,8 @@ pub struct Findings {
     failures: Vec<(String, bool)>,
     cache_freed: bool,
     stopped: bool,
+    /// What the program printed last, if its output was hidden.
+    pub last_words: Option<String>,
 }
 
 impl Findings {

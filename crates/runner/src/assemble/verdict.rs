@@ -28,7 +28,8 @@ impl Findings {
             Verdict::Oom
         } else if !succeeded {
             let exception = self.failures.first().map(|(message, _)| message.clone());
-            self.fail(exception.unwrap_or_else(|| describe_exit(exit_code)))
+            let said = self.last_words.as_ref().map(|words| format!(", after printing \"{words}\""));
+            self.fail(exception.unwrap_or_else(|| describe_exit(exit_code) + &said.unwrap_or_default()))
         } else if self.run.devices.is_empty() {
             self.run.error = Some(match self.run.source {
                 Source::Virtual => "it never put a tensor on the GPU".into(),
