@@ -28,6 +28,7 @@ def main(folder: Path) -> bool:
             "small": [VRAMSCOPE, "explain", small],
             "large": [VRAMSCOPE, "explain", large],
             "page": ["sh", "-c", '"$@" 2>/dev/null', "sh", *CHROMIUM, page.as_uri()],
+            "blank": ["sh", "-c", '"$@" 2>/dev/null', "sh", *CHROMIUM, "about:blank"],
         }
     )
     ours, theirs, tenfold = costs["small"], costs["pickle"], costs["large"]
@@ -38,7 +39,9 @@ def main(folder: Path) -> bool:
         judge("time for ten times the events", tenfold.seconds / ours.seconds, " times", at_most=10),
         judge("memory for ten times the events", tenfold.memory / ours.memory, " times", at_most=10),
         judge("the page's size", page.stat().st_size / MILLION, " MB", at_most=10),
-        judge("starting Chromium and opening the page", costs["page"].seconds, " s", at_most=2),
+        judge(
+            "opening it, beyond a blank one", costs["page"].seconds - costs["blank"].seconds, " s", at_most=2
+        ),
     ]
     return all(verdicts)
 

@@ -89,7 +89,9 @@ def tracked(case: Case) -> int:
         model = build(case, device)
         # A fake tensor has no values, so transformers must be kept from looking for padding in one.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-        vars(sys.modules[type(model).__module__])["_prepare_4d_attention_mask_for_sdpa"] = lambda *_, **__: None
+        vars(sys.modules[type(model).__module__])["_prepare_4d_attention_mask_for_sdpa"] = lambda *_, **__: (
+            None
+        )
         tracker.track_external(model)
         with tracker:
             work(case, model)

@@ -192,9 +192,9 @@ impl Program {
         command.envs(matches!(manner, Manner::Boundless(_)).then_some((BOUNDLESS_VARIABLE, "1")));
         let mut child = match manner {
             Manner::Open => Child::in_foreground(command)?,
-            _ => Child::in_background(
-                command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stage.log()?),
-            )?,
+            _ => {
+                Child::in_background(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stage.log()?))?
+            }
         };
 
         let mut cut_short = false;

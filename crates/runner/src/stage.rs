@@ -109,7 +109,11 @@ impl Stage {
     /// The last line of the log that is not blank.
     pub fn last_words(&self) -> Option<String> {
         let log = fs::read(self.root.join("log")).ok()?;
-        String::from_utf8_lossy(&log).split(['\n', '\r']).map(str::trim).rfind(|line| !line.is_empty()).map(Into::into)
+        String::from_utf8_lossy(&log)
+            .split(['\n', '\r'])
+            .map(str::trim)
+            .rfind(|line| !line.is_empty())
+            .map(Into::into)
     }
 
     /// The script that runs one of the agent's modules.
