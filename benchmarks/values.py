@@ -8,8 +8,9 @@ CONFIG = str(ROOT / "examples/llama-3.1-8b.json")
 #: Without values, `generate` never learns that it has reached its length. So the loop is written out.
 DECODING = """
 import sys, torch, transformers
+config = transformers.AutoConfig.from_pretrained(sys.argv[1])
 with torch.device("meta"):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(sys.argv[1]))
+    model = transformers.AutoModelForCausalLM.from_config(config)
 model.to_empty(device="cuda").eval().requires_grad_(False)
 tokens, cache = torch.ones(1, 64, dtype=torch.int64).cuda(), None
 for _ in range(128):

@@ -58,14 +58,14 @@ impl Bracket {
         self.successes().next().map_or(0, |(value, _)| value)
     }
 
-    /// The bytes that one more costs, by the two largest values that have fitted.
+    /// The bytes that one more costs, just below the largest value. Close neighbours differ mostly by rounding.
     pub fn slope(&self) -> Option<f64> {
-        let mut successes = self.successes();
-        let ((high, high_peak), (low, low_peak)) = (successes.next()?, successes.next()?);
+        let (high, high_peak) = self.successes().next()?;
+        let (low, low_peak) = self.successes().find(|(value, _)| *value < high - high / 32)?;
         Some(high_peak.saturating_sub(low_peak) as f64 / (high - low) as f64)
     }
 
-    /// Where the line through those two meets `room`.
+    /// Where a line of that slope meets `room`.
     fn guess(&self, room: u64) -> Option<u64> {
         let (value, peak) = self.successes().next()?;
         Some(value.saturating_add((room.saturating_sub(peak) as f64 / self.slope()?) as u64))
