@@ -49,3 +49,11 @@ fn json_reads_back_whole() {
     let report = hostile();
     assert_eq!(serde_json::from_str::<Report>(&vramscope_render::json(&report)).unwrap(), report);
 }
+
+#[test]
+fn times_read_back_to_the_last_digit() {
+    let run = |n: u32| json!({"timing": {"eager": {"median": 1.0 / f64::from(n)}}});
+    let report: Report =
+        serde_json::from_value(json!({"runs": (1..500).map(run).collect::<Vec<_>>()})).unwrap();
+    assert!(serde_json::from_str::<Report>(&vramscope_render::json(&report)).unwrap() == report);
+}
