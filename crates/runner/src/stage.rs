@@ -160,8 +160,10 @@ impl Drop for Stage {
 }
 
 /// Older and newer versions of torch read different names.
+pub const ALLOCATOR_VARIABLES: [&str; 2] = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
+
 pub fn allocator_variables(settings: &str) -> [(&'static str, String); 2] {
-    ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].map(|name| (name, settings.into()))
+    ALLOCATOR_VARIABLES.map(|name| (name, settings.into()))
 }
 
 pub fn read_records(folder: &Path) -> Result<Vec<Record>> {

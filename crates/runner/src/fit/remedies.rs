@@ -5,7 +5,7 @@ use std::env;
 use vramscope_report::{Mode, Strategy};
 
 use super::server::Cell;
-use crate::job::Resolved;
+use crate::{job::Resolved, stage::ALLOCATOR_VARIABLES};
 
 const EXPANDABLE: &str = "expandable_segments:True";
 const LORA_RANK: u64 = 16;
@@ -35,9 +35,7 @@ impl Change {
         let techniques = &mut job.techniques;
         match self {
             Self::ExpandableSegments => {
-                let inherited = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
-                    .iter()
-                    .find_map(|name| env::var(name).ok());
+                let inherited = ALLOCATOR_VARIABLES.iter().find_map(|name| env::var(name).ok());
                 let before = job.alloc_conf.clone().or(inherited).unwrap_or_default();
                 let others = before
                     .split(',')
