@@ -94,6 +94,8 @@ def test_every_suggestion_fits_when_appended(cli, config, flags, first):
     assert 1 < len(suggestions) <= 4
     for suggestion in suggestions:
         assert " ".join(suggestion["flags"]) in failed.stdout
+        if "fsdp" in suggestion["flags"]:
+            assert any("Rank 0 ran alone" in caveat["message"] for caveat in failed.caveats("estimated"))
         again = cli.fit(config, *flags.split(), *suggestion["flags"])
         assert again.run["verdict"] in FINISHED
         assert (

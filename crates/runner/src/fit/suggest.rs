@@ -8,7 +8,7 @@ use super::{
     remedies::{self, Change},
     server::{Cell, Server},
 };
-use crate::{Progress, error::Result, job::Resolved};
+use crate::{Progress, assemble::lone_rank, error::Result, job::Resolved};
 
 const MOST: usize = 4;
 /// An idea is given up after this many runs.
@@ -29,6 +29,19 @@ impl Candidate {
 
     fn includes(&self, other: &Self) -> bool {
         other.changes.iter().all(|change| self.changes.contains(change))
+    }
+
+    /// The doubts about the figures of its run that are not among those `known` already.
+    fn doubts(&self, run: Run, known: &[Caveat]) -> Vec<Caveat> {
+        let job = &self.cell.job;
+        let all = run.caveats.into_iter().chain(job.has_ranks().then(|| lone_rank(job.cards)));
+        let is_news = |caveat: &Caveat| {
+            matches!(caveat.kind, CaveatKind::UnknownValue | CaveatKind::Estimated) && !known.contains(caveat)
+        };
+        let flags = self.flags.join(" ");
+        all.filter(is_news)
+            .map(|caveat| Caveat { message: format!("With {flags}: {}", caveat.message), ..caveat })
+            .collect()
     }
 
     fn proven_by(&self, run: &Run) -> Suggestion {
@@ -66,7 +79,10 @@ pub fn add(cell: &Cell, run: &mut Run, resolved: &Resolved, server: &mut Server)
         ladders.push(candidates.filter(&mut is_worth_running).collect());
     }
 
-    run.suggestions = climb(ladders, server)?;
+    for (candidate, proof) in climb(ladders, server)? {
+        run.suggestions.push(candidate.proven_by(&proof));
+        run.caveats.extend(candidate.doubts(proof, &run.caveats));
+    }
     if !missing.is_empty() && run.suggestions.len() < MOST {
         let packages = Vec::from_iter(missing).join(" ");
         let message =
@@ -80,8 +96,8 @@ pub fn add(cell: &Cell, run: &mut Run, resolved: &Resolved, server: &mut Server)
 }
 
 /// Runs the lowest rungs of the first few ladders side by side, until enough have fitted.
-fn climb(mut ladders: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result<Vec<Suggestion>> {
-    let mut found: Vec<(usize, Candidate, Suggestion)> = Vec::new();
+fn climb(mut ladders: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result<Vec<(Candidate, Run)>> {
+    let mut found: Vec<(usize, Candidate, Run)> = Vec::new();
     let mut tries = vec![0; ladders.len()];
     while !server.is_interrupted() {
         let lowest =
@@ -101,8 +117,7 @@ fn climb(mut ladders: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result<V
                 _ if found.iter().any(|(ladder, ..)| *ladder == index) => {}
                 Some(run) if run.verdict.finished() => {
                     ladders[index].clear();
-                    let suggestion = candidate.proven_by(&run);
-                    found.push((index, candidate, suggestion));
+                    found.push((index, candidate, run));
                 }
                 Some(run) if run.verdict == Verdict::Oom && tries[index] < PATIENCE => {}
                 // The model or the card does not take this change.
@@ -116,7 +131,7 @@ fn climb(mut ladders: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result<V
             ladder.retain(|candidate| !found.iter().any(|(_, proven, _)| candidate.includes(proven)));
         }
     }
-    Ok(found.into_iter().map(|(.., suggestion)| suggestion).collect())
+    Ok(found.into_iter().map(|(_, candidate, run)| (candidate, run)).collect())
 }
 
 /// A size that a candidate is sure to need. It only spares runs that cannot fit, and is never shown.
