@@ -104,7 +104,7 @@ impl Probe {
     /// Journals an entry. A caveat about a place, and an out-of-memory error, get the current origin.
     pub fn tell(&mut self, mut entry: Entry) {
         let wanted = match &mut entry {
-            Entry::Caveat { kind, message, origin } => {
+            Entry::Caveat { kind, message, origin, .. } => {
                 if matches!(
                     kind,
                     CaveatKind::UnknownValue | CaveatKind::UnknownFloat | CaveatKind::UncoveredCall
@@ -117,6 +117,10 @@ impl Probe {
                 *origin = self.origin();
                 self.ooms += 1;
                 self.ooms <= MAX_REMARKS
+            }
+            Entry::Stuck { origin, .. } => {
+                *origin = self.origin();
+                true
             }
             _ => true,
         };

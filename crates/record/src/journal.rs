@@ -43,6 +43,14 @@ pub enum Entry {
         kind: CaveatKind,
         message: String,
         #[serde(default)]
+        decisive: bool,
+        #[serde(default)]
+        origin: u32,
+    },
+    /// The process cannot get on without real values, and is ending for that reason.
+    Stuck {
+        message: String,
+        #[serde(default)]
         origin: u32,
     },
     Oom {

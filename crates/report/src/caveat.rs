@@ -7,12 +7,20 @@ pub struct Caveat {
     pub message: String,
     pub file: Option<String>,
     pub line: Option<u32>,
+    /// Whether it could turn the verdict. The headline then says it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub decisive: bool,
 }
 
 impl Caveat {
     /// A caveat about the run as a whole.
     pub fn new(kind: CaveatKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), file: None, line: None }
+        Self { kind, message: message.into(), file: None, line: None, decisive: false }
+    }
+
+    /// A caveat about the run as a whole that could turn its verdict.
+    pub fn decisive(kind: CaveatKind, message: impl Into<String>) -> Self {
+        Self { decisive: true, ..Self::new(kind, message) }
     }
 }
 

@@ -47,6 +47,9 @@ pub struct Run {
     /// The same work on the virtual GPU, to check a measurement against.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predicted: Option<Box<Run>>,
+    /// The other machines that a dry run's program contacted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub contacted: Vec<String>,
     pub ooms: Vec<Oom>,
     /// The least intrusive first.
     pub suggestions: Vec<Suggestion>,

@@ -45,6 +45,8 @@ pub struct Program {
     pub world_size: Option<u32>,
     /// Fetch only the headers of the weights that come from the Hub.
     pub no_weights: bool,
+    /// Let the program reach nothing but its own processes.
+    pub offline: bool,
 }
 
 /// How one run of the program is seen.
@@ -176,6 +178,7 @@ impl Program {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Findings, Ending)> {
         let mut stage = Stage::new(self.gpu)?;
+        stage.offline = self.offline;
         if let Some(size) = self.world_size {
             stage.set(WORLD_VARIABLE, size.to_string());
         }
@@ -216,6 +219,7 @@ impl Program {
         let mut findings =
             Findings::gather(&read_records(&stage.records_folder())?, self.gpu, guarded.mirror.as_deref())?;
         findings.last_words = stage.last_words();
+        guarded.finish(&stage, &mut findings.run)?;
         if let Some(target) = snapshot {
             match snapshots::collect(&snapshots, target) {
                 Ok(0) => findings

@@ -43,6 +43,8 @@ pub struct Stage {
     root: PathBuf,
     gpu: Option<VirtualGpu>,
     variables: Vec<(&'static str, OsString)>,
+    /// Whether what is launched from here may reach only its own processes.
+    pub offline: bool,
 }
 
 impl Stage {
@@ -53,8 +55,8 @@ impl Stage {
             |path: &PathBuf| !path.as_os_str().as_encoded_bytes().iter().any(|byte| b" :$".contains(byte));
         let parent = env::temp_dir().canonicalize().ok().filter(plain).unwrap_or_else(|| "/tmp".into());
         let root = tempfile::Builder::new().prefix("vramscope-").tempdir_in(parent);
-        let stage =
-            Self { root: root.to("make a scratch folder in TMPDIR")?.keep(), gpu, variables: Vec::new() };
+        let root = root.to("make a scratch folder in TMPDIR")?.keep();
+        let stage = Self { root, gpu, variables: Vec::new(), offline: false };
 
         let (native, agent) = installed()?;
         let libraries = stage.folder("lib")?;

@@ -38,7 +38,7 @@ fn tell(entry: &Entry) {
 }
 
 pub fn caveat(kind: CaveatKind, message: impl Into<String>) {
-    tell(&Entry::Caveat { kind, message: message.into(), origin: 0 });
+    tell(&Entry::Caveat { kind, message: message.into(), decisive: false, origin: 0 });
 }
 
 /// Says, once, that a real card needs memory that is only guessed at here.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from . import environment, failures, history, probe
 
@@ -43,6 +43,14 @@ def finish(error: BaseException | None) -> None:
     history.save(_rank())
     # Autograd's thread takes the GIL just after `backward` returns, and aborts if Python has gone.
     time.sleep(0.01)
+
+
+def give_up(reason: str) -> NoReturn:
+    """End a process that would otherwise never end. The report gives `reason` and the current line."""
+    probe.tell("stuck", message=reason)
+    finish(None)
+    sys.stdout.flush()
+    os._exit(1)
 
 
 def _rank() -> int:

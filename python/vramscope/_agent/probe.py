@@ -47,8 +47,9 @@ def tell(event: str, **fields: object) -> None:
         raise ValueError(f"not a journal entry: {entry!r}")
 
 
-def caveat(kind: str, message: str) -> None:
-    tell("caveat", kind=kind, message=message)
+def caveat(kind: str, message: str, decisive: bool = False) -> None:
+    """A `decisive` caveat could turn the verdict, so the headline says it."""
+    tell("caveat", kind=kind, message=message, decisive=decisive)
 
 
 def attach() -> None:

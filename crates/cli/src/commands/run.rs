@@ -90,6 +90,7 @@ impl Arguments {
             snapshot: self.snapshot,
             world_size: self.world_size,
             no_weights: self.no_weights,
+            offline: false,
         };
         if let Some(name) = &self.max {
             program.search(name.trim_matches(['{', '}']), &mut report, &mut progress::bar())?;

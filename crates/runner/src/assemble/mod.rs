@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 /// All that the processes of one run recorded.
 #[derive(Default)]
 pub struct Findings {
-    run: Run,
+    pub run: Run,
     versions: BTreeMap<String, String>,
     allocator_settings: Option<String>,
     card: Option<Gpu>,
@@ -72,9 +72,14 @@ impl Findings {
                     self.allocator_settings.clone_from(allocator_settings);
                 }
                 Entry::Card { index, name, major, capacity } => cards.push((*index, name, *major, *capacity)),
-                Entry::Caveat { kind, message, origin } => {
+                &Entry::Caveat { kind, ref message, decisive, origin } => {
+                    let (file, line) = place(&origins, &origin);
+                    self.run.caveats.push(Caveat { kind, message: message.clone(), file, line, decisive });
+                }
+                Entry::Stuck { message, origin } => {
                     let (file, line) = place(&origins, origin);
-                    self.run.caveats.push(Caveat { kind: *kind, message: message.clone(), file, line });
+                    let place = file.zip(line).map(|(file, line)| format!(" ({file}:{line})"));
+                    self.failures.push((format!("{message}{}", place.unwrap_or_default()), false));
                 }
                 Entry::Oom { oom, origin } => {
                     let (file, line) = place(&origins, origin);

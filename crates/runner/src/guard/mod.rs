@@ -17,7 +17,7 @@ use std::{
     process::{Command, ExitCode, Stdio},
 };
 
-use vramscope_report::Guard;
+use vramscope_report::{Guard, Run};
 
 use self::caches::DownloadCaches;
 use crate::{
@@ -90,6 +90,11 @@ impl Guarded {
         let caches = DownloadCaches::prepare();
         command.env(caches::VARIABLE, caches.to_env());
         Ok(Self { command, mirror, _caches: Some(caches) })
+    }
+
+    /// Call it once every process of the command has ended. It adds what the guard saw to `run`.
+    pub fn finish(self, _stage: &Stage, _run: &mut Run) -> Result<()> {
+        Ok(())
     }
 }
 
