@@ -1,8 +1,12 @@
 """The API's figures against `torch.cuda`'s own. `test_api.py` runs these on two virtual cards, in each of
 the ways that the API can find itself."""
 
+import asyncio
+import contextlib
 import logging
 import pickle
+import threading
+from functools import partial
 
 import pytest
 import torch
@@ -23,11 +27,13 @@ def empty_cache():
 
 
 def test_nothing_starts_cuda():
-    with vramscope.track() as tracker:
+    with vramscope.track() as tracker, vramscope.track(device=5) as absent:
         assert vramscope.usage(1) == vramscope.Usage(0, 0, 0)
         assert not torch.cuda.is_initialized()
         block(64)
     assert (tracker.peak_allocated, vramscope.usage(1)) == (64 * MIB, vramscope.Usage(0, 0, 0))
+    with pytest.raises(ValueError, match="no device cuda:5"):
+        print(absent.peak_allocated)
 
 
 @pytest.mark.parametrize("device", [0, 1, "cuda:1", "1", torch.device("cuda", 0), None, "auto", "cuda"])
@@ -41,9 +47,10 @@ def test_usage_is_each_cards_own(device):
     assert vramscope.usage("cpu") == vramscope.Usage()
 
 
-def test_a_device_that_is_not_there_is_an_error():
+@pytest.mark.parametrize("call", [vramscope.usage, vramscope.track, partial(vramscope.Collector, nn.ReLU())])
+def test_a_device_that_is_not_there_is_an_error(call):
     with pytest.raises(ValueError, match="no device cuda:5"):
-        vramscope.usage(5)
+        call(device=5)
 
 
 def test_hidden_process_ids_give_the_cards_total(monkeypatch, caplog):
@@ -85,6 +92,60 @@ def test_track_nests_and_leaves_pytorchs_counters_alone():
     assert outer.phases["step"] == vramscope.Phase(2, 60 * MIB, 210 * MIB)
     (run,) = outer.report.to_dict()["runs"]
     assert (run["devices"][0]["peak_process"], run["caveats"]) == (210 * MIB + CONTEXT, [])
+
+
+def test_track_covers_the_whole_of_an_async_generator():
+    @vramscope.track
+    async def stream():
+        yield 1
+        block(500)
+        yield 2
+
+    async def drain():
+        return [each async for each in stream()]
+
+    assert (asyncio.run(drain()), stream.tracker.peak_allocated) == ([1, 2], 500 * MIB)
+
+
+def test_blocks_in_two_threads_keep_their_own_peaks():
+    tracker, second_began, first_ended = vramscope.track(), threading.Event(), threading.Event()
+
+    def second():
+        with tracker:
+            second_began.set()
+            first_ended.wait()
+
+    with tracker:
+        block(1000)
+        (thread := threading.Thread(target=second)).start()
+        second_began.wait()
+        first = tracker.peak_allocated
+    first_ended.set()
+    thread.join()
+    assert (first, tracker.peak_allocated) == (1000 * MIB, 0)
+
+
+def test_calls_that_overlap_in_one_thread_keep_their_own_peaks():
+    @vramscope.track
+    def serve(mebibytes):
+        block(mebibytes)
+        yield
+
+    large, small = serve(1000), serve(2)
+    for call in (large, small, large, small):
+        next(call, None)
+    assert serve.tracker.peak_allocated == 2 * MIB
+
+
+def test_an_out_of_memory_error_that_is_caught_makes_that_card_tight():
+    with vramscope.track() as both, vramscope.track(device=1) as other:
+        block(1, 1)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            block(99_000, 0)
+    with vramscope.track() as later:
+        block(1)
+    assert [each.report.runs[0].verdict for each in (both, other, later)] == ["tight", "fits", "fits"]
+    assert "caught the error" in str(both.report)
 
 
 def test_track_equals_pytorchs_peaks_over_a_training_step_on_the_second_card():

@@ -1,5 +1,7 @@
 import asyncio
+import copy
 import csv
+import io
 import json
 import logging
 import random
@@ -28,7 +30,7 @@ PLAIN = ["sh", "-c", 'unset VRAMSCOPE_RECORD PYTHONPATH; LD_PRELOAD=${LD_PRELOAD
 def test_every_figure_equals_pytorchs_own(cli, wrapper):
     tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", ROOT / "tests/api_on_gpu.py"]
     outcome = cli("run", "--gpu", "h100", "--count", 3, "--", *wrapper, *tests)
-    assert re.search(r"\b1\d passed", outcome.stdout), outcome.stdout
+    assert re.search(r"\b\d\d passed", outcome.stdout), outcome.stdout
     assert outcome.status == 0, outcome.stdout
 
 
@@ -42,11 +44,11 @@ def test_another_process_is_not_our_misc(cli):
     assert outcome.printed == 676 * MIB
 
 
-def test_failing_nvml_and_an_unheard_allocator_are_flagged(cli):
+def test_failing_nvml_and_an_unhooked_allocator_are_flagged(cli):
     outcome = cli.run("""
         import json, warnings, torch, vramscope
         vramscope._devices.uuid = lambda index: "GPU-gone"
-        torch.__file__ = "/elsewhere/torch/__init__.py"
+        vramscope._peaks._ALLOCATOR_LIBRARY = "librenamed.so"
         with vramscope.track() as tracker, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.empty(1024, device="cuda")
@@ -139,6 +141,43 @@ def test_the_decorator_covers_the_whole_of_a_coroutine_and_a_generator():
 
     assert [asyncio.run(waits()), *yields()] == [1, 2, 3]
     assert waits.tracker.phases["inside"].calls == yields.tracker.phases["inside"].calls == 1
+
+
+def test_a_tracked_async_generator_gets_what_is_sent_and_thrown_and_may_be_left_early():
+    seen = []
+
+    @vramscope.track
+    async def echo():
+        try:
+            yield (yield "first")
+        except KeyError:
+            yield "caught"
+        finally:
+            seen.append("closed")
+
+    async def drive():
+        stream = echo()
+        seen.extend([await anext(stream), await stream.asend("sent"), await stream.athrow(KeyError())])
+        await stream.aclose()
+
+    asyncio.run(drive())
+    assert seen == ["first", "sent", "caught", "closed"]
+    assert echo.tracker.report.runs[0].verdict == "fits"
+
+
+def test_a_copy_of_a_model_has_none_of_the_collectors_hooks():
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].register_forward_hook(print)
+    collector = vramscope.Collector(model).attach()
+    collector.start()
+    torch.save(model, saved := io.BytesIO())
+    assert b"vramscope" not in saved.getvalue()
+    for twin in (torch.load(io.BytesIO(saved.getvalue()), weights_only=False), copy.deepcopy(model)):
+        twin(torch.ones(4))
+        assert (list(twin[0]._forward_hooks.values()), len(collector)) == ([print], 0)
+        assert not twin[0]._forward_pre_hooks_with_kwargs
+    model(torch.ones(4))
+    assert len(collector) == 2
 
 
 def test_the_collector_plays_its_samples_back():

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from . import _core, _devices
 from ._devices import Device
-from ._peaks import Stretch
+from ._peaks import Interval
 
 if TYPE_CHECKING:
     import torch
+
+    from ._module_hooks import ModuleHooks
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,12 @@ class Collector:
     def __init__(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None, device: Device = None
     ) -> None:
-        _devices.parse(device)
+        _devices.check(device)
         self._model, self._optimizer, self._device = model, optimizer, device
         self._samples: list[Sample] = []
         self._next = 0
-        self._collecting: tuple[Stretch, _core.Sampler] | None = None
-        self._hooks: list[Any] = []
+        self._collecting: tuple[Interval, _core.Sampler] | None = None
+        self._hooks: list[ModuleHooks] = []
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -62,18 +64,18 @@ class Collector:
     def start(self) -> None:
         """Begin to collect. Samples are added to any that there are."""
         self.finish()
-        self._collecting = Stretch(), _core.Sampler()
+        self._collecting = Interval(), _core.Sampler()
 
     def sample(self, label: str | None = None) -> Sample | None:
         """Record a sample and return it. Unless collecting, it does nothing."""
         if self._collecting is None:
             return None
-        stretch, sampler = self._collecting
-        self._collecting = Stretch(), sampler
-        stretch.close()
+        interval, sampler = self._collecting
+        self._collecting = Interval(), sampler
+        interval.close()
         index = _devices.resolve(self._device)
         held = self._model_data()
-        overall = 0 if index is None else stretch.peaks_of(index)[0]
+        overall = 0 if index is None else interval.peaks_of(index)[0]
         sample = Sample(
             held.get(f"cuda:{index}", 0), overall, held.get("cpu", 0), sampler.take_resident_peak(), label
         )
@@ -113,15 +115,15 @@ class Collector:
 
         By default those are the modules that have no children, or have parameters of their own.
         """
-        from ._module_hooks import surround
+        from ._module_hooks import ModuleHooks
 
         self.detach()
         chosen = None if modules is None else set(map(id, modules))
         for name, module in self._model.named_modules():
             is_usual = bool(module._parameters) or not module._modules
             if is_usual if chosen is None else id(module) in chosen:
-                self._hooks += surround(
-                    module, name or "model", self.sample, lambda: self._collecting is not None
+                self._hooks.append(
+                    ModuleHooks(module, name or "model", self.sample, lambda: self._collecting is not None)
                 )
         return self
 

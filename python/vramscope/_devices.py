@@ -43,6 +43,11 @@ def resolve(device: Device) -> int | None:
     return index
 
 
+def check(device: Device) -> None:
+    """Refuse what is no device and, once CUDA is in use, a card that is not there."""
+    resolve(device)
+
+
 def in_use() -> list[int]:
     """The devices on which this process has a context."""
     module = active_torch()
@@ -57,6 +62,11 @@ def counters(index: int, which: str = "current") -> tuple[int, int]:
     """The allocated and the reserved bytes. The public functions would flatten every statistic, twice."""
     stats = sys.modules["torch"]._C._cuda_memoryStats(index)
     return stats["allocated_bytes"]["all"][which], stats["reserved_bytes"]["all"][which]
+
+
+def statistic(index: int, name: str) -> int:
+    """One of the allocator's counts of events, such as `num_ooms`."""
+    return int(sys.modules["torch"]._C._cuda_memoryStats(index)[name])
 
 
 @functools.cache

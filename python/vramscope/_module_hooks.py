@@ -6,12 +6,22 @@ hang on the nodes that are there already.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import RemovableHandle
+
+#: A module's tables of forward hooks and their options, each by the hook's id.
+_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+)
+#: The ids of the hooks that are in place.
+_ours: set[int] = set()
 
 
 def _computed(values: Any) -> torch.Tensor | None:
@@ -19,39 +29,63 @@ def _computed(values: Any) -> torch.Tensor | None:
     return next((each for each in tree_leaves(values) if getattr(each, "grad_fn", None) is not None), None)
 
 
-def surround(
-    module: torch.nn.Module, name: str, tell: Callable[[str], object], is_wanted: Callable[[], bool]
-) -> list[RemovableHandle]:
-    #: For each forward pass that is running: whether its input will say when its backward pass has ended.
-    hooked_input: list[bool] = []
+def _leave_ours_out_of_copies(table: OrderedDict[int, Any]) -> None:
+    """`pickle` and `copy.deepcopy` both ask the table itself how to rebuild it."""
 
-    def after_backward(*_: object) -> None:
-        tell(f"after {name} backward")
+    def reduce(_protocol: int) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, (item for item in table.items() if item[0] not in _ours)
 
-    def before_forward(_module: object, args: Any, kwargs: Any) -> None:
-        if is_wanted():
-            tell(f"before {name} forward")
+    vars(table)["__reduce_ex__"] = reduce
+
+
+class ModuleHooks:
+    """Calls `tell` at each of the four points of a module's passes, while `is_wanted`."""
+
+    def __init__(
+        self, module: torch.nn.Module, name: str, tell: Callable[[str], object], is_wanted: Callable[[], bool]
+    ) -> None:
+        self._name, self._tell, self._is_wanted = name, tell, is_wanted
+        #: For each forward pass that is running: whether its input will say when its backward pass has ended.
+        self._hooked_input: list[bool] = []
+        self._handles = (
+            module.register_forward_pre_hook(self._before_forward, with_kwargs=True),
+            module.register_forward_hook(self._after_forward, always_call=True),
+        )
+        _ours.update(handle.id for handle in self._handles)
+        self._tables = [getattr(module, table) for table in _TABLES]
+        for table in self._tables:
+            _leave_ours_out_of_copies(table)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+            _ours.discard(handle.id)
+        for table in self._tables:
+            if _ours.isdisjoint(table):
+                vars(table).pop("__reduce_ex__", None)
+
+    def _before_forward(self, _module: object, args: Any, kwargs: Any) -> None:
+        if self._is_wanted():
+            self._tell(f"before {self._name} forward")
             source = _computed((args, kwargs)) if torch.is_grad_enabled() else None
-            hooked_input.append(source is not None)
+            self._hooked_input.append(source is not None)
             if source is not None:
-                source.register_hook(after_backward)
+                source.register_hook(self._after_backward)
 
-    def after_forward(_module: object, _args: object, output: Any) -> None:
-        if not hooked_input:
+    def _after_forward(self, _module: object, _args: object, output: Any) -> None:
+        if not self._hooked_input:
             return
-        ends_by_itself, result = hooked_input.pop(), _computed(output)
-        tell(f"after {name} forward")
+        ends_by_itself, result = self._hooked_input.pop(), _computed(output)
+        self._tell(f"after {self._name} forward")
 
         def before_backward(*_: object) -> None:
-            tell(f"before {name} backward")
+            self._tell(f"before {self._name} backward")
             if not ends_by_itself:
-                torch.autograd.Variable._execution_engine.queue_callback(after_backward)
+                torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
 
         # A node's hooks run after its tensor's, so the next module's backward pass is seen to end first.
         if result is not None and result.grad_fn is not None:
             result.grad_fn.register_prehook(before_backward)
 
-    return [
-        module.register_forward_pre_hook(before_forward, with_kwargs=True),
-        module.register_forward_hook(after_forward, always_call=True),
-    ]
+    def _after_backward(self, *_: object) -> None:
+        self._tell(f"after {self._name} backward")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
@@ -16,8 +15,15 @@ from ._agent import environment, failures
 from ._devices import Device
 from ._report import Report
 from ._snapshots import CrashRecorder
+from ._wrappers import within
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+#: The allocator's counts that make a block tight if they rise, the graver first.
+_SIGNS_OF_TIGHT = {
+    "num_ooms": "The block ran out of memory, caught the error and went on.",
+    "num_alloc_retries": "The allocator had to give its cache back to make room, which is slow.",
+}
 
 
 @dataclass(frozen=True)
@@ -29,16 +35,27 @@ class Phase:
     peak_reserved: int = 0
 
 
+def _caller() -> object:
+    """The asyncio task that is running, or else the thread."""
+    if asyncio := sys.modules.get("asyncio"):
+        with suppress(RuntimeError):
+            return asyncio.current_task()
+    return threading.current_thread()
+
+
 class _Visit:
     """One time through the block."""
 
-    def __init__(self, on_oom: str | os.PathLike[str] | None) -> None:
+    def __init__(self, device: Device, on_oom: str | os.PathLike[str] | None) -> None:
+        _devices.check(device)
+        self.caller, (self.is_cuda, self.index) = _caller(), _devices.parse(device)
         self.recorder = None if on_oom is None else CrashRecorder(on_oom)
-        self.stretch = _peaks.Stretch()
+        self.interval = _peaks.Interval()
         self.sampler = _core.Sampler()
         self.phases: dict[str, Phase] = {}
         self.peak_resident = 0
-        self.outcome: dict[str, Any] = {"verdict": "fits"}
+        self.failure: dict[str, str] | None = None
+        self.signs_before = self.signs = self._count_signs()
         self.is_open = True
         self.look()
 
@@ -47,15 +64,33 @@ class _Visit:
             self.peak_resident = max(self.peak_resident, self.sampler.take_resident_peak())
             for index in _devices.in_use():
                 self.sampler.watch_card(_devices.uuid(index))
+            self.signs = self._count_signs()
+
+    def covers(self, index: int) -> bool:
+        return self.is_cuda and self.index in (None, index)
+
+    def _count_signs(self) -> dict[str, int]:
+        cards = list(filter(self.covers, _devices.in_use()))
+        return {name: sum(_devices.statistic(card, name) for card in cards) for name in _SIGNS_OF_TIGHT}
+
+    def outcome(self) -> dict[str, Any]:
+        self.look()
+        if self.failure is not None:
+            return {**self.failure, "caveats": []}
+        for name, message in _SIGNS_OF_TIGHT.items():
+            if self.signs[name] > self.signs_before[name]:
+                return {"verdict": "tight", "caveats": [{"kind": "tight", "message": message}]}
+        return {"verdict": "fits", "caveats": []}
 
     def close(self, error: BaseException | None) -> None:
-        self.stretch.close()
+        self.interval.close()
         self.look()
         self.sampler.stop()
         self.is_open = False
         ran_out = error is not None and failures.is_out_of_memory(error)
-        if error is not None:
-            self.outcome = {"verdict": "oom" if ran_out else "unknown", "error": failures.summary(error)}
+        # A generator that is left early has not failed.
+        if error is not None and not isinstance(error, GeneratorExit):
+            self.failure = {"verdict": "oom" if ran_out else "unknown", "error": failures.summary(error)}
         if self.recorder is not None:
             self.recorder.finish(error, ran_out)
 
@@ -71,46 +106,58 @@ class _Visit:
 
 
 class Tracker:
-    """What `track` returns. Its figures are those of the latest block or call, and are live inside one."""
+    """What `track` returns.
+
+    Inside a block or a call its figures are live, and each thread or task sees its own. Afterwards they are
+    those of the one that ended last.
+    """
 
     def __init__(self, name: str | None, device: Device, on_oom: str | os.PathLike[str] | None) -> None:
-        _devices.parse(device)
+        _devices.check(device)
         self._name, self._device, self._on_oom = name, device, on_oom
         self._open: list[_Visit] = []
         self._last: _Visit | None = None
 
     def __enter__(self) -> Tracker:
-        self._open.append(_Visit(self._on_oom))
+        self._begin()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._last = self._open.pop()
-        self._last.close(error)
+        self._end(self._visit, error)
+
+    def _begin(self) -> _Visit:
+        visit = _Visit(self._device, self._on_oom)
+        self._open.append(visit)
+        return visit
+
+    def _end(self, visit: _Visit, error: BaseException | None) -> None:
+        visit.close(error)
+        self._last = visit
+        self._open.remove(visit)
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        """Calls end in any order, so each holds on to its own visit."""
+        visit = self._begin()
+        try:
+            yield
+        except BaseException as error:
+            self._end(visit, error)
+            raise
+        self._end(visit, None)
 
     def __call__(self, function: _Function) -> _Function:
         """Track every call of a function. The wrapper's `tracker` attribute is this object."""
         self._name = self._name or getattr(function, "__qualname__", None)
-
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await function(*args, **kwargs)
-
-        def yielding(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return (yield from function(*args, **kwargs))
-
-        is_async, is_generator = inspect.iscoroutinefunction(function), inspect.isgeneratorfunction(function)
-        wrapper = functools.wraps(function)(awaiting if is_async else yielding if is_generator else plain)
+        wrapper = within(self._call, function)
         vars(wrapper)["tracker"] = self
         return cast("_Function", wrapper)
 
     @property
     def _visit(self) -> _Visit:
-        visit = self._open[-1] if self._open else self._last
+        caller, visits = _caller(), list(self._open)
+        own = [visit for visit in visits if visit.caller is caller]
+        visit = (own or visits)[-1] if visits else self._last
         if visit is None:
             raise RuntimeError("Nothing has been tracked yet. Use `with vramscope.track() as t:`.")
         return visit
@@ -118,12 +165,12 @@ class Tracker:
     @property
     def peak_allocated(self) -> int:
         """The most that tensors held, counting those from before the block."""
-        return self._visit.stretch.peaks_of(self._device)[0]
+        return self._visit.interval.peaks_of(self._device)[0]
 
     @property
     def peak_reserved(self) -> int:
         """The most that the allocator held."""
-        return self._visit.stretch.peaks_of(self._device)[1]
+        return self._visit.interval.peaks_of(self._device)[1]
 
     @property
     def peak_resident(self) -> int:
@@ -141,36 +188,34 @@ class Tracker:
         """Keep the peaks of a part of the block. Phases may nest, and a name may be used again."""
         if not self._open:
             raise RuntimeError("A phase belongs inside its `with vramscope.track()` block.")
-        visit, stretch = self._visit, _peaks.Stretch()
+        visit, interval = self._visit, _peaks.Interval()
         visit.phases.setdefault(name, Phase())
         try:
             yield
         finally:
-            stretch.close()
-            (allocated, reserved), before = stretch.peaks_of(self._device), visit.phases[name]
+            interval.close()
+            (allocated, reserved), before = interval.peaks_of(self._device), visit.phases[name]
             peaks = max(before.peak_allocated, allocated), max(before.peak_reserved, reserved)
             visit.phases[name] = Phase(before.calls + 1, *peaks)
 
     @property
     def report(self) -> Report:
-        visit, (is_cuda, wanted) = self._visit, _devices.parse(self._device)
-        peaks = sorted(visit.stretch.peaks().items())
+        _devices.check(self._device)
+        visit = self._visit
+        peaks = sorted(visit.interval.peaks().items())
         run = {
-            **visit.outcome,
+            **visit.outcome(),
             "source": "virtual" if "VRAMSCOPE_GPU" in os.environ else "measured",
-            "devices": [
-                visit.device(index, *pair) for index, pair in peaks if is_cuda and wanted in (None, index)
-            ],
+            "devices": [visit.device(index, *pair) for index, pair in peaks if visit.covers(index)],
             "host": {"peak_resident": self.peak_resident},
             "phases": [{"name": str(name), **vars(phase)} for name, phase in visit.phases.items()],
-            "caveats": [],
         }
-        if reason := _peaks.why_deaf():
+        if reason := _peaks.why_unhooked():
             message = (
-                f"The allocator cannot be heard: {reason}. The peaks come from PyTorch's counters, "
+                f"The allocator cannot be hooked: {reason}. The peaks come from PyTorch's counters, "
                 "and are lower bounds unless the block set a new peak for the process."
             )
-            run["caveats"] = [{"kind": "unmeasured", "message": message}]
+            run["caveats"].append({"kind": "unmeasured", "message": message})
         setup = {
             "versions": {**environment.versions(), "vramscope": _core.version},
             "allocator_settings": environment.allocator_settings(),

@@ -1,4 +1,4 @@
-//! Hears the peaks of PyTorch's CUDA allocator from inside a process in which nothing was preloaded.
+//! Records the peaks of PyTorch's CUDA allocator from inside a process in which nothing was preloaded.
 //!
 //! The allocator reports every event to a function that feeds the profiler. Its calls are redirected
 //! here, and passed on.
@@ -6,7 +6,6 @@
 use std::{
     ffi::CStr,
     io, mem,
-    path::Path,
     sync::{
         OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -28,7 +27,7 @@ static NEXT: OnceLock<Listener> = OnceLock::new();
 /// For each device, the most that was allocated and reserved since the peaks were last taken.
 static PEAKS: [[AtomicU64; 2]; 128] = [const { [const { AtomicU64::new(0) }; 2] }; 128];
 
-extern "C" fn hear(address: usize, size: i64, allocated: u64, reserved: u64, device: Device) {
+extern "C" fn on_event(address: usize, size: i64, allocated: u64, reserved: u64, device: Device) {
     if let Some(peaks) = PEAKS.get(usize::from(device.0[1])).filter(|_| size > 0) {
         peaks[0].fetch_max(allocated, Relaxed);
         peaks[1].fetch_max(reserved, Relaxed);
@@ -38,15 +37,15 @@ extern "C" fn hear(address: usize, size: i64, allocated: u64, reserved: u64, dev
     }
 }
 
-/// Starts to listen. `folder` holds torch's libraries, which must be loaded. Calling it again does no harm.
-pub fn listen(folder: &Path) -> io::Result<()> {
-    let library = Library::find(&folder.join("libc10_cuda.so"))?;
+/// Hooks the allocator, given the soname of its library, which must be loaded. Calling it again does no harm.
+pub fn hook(library: &CStr) -> io::Result<()> {
+    let library = Library::find(library)?;
     let next =
         library.resolve(FUNCTION).ok_or(io::Error::other("this torch does not report its allocations"))?;
     // SAFETY: the mangled name fixes the signature of both functions, and Python never unloads an extension.
     unsafe {
         NEXT.get_or_init(|| mem::transmute::<usize, Listener>(next));
-        library.redirect(FUNCTION, hear as Listener as usize)
+        library.redirect(FUNCTION, on_event as Listener as usize)
     }
 }
 

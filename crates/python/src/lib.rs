@@ -4,7 +4,7 @@ use pyo3::pymodule;
 
 #[pymodule]
 mod _core {
-    use std::{path::PathBuf, process};
+    use std::{ffi::CString, process};
 
     use pyo3::{
         exceptions::{PyOSError, PyValueError},
@@ -32,8 +32,8 @@ mod _core {
     }
 
     #[pyfunction]
-    fn listen_to_allocator(folder: PathBuf) -> PyResult<()> {
-        Ok(allocator::listen(&folder)?)
+    fn hook_allocator(library: &str) -> PyResult<()> {
+        Ok(allocator::hook(&CString::new(library)?)?)
     }
 
     #[pyfunction]

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from .._devices import resolve
-from .._peaks import Stretch
+from .._peaks import Interval
 from .._usage import usage
 
 
@@ -9,12 +9,12 @@ class Figures:
     """Gives the figures that the callbacks log. Each reading's peaks are those since the one before."""
 
     def __init__(self) -> None:
-        self._stretch = Stretch()
+        self._interval = Interval()
 
     def read(self) -> dict[str, int]:
-        stretch, self._stretch = self._stretch, Stretch()
-        stretch.close()
-        now, (allocated, reserved) = usage(), stretch.peaks_of(resolve(None))
+        interval, self._interval = self._interval, Interval()
+        interval.close()
+        now, (allocated, reserved) = usage(), interval.peaks_of(resolve(None))
         figures = {
             "allocated": now.allocated,
             "cache": now.cache,
