@@ -6,6 +6,7 @@ use std::{
     env,
     ffi::c_int,
     io::{self, Write},
+    mem,
     ops::Range,
     sync::{
         Mutex, MutexGuard, OnceLock, PoisonError,
@@ -31,7 +32,7 @@ pub struct Machine {
     /// Page-locked host memory: the end by the start, and the mapping if it is ours.
     pub pinned: BTreeMap<usize, (usize, Option<MmapMut>)>,
     knowledge: Knowledge,
-    /// Whether anything has been learnt since everything was last doubted.
+    /// Whether any bytes have been marked since the last unwatched kernel.
     confident: bool,
 }
 
@@ -41,14 +42,14 @@ pub struct Signals {
     /// How many operators are running whose outputs the agent will see to.
     watched: AtomicI32,
     /// Goes up whenever bytes stop being unknown.
-    lessons: AtomicU32,
+    generation: AtomicU32,
     /// 1 while a graph is being captured.
     capturing: AtomicI32,
 }
 
 #[unsafe(export_name = "vramscope_vgpu_signals")]
 static SIGNALS: Signals =
-    Signals { watched: AtomicI32::new(0), lessons: AtomicU32::new(0), capturing: AtomicI32::new(0) };
+    Signals { watched: AtomicI32::new(0), generation: AtomicU32::new(0), capturing: AtomicI32::new(0) };
 
 static MACHINE: OnceLock<Mutex<Machine>> = OnceLock::new();
 
@@ -95,19 +96,26 @@ fn give_up(error: io::Error) -> ! {
     unsafe { libc::_exit(1) }
 }
 
-/// Stands for running a kernel. One that the agent does not watch, such as Triton's or an
-/// extension's, could have written anywhere.
+/// Stands for running a kernel.
 pub fn launch(_name: &str) -> c_int {
     if SIGNALS.watched.load(Relaxed) == 0
-        && let Some(mut machine) = peek().filter(|machine| machine.confident)
+        && let Some(mut machine) = peek()
     {
-        machine.knowledge.doubt_everything();
-        machine.confident = false;
+        machine.run_unwatched_kernel();
     }
     0
 }
 
 impl Machine {
+    /// A kernel that the agent does not watch, such as Triton's or an extension's, could write anywhere:
+    /// now, and whenever a graph that captured it is replayed.
+    pub fn run_unwatched_kernel(&mut self) {
+        self.streams.note_unwatched_kernel();
+        if mem::take(&mut self.confident) {
+            self.knowledge.distrust_everything();
+        }
+    }
+
     pub fn level(&self, range: Range<usize>) -> Level {
         self.knowledge.level(range)
     }
@@ -125,7 +133,7 @@ impl Machine {
         }
         self.knowledge.learn(range, level);
         self.confident = true;
-        SIGNALS.lessons.fetch_add(1, Relaxed);
+        SIGNALS.generation.fetch_add(1, Relaxed);
     }
 
     /// Makes bytes unknown. They become zeros, so that no result depends on what was there before.

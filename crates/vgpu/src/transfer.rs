@@ -61,6 +61,14 @@ pub unsafe fn copy(to: usize, from: usize, size: usize) -> Result {
     Ok(())
 }
 
+/// A kernel has written to pinned memory. The host reads that without a call, so it is flagged now.
+pub fn wrote_to_host(level: Level) {
+    if level != Level::Known {
+        let message = "A kernel would have written to pinned host memory. Those values were not computed.";
+        probe::caveat(CaveatKind::UnknownValue, message);
+    }
+}
+
 /// Stands for filling device memory. Native code does that to accumulate into the bytes with a kernel,
 /// so they are unknown.
 pub fn fill(to: usize, size: usize) -> Result {

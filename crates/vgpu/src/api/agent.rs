@@ -7,7 +7,7 @@ use crate::{
     config,
     ledger::{Level, Strided},
     machine,
-    transfer::ANSWER,
+    transfer::{self, ANSWER},
 };
 
 /// The handshake: true if this library knows which cards to be.
@@ -53,6 +53,10 @@ unsafe extern "C" fn vramscope_vgpu_level(
     // SAFETY: the caller's promise.
     let tensor = unsafe { strided(address, run, dimensions, rank) };
     let Some(machine) = machine::peek() else { return Level::Unknown as u8 };
+    // A CUDA tensor can lie over pinned memory, which the host fills.
+    if machine.is_pinned(address) {
+        return Level::Known as u8;
+    }
     let level = match (machine.level(tensor.span()), tensor.runs()) {
         (Level::Known, _) => Level::Known,
         (level, None) => level,
@@ -81,6 +85,10 @@ unsafe extern "C" fn vramscope_vgpu_mark(
     let tensor = unsafe { strided(address, run, dimensions, rank) };
     let Some(mut machine) = machine::peek() else { return };
     let level = Level::from_number(level);
+    if machine.is_pinned(address) {
+        drop(machine);
+        return transfer::wrote_to_host(level);
+    }
     match tensor.runs() {
         _ if level == Level::Unknown && !machine.knows_any(tensor.span()) => machine.forget(tensor.span()),
         Some(runs) if level == Level::Unknown => runs.for_each(|run| machine.forget(run)),

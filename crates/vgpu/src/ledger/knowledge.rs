@@ -2,13 +2,15 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-/// How far some bytes can be trusted. The agent's `Level` has the same numbers.
+/// How far some bytes can be trusted. The agent's `memory` module has the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     /// A kernel would have written them. They read as zeros.
     Unknown,
-    /// Computed from a stand-in.
+    /// Computed from a placeholder value.
     Assumed,
+    /// What a real card could hold: random draws, and bytes that an unwatched kernel may have left alone.
+    Plausible,
     Known,
 }
 
@@ -17,12 +19,13 @@ impl Level {
         match number {
             0 => Self::Unknown,
             1 => Self::Assumed,
+            2 => Self::Plausible,
             _ => Self::Known,
         }
     }
 }
 
-/// The stretches that are not unknown, as the end and level of each by its start.
+/// The ranges that are not unknown, as the end and level of each by its start.
 #[derive(Default)]
 pub struct Knowledge(BTreeMap<usize, (usize, Level)>);
 
@@ -83,8 +86,8 @@ impl Knowledge {
     }
 
     /// Something may have been overwritten, and there is no telling what.
-    pub fn doubt_everything(&mut self) {
-        self.0.values_mut().for_each(|(_, level)| *level = Level::Assumed);
+    pub fn distrust_everything(&mut self) {
+        self.0.values_mut().for_each(|(_, level)| *level = Level::Plausible.min(*level));
     }
 }
 

@@ -8,8 +8,20 @@ use std::{
 use crate::error::{Error, Result};
 
 type Handle = usize;
-/// The stretches of device memory that a graph may write, as starts and ends.
-type Writes = BTreeSet<(usize, usize)>;
+
+/// The device memory that a graph may write.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Writes {
+    ranges: BTreeSet<(usize, usize)>,
+    /// Whether it has a kernel that does not say what it writes.
+    pub anywhere: bool,
+}
+
+impl Writes {
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.ranges.iter().map(|&(start, end)| start..end)
+    }
+}
 
 /// `cudaStreamCaptureStatus`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,8 +118,12 @@ impl Streams {
 
     pub fn note_write(&mut self, range: &Range<usize>) {
         for capture in self.captures.values_mut() {
-            capture.writes.insert((range.start, range.end));
+            capture.writes.ranges.insert((range.start, range.end));
         }
+    }
+
+    pub fn note_unwatched_kernel(&mut self) {
+        self.captures.values_mut().for_each(|capture| capture.writes.anywhere = true);
     }
 
     pub fn instantiate(&mut self, graph: Handle, executable: Handle) -> Result {
@@ -116,14 +132,8 @@ impl Streams {
         Ok(())
     }
 
-    pub fn writes(&self, graph: Handle) -> Result<Vec<Range<usize>>> {
-        Ok(self
-            .graphs
-            .get(&graph)
-            .ok_or(Error::InvalidHandle)?
-            .iter()
-            .map(|&(start, end)| start..end)
-            .collect())
+    pub fn writes(&self, graph: Handle) -> Result<Writes> {
+        self.graphs.get(&graph).cloned().ok_or(Error::InvalidHandle)
     }
 
     pub fn destroy(&mut self, graph: Handle) {
@@ -164,6 +174,7 @@ mod tests {
         assert_eq!(streams.end_capture(STREAM), Ok(GRAPH));
         streams.instantiate(GRAPH, 31).unwrap();
         streams.destroy(GRAPH);
-        assert_eq!(streams.writes(31), Ok(vec![8..16, 32..48]));
+        let writes = streams.writes(31).unwrap();
+        assert_eq!((writes.ranges().collect::<Vec<_>>(), writes.anywhere), (vec![8..16, 32..48], false));
     }
 }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 #: The levels of trust, which the vgpu crate's `Level` explains. An enum would slow every operator.
-UNKNOWN, ASSUMED, KNOWN = range(3)
+UNKNOWN, ASSUMED, PLAUSIBLE, KNOWN = range(4)
 
 #: The most elements that are computed. Integers and booleans are masks, indices and tokens.
 MAX_ELEMENTS = {
@@ -21,7 +21,7 @@ MAX_ELEMENTS = {
 
 
 class _Signals(ctypes.Structure):
-    _fields_ = (("watched", ctypes.c_int32), ("lessons", ctypes.c_uint32), ("capturing", ctypes.c_int32))
+    _fields_ = (("watched", ctypes.c_int32), ("generation", ctypes.c_uint32), ("capturing", ctypes.c_int32))
 
 
 _library = ctypes.PyDLL(None)

@@ -14,7 +14,7 @@ import torch
 
 from ..imports import when_imported
 from . import compute, memory, reads, stand_ins
-from .memory import ASSUMED, UNKNOWN, signals
+from .memory import ASSUMED, KNOWN, UNKNOWN, signals
 from .signature import Arguments, Signature
 
 _C: Any = torch._C
@@ -82,7 +82,7 @@ def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dic
 
     rule = stand_ins.RULES.get(signature.name)
     trust = compute.input_level(signature, arguments, blank=UNKNOWN if rule else ASSUMED)
-    if signature.name == "isin" and trust == ASSUMED:
+    if signature.name == "isin" and trust < KNOWN:
         # This is how `generate` asks whether a token, itself a stand-in, ends the sequence.
         trust = UNKNOWN
     inputs = compute.snapshot(signature, arguments) if trust else None
@@ -90,7 +90,7 @@ def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dic
         trust = min(compute.input_level(signature, gates, blank=UNKNOWN), ASSUMED)
         inputs = compute.snapshot(signature, gates) if trust else None
 
-    lessons = signals.lessons
+    generation = signals.generation
     result = signature.call(keys, args, kwargs)
 
     if inputs is not None:
@@ -98,7 +98,7 @@ def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dic
         worth_it = compute.worth_computing(signature, outputs)
         compute.commit(outputs, compute.evaluate(signature, arguments, inputs) if worth_it else None, trust)
     # A fresh output is unknown already, unless an operator within this one filled it before the kernel ran.
-    elif rule or signature.written or signals.lessons != lessons:
+    elif rule or signature.written or signals.generation != generation:
         outputs = signature.outputs(arguments, result)
         compute.forget(outputs)
         if rule and not memory.signals.capturing:

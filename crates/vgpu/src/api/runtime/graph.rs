@@ -74,7 +74,11 @@ exports! { status;
 
     fn cudaGraphLaunch(executable: Handle) {
         let mut machine = machine::lock()?;
-        machine.streams.writes(executable)?.into_iter().for_each(|range| machine.forget(range));
+        let writes = machine.streams.writes(executable)?;
+        writes.ranges().for_each(|range| machine.forget(range));
+        if writes.anywhere {
+            machine.run_unwatched_kernel();
+        }
         Ok(())
     }
 
