@@ -2,6 +2,9 @@
 
 import json
 import os
+import runpy
+import textwrap
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -9,10 +12,52 @@ import torch
 
 
 @pytest.fixture
-def flagged():
-    """Returns the kinds of the caveats that were recorded since it was last called."""
+def journal():
+    """Returns the entries that were recorded since it was last called."""
     torch.cuda.init()
-    (journal,) = Path(os.environ["VRAMSCOPE_RECORD"]).glob(f"*-{os.getpid()}.journal")
-    with journal.open() as lines:
+    (path,) = Path(os.environ["VRAMSCOPE_RECORD"]).glob(f"*-{os.getpid()}.journal")
+    with path.open() as lines:
         lines.read()
-        yield lambda: {entry["kind"] for entry in map(json.loads, lines) if entry["event"] == "caveat"}
+        yield lambda: list(map(json.loads, lines))
+
+
+@pytest.fixture
+def flagged(journal):
+    """Returns the kinds of the caveats that were recorded since it was last called."""
+    return lambda: {entry["kind"] for entry in journal() if entry["event"] == "caveat"}
+
+
+@dataclass
+class Program:
+    lines: list
+    variables: dict
+    #: The line, the message and the weight of each `unknown_value` caveat.
+    caveats: list
+
+    def marked(self, *words):
+        """The lines that end in one of these comments."""
+        return {number for number, line in enumerate(self.lines, 1) if line.partition("  # ")[2] in words}
+
+    def named(self, words="", decisive=(True, False)):
+        return {line for line, message, weight in self.caveats if words in message and weight in decisive}
+
+
+@pytest.fixture
+def program(journal, tmp_path):
+    """Runs source as a file of its own, in which `unknown(*shape)` gives floats that no kernel computed."""
+
+    def run(source):
+        path = tmp_path / "program.py"
+        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        given = {"torch": torch, "unknown": lambda *shape: torch.empty(shape, device="cuda")}
+        variables, entries = runpy.run_path(str(path), given), journal()
+        places = {entry["id"]: entry["origin"]["user"] for entry in entries if entry["event"] == "origin"}
+        lines = {key: place["line"] for key, place in places.items() if place and place["file"] == str(path)}
+        caveats = [
+            (lines[entry["origin"]], entry["message"], entry["decisive"])
+            for entry in entries
+            if entry["event"] == "caveat" and entry["kind"] == "unknown_value" and entry["origin"] in lines
+        ]
+        return Program(path.read_text().splitlines(), variables, caveats)
+
+    return run

@@ -92,3 +92,18 @@ def test_a_triton_kernel_is_tuned_and_launched_and_what_it_writes_is_flagged(fla
     assert torch.cuda.memory_allocated() == before
     target.tolist()
     assert "unknown_value" in flagged()
+
+
+def test_what_a_triton_kernel_writes_in_a_replayed_graph_is_flagged(flagged):
+    @triton.jit
+    def store_one(target):
+        tl.store(target, 1)
+
+    target, graph = torch.zeros(1, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+    store_one[(1,)](target)
+    with torch.cuda.graph(graph):
+        store_one[(1,)](target)
+    assert (target.zero_().item(), flagged()) == (0, set())
+    graph.replay()
+    target.item()
+    assert flagged() == {"unknown_value"}

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -85,7 +86,7 @@ def test_an_unknown_mask_selects_everything_and_is_flagged(flagged):
     assert (unknown(1 << 24).nonzero().shape, flagged()) == ((1 << 24, 1), {"unknown_value"})
 
 
-def test_what_follows_from_a_stand_in_is_flagged_too(flagged):
+def test_what_follows_from_a_placeholder_is_flagged_too(flagged):
     choice = unknown(4, 100).argmax(-1)
     assert not flagged()
     assert (0 < (choice + 1).max().item() <= 100, flagged()) == (True, {"unknown_value"})
@@ -182,3 +183,55 @@ def test_a_mask_that_is_broadcast_over_a_large_tensor_selects_what_it_should(fla
     assert hidden[mask].numel() == features.numel()
     hidden.masked_scatter(mask, features).sum().backward()
     assert not flagged()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nested_and_sparse_tensors_have_the_cpus_shapes():
+    def results(device):
+        layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        encoder, eye = torch.nn.TransformerEncoder(layer, 1).to(device).eval(), torch.eye(8).to(device)
+        padding = (torch.arange(10)[None] >= torch.tensor([[3], [9]])).to(device)
+        with torch.no_grad():
+            encoded = encoder(torch.randn(2, 10, 16).to(device), src_key_padding_mask=padding)
+        rows = [eye[:3], eye[:5]]
+        nested = [torch.nested.nested_tensor(rows, layout=each) for each in (torch.strided, torch.jagged)]
+        sparse = [eye.to_sparse(), eye.to_sparse_csr(), eye.to_sparse_csc(), eye.to_sparse_bsr((2, 2))]
+        return (
+            encoded.shape,
+            [(each * 2).to_padded_tensor(0).shape for each in nested],
+            [((each * 2)._nnz(), each.cpu().values().shape) for each in sparse],
+        )
+
+    assert results("cuda") == results("cpu")
+
+
+def test_a_cuda_tensor_over_pinned_memory_shares_its_values(flagged):
+    class Shared:
+        def __init__(self, host):
+            layout = {"shape": tuple(host.shape), "typestr": "<i8", "data": (host.data_ptr(), False)}
+            self.__cuda_array_interface__ = {**layout, "version": 2}
+
+    host = torch.arange(6).pin_memory()
+    device = torch.as_tensor(Shared(host), device="cuda")
+    assert (device.is_cuda, device.data_ptr()) == (True, host.data_ptr())
+    host[0] = 10
+    device[1::2] += 1
+    assert ((device * 2).sum().item(), host.tolist(), flagged()) == (56, [10, 2, 2, 4, 4, 6], set())
+    device.copy_(unknown(6))
+    assert flagged() == {"unknown_value"}
+
+
+def test_a_tensor_that_is_broadcast_may_be_filled():
+    assert torch.zeros(2, 1, device="cuda").expand(2, 3).fill_(4).tolist() == [[4] * 3] * 2
+
+
+@pytest.mark.parametrize("cudnn", [True, False])
+@pytest.mark.parametrize("affine", [True, False])
+def test_batch_norms_statistics_are_the_cpus_or_are_flagged(affine, cudnn, flagged):
+    norm, batch = torch.nn.BatchNorm2d(4, affine=affine), torch.randn(8, 4, 2, 2) * 10
+    twin = copy.deepcopy(norm).cuda()
+    with torch.backends.cudnn.flags(enabled=cudnn):
+        norm(batch), twin(batch.cuda())
+    # Each case reads from a place of its own, since a place is flagged only once.
+    got = eval(compile("twin.running_var.tolist()", f"{affine} {cudnn}", "eval"))
+    assert ("unknown_float" in flagged()) if affine else got == pytest.approx(norm.running_var.tolist())

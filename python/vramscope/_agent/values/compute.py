@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import memory
-from .memory import ASSUMED, KNOWN, UNKNOWN
+from .memory import ASSUMED, KNOWN, PLAUSIBLE, UNKNOWN
 from .signature import Arguments, Signature, tensors
 
 #: Random floats beyond this many are weights or noise, whose values decide nothing.
@@ -22,11 +22,11 @@ _generator = torch.Generator().manual_seed(0)
 def input_level(signature: Signature, arguments: Arguments, blank: int = ASSUMED) -> int:
     """How far the inputs can be trusted. Small unknown integers are zeros, at the level `blank`.
 
-    That is `UNKNOWN` for an operator that has a stand-in. Only those look at a tensor that needs a gradient.
+    That is `UNKNOWN` for an operator that has a placeholder. Only those look at tensors with gradients.
     """
     if memory.signals.capturing or signature.namespace != "aten":
         return UNKNOWN
-    lowest = ASSUMED if signature.random else KNOWN
+    lowest = PLAUSIBLE if signature.random else KNOWN
     for key in signature.read:
         for tensor in tensors(arguments.get(key)):
             # Were parameters given values, a small model would really train on the CPU.
@@ -98,7 +98,7 @@ def evaluate(signature: Signature, arguments: Arguments, inputs: Arguments) -> l
     try:
         return signature.outputs(host, signature.call(_CPU, args, kwargs))
     except (RuntimeError, IndexError, ValueError):
-        # The CPU lacks the operator or the dtype, or a stand-in is out of range. The outputs stay unknown.
+        # The CPU lacks the operator or the dtype, or a placeholder is out of range. The outputs stay unknown.
         return None
 
 
@@ -115,5 +115,5 @@ def commit(outputs: list[Tensor], values: list[Tensor] | None, trust: int) -> bo
 
 def forget(outputs: list[Tensor]) -> None:
     for output in outputs:
-        if output.is_cuda and output.layout is torch.strided and not output.is_nested:
+        if output.is_cuda and memory.is_dense(output):
             memory.forget(output)

@@ -49,8 +49,18 @@ def _region(tensor: Tensor) -> tuple[int, int, bytes | None, int]:
     return address, width, array("Q", pairs).tobytes(), tensor.dim()
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """A sparse or nested tensor has no bytes of its own. Its parts are dense tensors, which do."""
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_small(tensor: Tensor) -> bool:
-    return tensor.numel() <= MAX_ELEMENTS.get(tensor.dtype, -1)
+    return is_dense(tensor) and tensor.numel() <= MAX_ELEMENTS.get(tensor.dtype, -1)
+
+
+def allocated(which: str = "current") -> int:
+    """The allocator's `current` or `peak` bytes on the current card."""
+    return int(torch._C._cuda_memoryStats(torch._C._cuda_getDevice())["allocated_bytes"]["all"][which])
 
 
 def level(tensor: Tensor) -> int:
@@ -64,21 +74,37 @@ def forget(tensor: Tensor) -> None:
 
 def view(tensor: Tensor) -> Tensor:
     """A CPU tensor over the bytes of a CUDA tensor. Unknown bytes read as zeros."""
-    if tensor.numel() == 0:
-        return torch.empty(tensor.shape, dtype=tensor.dtype)
-    start, everything = _whole_device(tensor.dtype)
-    return everything.as_strided(tensor.shape, tensor.stride(), (_address(tensor) - start) // tensor.itemsize)
+    address = _address(tensor)
+    start, end, everything = _whole_device(tensor.dtype)
+    if start <= address < end:
+        return everything.as_strided(tensor.shape, tensor.stride(), (address - start) // tensor.itemsize)
+    if tensor.numel() == 0 or level(tensor) != KNOWN:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+    # It lies over pinned memory.
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return _over(address, (last + 1) * tensor.itemsize, tensor.dtype).as_strided(
+        tensor.shape, tensor.stride()
+    )
 
 
 def write(tensor: Tensor, values: Tensor, trust: int) -> None:
-    view(tensor).copy_(values)
+    target = view(tensor)
+    if 0 in target.stride():
+        # `fill_` takes a tensor that is broadcast, and `copy_` does not.
+        first = tuple(slice(None if stride else 1) for stride in target.stride())
+        target, values = target[first], values.expand(target.shape)[first]
+    target.copy_(values)
     _mark(*_region(tensor), trust)
 
 
 @functools.cache
-def _whole_device(dtype: torch.dtype) -> tuple[int, Tensor]:
+def _whole_device(dtype: torch.dtype) -> tuple[int, int, Tensor]:
     bounds = (ctypes.c_size_t * 2)()
     _library.vramscope_vgpu_addresses(bounds)
     start, end = bounds
+    return start, end, _over(start, end - start, dtype)
+
+
+def _over(address: int, size: int, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
-        return start, torch.frombuffer((ctypes.c_char * (end - start)).from_address(start), dtype=dtype)
+        return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)

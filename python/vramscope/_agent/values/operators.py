@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from ..imports import when_imported
-from . import compute, memory, reads, stand_ins
-from .memory import ASSUMED, KNOWN, UNKNOWN, signals
+from . import compute, memory, placeholders, reads, sizes
+from .memory import ASSUMED, KNOWN, PLAUSIBLE, UNKNOWN, signals
 from .signature import Arguments, Signature
 
 _C: Any = torch._C
@@ -75,23 +75,24 @@ class FactoryHook(Hook):
 def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments: Arguments = dict(enumerate(args))
     arguments.update(kwargs)
+    run = functools.partial(signature.call, keys, args, kwargs)
     if handler := reads.HANDLERS.get(signature.name):
-        return handler(signature, arguments, lambda: signature.call(keys, args, kwargs))
+        return handler(signature, arguments, run)
     if signature.name == "copy_" and not args[0].is_cuda:
-        return reads.copy_to_host(arguments, lambda: signature.call(keys, args, kwargs))
+        return reads.copy_to_host(arguments, run)
 
-    rule = stand_ins.RULES.get(signature.name)
+    rule = placeholders.RULES.get(signature.name)
     trust = compute.input_level(signature, arguments, blank=UNKNOWN if rule else ASSUMED)
     if signature.name == "isin" and trust < KNOWN:
-        # This is how `generate` asks whether a token, itself a stand-in, ends the sequence.
+        # This is how `generate` asks whether a token, itself a placeholder, ends the sequence.
         trust = UNKNOWN
     inputs = compute.snapshot(signature, arguments) if trust else None
-    if not trust and (gates := stand_ins.gates(signature, arguments)):
-        trust = min(compute.input_level(signature, gates, blank=UNKNOWN), ASSUMED)
+    if not trust and (gates := placeholders.gates(signature, arguments)):
+        trust = min(compute.input_level(signature, gates, blank=UNKNOWN), PLAUSIBLE)
         inputs = compute.snapshot(signature, gates) if trust else None
 
     generation = signals.generation
-    result = signature.call(keys, args, kwargs)
+    result = sizes.run(arguments, run)
 
     if inputs is not None:
         outputs = signature.outputs(arguments, result)
@@ -102,7 +103,7 @@ def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dic
         outputs = signature.outputs(arguments, result)
         compute.forget(outputs)
         if rule and not memory.signals.capturing:
-            stand_ins.apply(rule, signature, arguments, outputs)
+            placeholders.apply(rule, signature, arguments, outputs)
     return result
 
 
@@ -133,5 +134,5 @@ def hook_all() -> None:
         warnings.simplefilter("ignore")
         for name in _WRITING_FACTORIES:
             library.impl(name, "BackendSelect", FactoryHook(name), True)
-    # Its operators declare what they write, so its kernels need not cast doubt on every other value.
+    # Its operators declare what they write, so its kernels need not invalidate every other value.
     when_imported("bitsandbytes.backends.cuda.ops", lambda _: _hook("bitsandbytes"))

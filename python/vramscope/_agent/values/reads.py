@@ -10,19 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import probe
-from . import compute, memory, stand_ins
-from .memory import ASSUMED, KNOWN, UNKNOWN
+from . import compute, flags, loops, memory, placeholders, sizes, stack
+from .flow import Kind
+from .memory import ASSUMED, KNOWN, PLAUSIBLE, UNKNOWN
 from .signature import Arguments, Signature
 
 #: Runs the CUDA operator.
 Run = Callable[[], Any]
-
-_READ = (
-    "An integer or a boolean that no kernel computed reached the host. The program went on with a stand-in."
-)
-_SHAPE = "Values that no kernel computed decided the size of a tensor, in {}. A stand-in was used."
-_FLOAT = "The program read floats that no kernel computed, such as a loss. They were stand-ins, mostly 1.0."
 
 
 class _Thread(threading.local):
@@ -45,50 +39,73 @@ def _answering(count: int | None) -> Iterator[None]:
         memory.answer_reads(outer is not None, outer or 0)
 
 
-def _flag_read(is_float: bool) -> None:
-    probe.caveat(*(("unknown_float", _FLOAT) if is_float else ("unknown_value", _READ)))
+def _kind(dtype: torch.dtype) -> Kind:
+    if dtype.is_floating_point or dtype.is_complex:
+        return Kind.FLOAT
+    return Kind.TRUTH if dtype == torch.bool else Kind.INTEGER
 
 
-def _is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def _report(kind: Kind, trust: int, value: object, operator: str = "") -> tuple[stack.Read, bool]:
+    """Flag a read that gave the placeholder `value`. Says too whether a loop needs another answer to end."""
+    frames = stack.frames()
+    read = stack.describe(frames, kind)
+    flags.flag(read, kind, trust, operator, type(value) is int and value in placeholders.full_counts)
+    return read, loops.should_end(read, frames, value)
+
+
+def _answer(kind: Kind, trust: int, value: Any) -> Any:
+    _, ends_loop = _report(kind, trust, value)
+    return placeholders.other_answer(value) if ends_loop else value
 
 
 def item(_signature: Signature, arguments: Arguments, run: Run) -> Any:
     tensor, count = arguments[0], _thread.count
     with _answering(None):
-        zero = run()
-    trust = memory.level(tensor) if memory.is_small(tensor) else UNKNOWN
-    if trust != KNOWN and count is not None:
-        return type(zero)(count)
-    if trust != KNOWN:
-        _flag_read(_is_float(tensor))
+        number = type(run())
+    trust, kind = memory.level(tensor) if memory.is_small(tensor) else UNKNOWN, _kind(tensor.dtype)
+    if trust == KNOWN:
+        return memory.view(tensor).item()
+    if count is not None:
+        return number(count)
     if trust == UNKNOWN:
-        return type(zero)(stand_ins.FLOAT if _is_float(tensor) else 0)
-    return memory.view(tensor).item()
+        return _answer(kind, trust, number(placeholders.FLOAT if kind is Kind.FLOAT else 0))
+    value = memory.view(tensor).item()
+    if value is True and placeholders.is_needless_redraw():
+        value = False
+    return _answer(kind, trust, value)
 
 
 def copy_to_host(arguments: Arguments, run: Run) -> Any:
     target, source = arguments[0], arguments[1]
-    trust = memory.level(source)
+    # A captured copy is made at each replay, of other values.
+    trust = UNKNOWN if memory.signals.capturing else memory.level(source)
     with _answering(None):
         result = run()
+    has_values = memory.is_small(source) and source.numel() > 0
+    if has_values:
+        made_up = trust == UNKNOWN and source.is_floating_point()
+        target.detach().copy_(torch.scalar_tensor(placeholders.FLOAT) if made_up else memory.view(source))
     if trust != KNOWN:
         # `torch.save` reads whole storages as bytes.
         is_storage = trust == UNKNOWN and source.dtype == torch.uint8 and source.dim() == 1
-        _flag_read(is_storage or (_is_float(source) and _is_float(target)))
-    if memory.is_small(source) and source.numel():
-        made_up = trust == UNKNOWN and source.is_floating_point()
-        target.detach().copy_(torch.scalar_tensor(stand_ins.FLOAT) if made_up else memory.view(source))
+        kind = _kind(target.dtype if source.is_floating_point() else source.dtype)
+        _, ends_loop = _report(Kind.FLOAT if is_storage else kind, trust, target)
+        if ends_loop and has_values:
+            target.detach().fill_(placeholders.other_answer(target.flatten()[0].item()))
     return result
 
 
 def equal(signature: Signature, arguments: Arguments, run: Run) -> Any:
-    """Its kernel calls others directly, where no hook hears them."""
-    if compute.input_level(signature, arguments, blank=UNKNOWN) != KNOWN:
-        return run()
+    """Its kernel calls others directly, where no hook sees them."""
+    first, second = arguments[0], arguments[1]
+    trust = compute.input_level(signature, arguments, blank=UNKNOWN)
     with _answering(1):
-        run()
-    return torch.equal(*compute.snapshot(signature, arguments).values())
+        # It is false only where the shapes differ.
+        may_be_equal = run()
+    if not may_be_equal or not first.numel():
+        return may_be_equal
+    value = torch.equal(*compute.snapshot(signature, arguments).values()) if trust else first is second
+    return value if trust == KNOWN else _answer(Kind.TRUTH, trust, value)
 
 
 def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
@@ -102,17 +119,26 @@ def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
     trust = compute.input_level(signature, arguments, blank=UNKNOWN)
     inputs = compute.snapshot(signature, arguments) if trust else _largest_case(source)
     values = compute.evaluate(signature, _without_outputs(signature, arguments), inputs) if inputs else None
+    count = most = source.numel() if dim is None else source.shape[dim]
     if values:
         count = values[0].shape[dim or 0] if values[0].dim() else 1
     else:
-        count = source.numel() if dim is None else source.shape[dim]
+        trust = UNKNOWN
+    name, read = signature.name.strip("_2"), None
+    if trust != KNOWN:
+        if count == most:
+            placeholders.full_counts.add(count)
+        read, ends_loop = _report(Kind.SHAPE, trust, count, name)
+        if ends_loop and name == "nonzero":
+            count, values = 0 if count else most, None
     with _answering(count):
         result = run()
     outputs = signature.outputs(arguments, result)
-    small = values if all(map(memory.is_small, outputs)) else None
-    compute.commit(outputs, small, trust or ASSUMED)
-    if trust != KNOWN or not values or values[0].shape != outputs[0].shape:
-        probe.caveat("unknown_value", _SHAPE.format(signature.name.strip("_2")))
+    compute.commit(outputs, values if all(map(memory.is_small, outputs)) else None, trust or ASSUMED)
+    if read is None and values and values[0].shape != outputs[0].shape:
+        _report(Kind.SHAPE, UNKNOWN, count, name)
+    if read is not None and trust < PLAUSIBLE and not read.is_for_printing:
+        sizes.begin(sizes.Count(count, most, read.line), outputs)
     return result
 
 

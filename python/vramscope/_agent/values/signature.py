@@ -16,6 +16,9 @@ _OVERWRITING = {
     *("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"),
 }
 
+#: Arguments that batch norm and RReLU write in training, though their schemas do not say so.
+_UNDECLARED = {"running_mean", "running_var", "noise"}
+
 #: An operator's arguments, each at its position or, if it is keyword-only, under its name.
 Arguments = dict[int | str, Any]
 
@@ -49,7 +52,7 @@ class Signature:
             if "Tensor" not in str(argument.type):
                 continue
             is_written = argument.alias_info is not None and argument.alias_info.is_write
-            if is_written:
+            if is_written or (argument.name in _UNDECLARED and "backward" not in self.name):
                 self.written.append(key)
             if not (is_written and (argument.is_out or self.name in _OVERWRITING)):
                 self.read.append(key)

@@ -1,4 +1,4 @@
-"""The integers and booleans that stand in for those that would come from unknown values.
+"""Placeholders for the integers and booleans that would come from unknown values.
 
 Each leads to the path that a healthy run takes, or else to the one that needs more memory: every value is
 finite, no sequence ends early, experts are evenly loaded, and a mask selects everything.
@@ -14,11 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import memory
+from . import memory, stack
 from .signature import Arguments, Signature
 
 #: What the host gets for a float that is not known: finite, positive, and safe to divide by.
 FLOAT = 1.0
+#: What it gets in a loop that waits for a float to become small.
+TINY = 1e-30
+
+#: The sizes of the masks that were taken to select everything. Such a count is as large as it can be.
+full_counts: set[int] = set()
 
 #: Gives the values of one output, or None to leave it unknown.
 Rule = Callable[[Signature, Arguments, Tensor], Tensor | None]
@@ -40,11 +45,14 @@ def _order(
     """A mask selects everything, except that nothing is negative. A lone value is `FLOAT`."""
     other = signature.get(arguments, "other")
     decidable = isinstance(other, int | float) and (output.numel() == 1 or other <= 0)
-    return _constant(compare(FLOAT, other) if decidable else True, signature, arguments, output)
+    selects = compare(FLOAT, other) if decidable else True
+    if selects and output.numel() > 1:
+        full_counts.add(output.numel())
+    return _constant(selects, signature, arguments, output)
 
 
-def _spread(signature: Signature, arguments: Arguments, output: Tensor) -> Tensor | None:
-    """Choices that go round the candidates, from the middle: special tokens are at a vocabulary's ends."""
+def _round_robin(signature: Signature, arguments: Arguments, output: Tensor) -> Tensor | None:
+    """Round-robin choices, starting at the middle: special tokens are at a vocabulary's ends."""
     source, dim = signature.get(arguments, "self"), signature.get(arguments, "dim")
     if output.dtype != torch.int64 or (signature.name in ("max", "min", "median") and dim is None):
         return None
@@ -66,8 +74,8 @@ def _nothing_overflowed(signature: Signature, arguments: Arguments, output: Tens
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("argmax", "argmin", "max", "min", "median", "kthvalue", "mode"), _spread),
-    **dict.fromkeys(("topk", "sort", "multinomial"), _spread),
+    **dict.fromkeys(("argmax", "argmin", "max", "min", "median", "kthvalue", "mode"), _round_robin),
+    **dict.fromkeys(("topk", "sort", "multinomial"), _round_robin),
     **dict.fromkeys(("any", "isin", "isnan", "isposinf", "isneginf"), partial(_constant, False)),
     **{name: partial(_order, getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
     "all": partial(_constant, True),
@@ -82,11 +90,32 @@ def apply(rule: Rule, signature: Signature, arguments: Arguments, outputs: list[
         if output.is_cuda and output.numel() and memory.is_small(output):
             values = rule(signature, arguments, output)
             if values is not None:
-                memory.write(output, values.reshape(output.shape) if values.dim() else values, memory.ASSUMED)
+                # Any choice is one that a real card could make.
+                trust = memory.PLAUSIBLE if rule is _round_robin else memory.ASSUMED
+                memory.write(output, values.reshape(output.shape) if values.dim() else values, trust)
+
+
+def other_answer(value: Any) -> Any:
+    """What a loop is waiting for if `value` keeps it going: the opposite, nothing left, or convergence."""
+    return TINY if isinstance(value, float) else type(value)(not value)
+
+
+def is_needless_redraw() -> bool:
+    """Whether `trunc_normal_` is asking if any draw was rejected, with bounds so wide that none would be.
+
+    Drawing again takes two more copies of the tensor, which a real run would not make.
+    """
+    frames = stack.frames()
+    if not frames or frames[0].f_code.co_name != "_no_grad_trunc_normal_":
+        return False
+    match stack.variables(frames[0]):
+        case {"p": float(accepted), "tensor": Tensor() as tensor}:
+            return (1 - accepted) * tensor.numel() < 0.5
+    return False
 
 
 def gates(signature: Signature, arguments: Arguments) -> Arguments | None:
-    """The arguments of a scatter of floats, with a stand-in for those.
+    """The arguments of a scatter of floats, with a placeholder for those.
 
     A router scatters its top scores into zeros, and then sends each token to wherever its gate is above zero.
     """

@@ -1,0 +1,75 @@
+"""Words the caveats about placeholder values, and decides which of them could turn the verdict."""
+
+from __future__ import annotations
+
+import functools
+
+from .. import probe
+from .flow import Kind, Use
+from .memory import PLAUSIBLE
+from .stack import Line, Read
+
+_FLOATS = (
+    "The program read floats that no kernel computed, such as a loss. They were placeholders, mostly 1.0."
+)
+_INTEGER = "An integer or a boolean that no kernel computed reached the host. The program got a placeholder."
+_COUNT = "Values that no kernel computed decided the size of a tensor, in {}. Placeholders were used."
+_LOST = (
+    "A float that no kernel computed reached code whose source is not at hand, and may decide anything there."
+)
+_ORIGIN = "A float that no kernel computed is read here, and decides something on another line."
+_LOOP = "A loop waits for a value that no kernel computed, so it was made to end{}."
+
+#: The lines that were sized for a mask that selects everything, and what to say if memory runs out.
+_overestimates: dict[Line, str] = {}
+
+
+def at_line(line: Line, message: str, decisive: bool = False) -> None:
+    """Flag a line other than the one that is running. The probe takes a caveat's line from the stack."""
+    call = compile("tell()", line.file, "eval").replace(co_firstlineno=line.number)
+    eval(call, {"tell": functools.partial(probe.caveat, "unknown_value", message, decisive)})
+
+
+def _could_matter(use: Use, line: Line, kind: Kind, trust: int) -> bool:
+    """Plausible values are tokens, routes and random draws, which libraries size things by all the time."""
+    is_users_number = line.is_users and kind is not Kind.SHAPE
+    if use is Use.SIZE:
+        return trust < PLAUSIBLE or is_users_number
+    return use is Use.BOUND and trust < PLAUSIBLE and is_users_number
+
+
+@functools.cache
+def flag(read: Read, kind: Kind, trust: int, operator: str, is_upper_bound: bool) -> None:
+    """Flag a value that is not known: where it was read, and where it decides something."""
+    if kind is Kind.FLOAT or read.is_for_printing:
+        probe.caveat("unknown_float", _FLOATS)
+    else:
+        probe.caveat("unknown_value", _COUNT.format(operator) if kind is Kind.SHAPE else _INTEGER)
+
+    gravest = {line: use for use in Use for found, line in read.uses if found is use}
+    for line, use in sorted(gravest.items()):
+        what = f"A {'float' if kind is Kind.FLOAT else 'number'} that no kernel computed {use.value}"
+        if not _could_matter(use, line, kind, trust):
+            if kind is Kind.FLOAT:
+                at_line(line, f"{what}. The program got a placeholder.")
+        elif is_upper_bound:
+            at_line(line, f"{what}. It was taken at its largest.")
+            _overestimates[line] = f"{what}. It was taken at its largest, so a real run may fit."
+        else:
+            at_line(line, f"{what}, so a real run may need much more or less.", decisive=True)
+
+    if kind is Kind.FLOAT and read.is_lost:
+        probe.caveat("unknown_value", _LOST)
+    elif kind is Kind.FLOAT and gravest and read.line not in gravest:
+        probe.caveat("unknown_value", _ORIGIN)
+
+
+def on_out_of_memory(_oom: object) -> None:
+    """An overestimate can turn only this verdict."""
+    while _overestimates:
+        at_line(*_overestimates.popitem(), decisive=True)
+
+
+def ended_loop(line: Line, is_growing: bool) -> None:
+    ending = ". Each turn held more memory, so a real run may need much more" if is_growing else ""
+    at_line(line, _LOOP.format(ending), decisive=is_growing)

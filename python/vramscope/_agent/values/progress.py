@@ -1,0 +1,70 @@
+"""Sums up the variables that a loop looks at, so that a change shows. It runs none of the program's code."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Hashable, Iterable
+from numbers import Number
+from types import FrameType, ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from . import memory, stack
+from .exits import Aspect, Term
+
+#: The most elements of a tensor, an array or a list that are compared from turn to turn.
+MAX_COMPARED = 4096
+
+
+def state(frame: FrameType, terms: Iterable[Term]) -> Hashable:
+    local, found = stack.variables(frame), []
+    for term in terms:
+        name, *attributes = term.path
+        value = local.get(name, frame.f_globals.get(name))
+        for attribute in attributes:
+            # A method or a property stands for its object.
+            if attribute not in _fields(value):
+                break
+            value = _fields(value)[attribute]
+        found.append(summary(value, term.aspect))
+    return tuple(found)
+
+
+def summary(value: Any, aspect: Aspect) -> Hashable:
+    if isinstance(value, Number):
+        return repr(value)
+    if (size := _size(value)) is None:
+        return len(_fields(value)), _numbers(_fields(value).values())
+    if aspect is Aspect.ELEMENT:
+        return None
+    return size if aspect is Aspect.SIZE or size > MAX_COMPARED else (size, _contents(value))
+
+
+def _fields(value: object) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    has_fields = type(value).__dictoffset__ and not isinstance(value, ModuleType | type)
+    return vars(value) if has_fields else {}
+
+
+def _numbers(values: Iterable[object]) -> str:
+    """As text, in which NaN equals itself."""
+    return repr([each for each in values if isinstance(each, Number)])
+
+
+def _size(value: Any) -> int | None:
+    if isinstance(value, Tensor):
+        return value.numel()
+    if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        return int(value.size)
+    return len(value) if isinstance(value, list | tuple | set | deque | str) else None
+
+
+def _contents(value: Any) -> Hashable:
+    if not isinstance(value, Tensor):
+        return _numbers(getattr(value, "flat", value))
+    if type(value) is not Tensor or not memory.is_small(value) or not (value.is_cuda or value.is_cpu):
+        return None
+    return repr((memory.view(value) if value.is_cuda else value).tolist())
