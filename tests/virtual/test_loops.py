@@ -9,7 +9,10 @@ WAITING = {
     "a tensor in the condition": """
         loss = unknown()
         while loss > 1e-3:  # ended
-            loss = unknown(8).mean()
+            try:
+                loss = unknown(8).mean()
+            except KeyboardInterrupt:
+                break
     """,
     "a float from the turn before": """
         error, step = float("inf"), 0

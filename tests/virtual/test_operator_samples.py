@@ -1,9 +1,10 @@
-"""Integer and boolean results against the CPU's, on the samples that PyTorch tests its own operators with."""
+"""Results against the CPU's, on the samples that PyTorch tests its own operators with."""
 
 import itertools
 
 import pytest
 import torch
+from comparing import differences
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -14,6 +15,11 @@ PLACES = itertools.count()
 LEFT_OUT = (
     *("empty", "new_empty", "resize", "rand", "multinomial", "geometric", "nn.functional.fractional"),
     *("jiterator", "tensor_split", "linalg.lstsq"),
+)
+#: CUDA's results have other shapes, CUDA lacks the operator, or the virtual GPU does.
+NOT_ALIKE = (
+    *("native_batch_norm", "_native_batch_norm_legit"),
+    *("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", "nn.functional.grid_sample"),
 )
 
 
@@ -71,3 +77,31 @@ def test_every_operator_gives_the_cpus_integers(flagged):
     assert all(found == {"flagged"} for found in others.values()), others
     assert len(others) <= 2, others
     assert sum(found == {"equal"} for found in outcomes.values()) >= 300
+
+
+def check_known_values(op):
+    """Yields what is wrong with an operator's results, or with its arguments afterwards."""
+    torch.manual_seed(0)
+    for sample in itertools.islice(op.sample_inputs_func(op, "cpu", torch.float32, False), SAMPLES):
+        arguments = (sample.input, *sample.args), sample.kwargs
+        if any(getattr(leaf, "layout", torch.strided) != torch.strided for leaf in tree_leaves(arguments)):
+            continue
+        args, kwargs = on_device(arguments)
+        expected = op(*arguments[0], **arguments[1]), arguments[0]
+        try:
+            yield from differences((op(*args, **kwargs), args), expected)
+        except Exception as error:
+            yield repr(error)[:200]
+
+
+def test_no_operator_fails_or_leaves_a_wrong_float_that_counts_as_known():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    supported = [op for op in op_db if all(op.supports_dtype(torch.float32, on) for on in ("cpu", "cuda"))]
+    faults = {
+        op.full_name: found
+        for op in supported
+        if not op.name.startswith(LEFT_OUT + NOT_ALIKE) and (found := set(check_known_values(op)))
+    }
+    assert len(supported) > 600
+    assert not faults, "\n".join(map(str, faults.items()))

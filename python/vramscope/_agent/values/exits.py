@@ -68,6 +68,7 @@ class Loop:
         self.terms = set(terms(self._with_definitions(tests))) if tests else None
 
     def _find_exits(self) -> Iterator[_Exit]:
+        """Errors and Ctrl-C do not count: nothing says that they will come."""
         if isinstance(self.node, ast.While) and not isinstance(self.node.test, ast.Constant):
             yield self.node.test, False
         handlers = [
@@ -75,7 +76,12 @@ class Loop:
         ]
         if any(last_name(handler.type).startswith(("Stop", "EOF", "Empty")) for handler in handlers):
             yield None
-        yield from map(self._guard, filter(self._leaves, self._inside))
+        for node in filter(self._leaves, self._inside):
+            caught = [
+                each.type for each in self.source.ancestors(node) if isinstance(each, ast.ExceptHandler)
+            ]
+            if "KeyboardInterrupt" not in map(last_name, caught):
+                yield self._guard(node)
 
     def _leaves(self, node: ast.AST) -> bool:
         match node:

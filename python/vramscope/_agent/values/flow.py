@@ -103,6 +103,7 @@ class Flow:
         self.returned: set[Kind] = set()
         self._functions = {source.function_of(start) for start in self.starts}
         self._reached: set[tuple[ast.AST, Kind]] = set()
+        self._assigned: set[tuple[ast.AST, Kind]] = set()
         self._pending: list[tuple[ast.AST, Kind]] = []
         for kind in kinds:
             for start in self.starts:
@@ -184,7 +185,8 @@ class Flow:
     def _assign(self, targets: Iterable[ast.AST], kind: Kind) -> None:
         for target in targets:
             match target:
-                case ast.Name() | ast.arg():
+                case ast.Name() | ast.arg() if (target, kind) not in self._assigned:
+                    self._assigned.add((target, kind))
                     self._reach(self.source.loads(target), kind)
                 case ast.Attribute(attr=name):
                     self._reach(self.source.attributes(name), kind)

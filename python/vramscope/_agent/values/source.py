@@ -53,6 +53,7 @@ class Source:
         self._attributes: dict[str, list[ast.Attribute]] = defaultdict(list)
         self._names: dict[str, list[ast.Name | ast.arg]] = defaultdict(list)
         self._ending_on: dict[int | None, list[ast.expr]] = defaultdict(list)
+        self._scopes = functools.cache(self._find_scopes)
         nodes: list[ast.AST] = [tree]
         for node in nodes:
             for child in ast.iter_child_nodes(node):
@@ -79,7 +80,7 @@ class Source:
             yield node
 
     def function_of(self, node: ast.AST) -> Function | None:
-        return next((each for each in self.ancestors(node) if isinstance(each, Function)), None)
+        return next((each for each in self._scopes(node) if isinstance(each, Function)), None)
 
     def loops_around(self, node: ast.AST) -> Iterator[ast.While | ast.For]:
         """The loops of its own function that a node is in, innermost first."""
@@ -110,7 +111,7 @@ class Source:
             if is_load and owner(each) is owner(variable) and self._may_follow(each, variable):
                 yield each  # type: ignore[misc]
 
-    def _scopes(self, node: ast.AST) -> list[ast.AST]:
+    def _find_scopes(self, node: ast.AST) -> list[ast.AST]:
         return [each for each in self.ancestors(node) if isinstance(each, _Scope)]
 
     def _binds(self, node: ast.Name | ast.arg) -> bool:
