@@ -8,6 +8,7 @@ mod agent;
 mod allocator;
 mod frames;
 mod holdings;
+mod network;
 mod origins;
 mod probe;
 mod python_path;
