@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from mock_server import MockServer
 
 ROOT = Path(__file__).parent.parent
 VRAMSCOPE = str(Path(sys.executable).with_name("vramscope"))
@@ -107,6 +108,20 @@ class Cli:
 @pytest.fixture
 def cli(tmp_path):
     return Cli(tmp_path)
+
+
+@pytest.fixture(params=["overlay", "landlock"])
+def guard(request, cli):
+    outcome = cli("run", "--gpu", "t4", "--guard", request.param, "--", "true")
+    if "no file guard" in outcome.stderr:
+        pytest.skip(f"this system has no {request.param} guard")
+    return request.param
+
+
+@pytest.fixture
+def server():
+    with MockServer() as running:
+        yield running
 
 
 @pytest.fixture

@@ -1,11 +1,16 @@
-import http.server
+"""The file guard. What outlasts it is in test_downloads.py."""
+
 import os
+import shutil
+import subprocess
 import sys
-import threading
+import tempfile
+from pathlib import Path
 
 import pytest
+import vramscope
 
-GUARDS = ["overlay", "landlock"]
+USER, OTHER_GROUP = 4242, 4343
 
 #: Tries every kind of change, and prints those that seemed to work.
 VANDAL = """
@@ -46,15 +51,6 @@ def contents(folder):
     }
 
 
-@pytest.fixture
-def guard(request, cli):
-    outcome = cli("run", "--gpu", "t4", "--guard", request.param, "--", "true")
-    if "no file guard" in outcome.stderr:
-        pytest.skip(f"this system has no {request.param} guard")
-    return request.param
-
-
-@pytest.mark.parametrize("guard", GUARDS, indirect=True)
 def test_a_dry_run_leaves_the_users_files_as_they_were(cli, guard, tmp_path):
     for name in ("best.pt", "log.txt", "checkpoints/a.safetensors", "../precious.txt", "../home/.profile"):
         cli.write(name, "precious")
@@ -77,7 +73,6 @@ def test_a_dry_run_leaves_the_users_files_as_they_were(cli, guard, tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test here runs without privileges already")
-@pytest.mark.parametrize("guard", GUARDS, indirect=True)
 def test_the_guards_need_no_privileges(cli, guard):
     kept = cli.write("kept.txt", "precious")
     unprivileged = ["setpriv", "--bounding-set=-sys_admin"]
@@ -85,24 +80,6 @@ def test_the_guards_need_no_privileges(cli, guard):
     outcome = cli("run", "--gpu", "t4", "--guard", guard, "--", "sh", "-c", script, launcher=unprivileged)
     assert (outcome.status, outcome.stdout) == (0, "new\n"), outcome.stderr
     assert list(cli.folder.iterdir()) == [kept]
-
-
-@pytest.mark.parametrize("guard", GUARDS, indirect=True)
-def test_only_download_caches_keep_what_is_written(cli, guard, tmp_path):
-    script = 'touch "$HF_HOME/hub/kept" "$HF_DATASETS_CACHE/mapped" "$TRITON_CACHE_DIR/tuned" "$HF_HOME/lost"'
-    cli(
-        "run",
-        "--gpu",
-        "t4",
-        "--guard",
-        guard,
-        "--",
-        "sh",
-        "-c",
-        script,
-        env={"HF_HOME": str(tmp_path / "hf")},
-    )
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["kept"]
 
 
 def test_allow_writes_lifts_the_guard(cli):
@@ -132,23 +109,75 @@ def test_a_guard_that_cannot_be_had_stops_the_run(cli, guard):
     assert "--allow-writes" in outcome.stderr
 
 
-def test_uploads_to_the_hub_are_skipped(cli):
-    requests = []
+@pytest.fixture
+def as_ordinary_user():
+    """A folder of root's, and a function that starts a dry run of a shell script as a user of two groups."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can make the files of other users")
+    # Others may not enter pytest's own folders, and perhaps not the installation.
+    with tempfile.TemporaryDirectory() as name:
+        top = Path(name)
+        top.chmod(0o755)
+        for part in ("_native", "_agent"):
+            shutil.copytree(Path(vramscope.__file__).with_name(part), top / "vramscope" / part)
 
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def parse_request(self):
-            requests.append(self.raw_requestline)
-            return False
+        def run(script, folder):
+            return subprocess.run(
+                [top / "vramscope/_native/vramscope", "run", "--gpu", "t4", "--", "sh", "-ec", script],
+                cwd=folder,
+                env={"PATH": os.defpath, "HOME": str(folder)},
+                user=USER,
+                group=USER,
+                extra_groups=[OTHER_GROUP],
+                capture_output=True,
+                text=True,
+            )
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        source = """
-            import huggingface_hub as hub
-            name = hub.create_repo("me/model").repo_id
-            hub.HfApi().upload_file(path_or_fileobj=b"zeros", path_in_repo="model.bin", repo_id=name)
-            hub.upload_folder(folder_path=".", repo_id=name, run_as_future=True).result()
-        """
-        outcome = cli.run(source, env={"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"})
-        server.shutdown()
-    assert (outcome.run["exit_code"], requests) == (0, []), outcome.stderr
-    assert "Hub" in outcome.caveats("environment")[0]["message"]
+        yield top, run
+
+
+@pytest.mark.parametrize("guard", ["overlay"], indirect=True)
+@pytest.mark.parametrize("owner", [(USER, USER), (USER, OTHER_GROUP), (0, OTHER_GROUP)])
+def test_an_ordinary_user_can_write_among_the_files_of_others(guard, as_ordinary_user, owner):
+    top, run = as_ordinary_user
+    project, results = top / "shared/project", top / "scratch/lab/results"
+    for folder in (project / "checkpoints", results):
+        folder.mkdir(parents=True)
+    for name in ("log.txt", "checkpoints/old.pt"):
+        (project / name).write_text("precious\n")
+    for path in (project, *project.rglob("*"), results):
+        os.chown(path, *owner)
+        path.chmod(0o2775 if path.is_dir() else 0o664)
+    before = contents(project), contents(results)
+
+    script = f"""
+        touch new.pt checkpoints/new.pt {results}/new.pt
+        echo more >> log.txt
+        rm checkpoints/old.pt
+        cat log.txt
+    """
+    done = run(script, project)
+    if "no file guard" in done.stderr:
+        pytest.skip("an ordinary user has no guard on this system")
+    assert done.stdout == "precious\nmore\n", done.stderr
+    assert (contents(project), contents(results)) == before
+
+
+@pytest.mark.parametrize("guard", ["overlay"], indirect=True)
+def test_runs_at_once_can_write_to_folders_that_have_mounts_in_them(cli, guard, tmp_path):
+    cli.write("kept.txt", "precious")
+    cli.write("data/.keep", "")
+    (tmp_path / "tmp/mounted").mkdir(parents=True)
+    before = contents(tmp_path)
+    script = (
+        'echo new > new.txt; cp new.txt "$TMPDIR/copy"; cat "$TMPDIR/copy" data/rows; ! echo 0 > kept.txt'
+    )
+    eight_times = """
+        mount -t tmpfs none "$TMPDIR/mounted"; mount -t tmpfs none data; echo rows > data/rows
+        for run in 1 2 3 4 5 6 7 8; do "$@" & sleep 0.02; done; wait
+    """
+    launcher = ["unshare", "--map-root-user", "--mount", "sh", "-ec", eight_times, "sh"]
+    command = ["run", "--gpu", "t4", "--guard", guard, "--", "sh", "-ec", script]
+    outcome = cli(*command, launcher=launcher, env={"TMPDIR": str(tmp_path / "tmp")})
+    assert sorted(outcome.stdout.split()) == ["new"] * 8 + ["rows"] * 8, outcome.stderr
+    assert contents(tmp_path) == before

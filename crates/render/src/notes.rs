@@ -1,5 +1,7 @@
 //! The small print: caveats, defaults and versions.
 
+use std::collections::BTreeSet;
+
 use vramscope_report::{Assumption, Guard, Report, Run, Source};
 
 /// The most places that are named for one caveat. The JSON has them all.
@@ -50,8 +52,17 @@ pub fn assumptions(report: &Report) -> Vec<[String; 2]> {
     report.assumed.iter().map(row).collect()
 }
 
-/// Where the figures come from.
+/// Where the figures come from, and whom the run contacted.
 pub fn setup(report: &Report) -> String {
+    let hosts: BTreeSet<_> = report.runs.iter().flat_map(|run| &run.contacted).map(String::as_str).collect();
+    if hosts.is_empty() || report.diff.is_some() {
+        return source(report);
+    }
+    let hosts = Vec::from_iter(hosts).join(", ");
+    format!("{} It contacted {hosts}; --offline cuts the network.", source(report)).trim_start().into()
+}
+
+fn source(report: &Report) -> String {
     let has_figures = |run: &&Run| !run.devices.is_empty() || run.host.is_some();
     let source = match report.runs.iter().rfind(has_figures).filter(|_| report.diff.is_none()) {
         Some(Run { what_if: Some(_), .. }) => "Replayed on the virtual GPU",

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use vramscope_gpus::{CARDS, VirtualGpu};
+use vramscope_record::Isolation;
 use vramscope_report::Guard;
 
 use crate::{error::Result, guard, interrupts::Interrupts, stage::Stage, worker::Worker};
@@ -47,5 +48,10 @@ pub fn check_setup(python: &Path) -> Result<Vec<Check>> {
         _ => "landlock: a dry run can make files in the working directory, and overwriting fails".into(),
     });
     checks.push(Check::new("file guard", guard));
+    let offline = guard::isolation().map(|isolation| match isolation {
+        Isolation::Namespace => "a network namespace: the kernel cuts the network".into(),
+        Isolation::Hooks => "no network namespace: only calls through the C library are stopped".into(),
+    });
+    checks.push(Check::new("--offline", offline));
     Ok(checks)
 }

@@ -16,27 +16,40 @@ use crate::error::{Context, Error, Result};
 
 const DRIVER: &str = "libcuda.so.1";
 const PROBE: &str = "libprobe.so";
+const PREFIX: &str = "vramscope-";
 
 /// Caches that a dry run would fill with meaningless results, for a real run to find.
-const CACHES: [&str; 6] = [
+const CACHES: [&str; 8] = [
     "HF_DATASETS_CACHE",
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
     "PYTORCH_KERNEL_CACHE_PATH",
     "CUDA_CACHE_PATH",
     "HF_XET_CACHE",
+    "CLEARML_CACHE_DIR",
+    "TRACKIO_DIR",
 ];
 
-/// No file guard stops an upload, so experiment trackers are switched off.
-const OFFLINE: [(&str, &str); 8] = [
+/// No file guard stops an upload, so experiment trackers and their telemetry are switched off. The agent sees
+/// to those that the program switches on again.
+const NO_UPLOADS: [(&str, &str); 16] = [
     ("WANDB_MODE", "disabled"),
+    ("WANDB_ERROR_REPORTING", "false"),
+    ("WEAVE_DISABLED", "true"),
     ("COMET_MODE", "offline"),
     ("COMET_START_ONLINE", "0"),
+    ("COMET_AUTO_LOG_ENV_DETAILS", "false"),
+    ("COMET_ERROR_TRACKING_ENABLE", "false"),
     ("NEPTUNE_MODE", "debug"),
     ("CLEARML_OFFLINE_MODE", "1"),
     ("SWANLAB_MODE", "disabled"),
+    ("DVC_STUDIO_OFFLINE", "true"),
     ("DISABLE_MLFLOW_INTEGRATION", "TRUE"),
+    ("MLFLOW_DISABLE_TELEMETRY", "true"),
+    ("MLFLOW_ALLOW_FILE_STORE", "true"),
     ("HF_HUB_DISABLE_TELEMETRY", "1"),
+    // transformers would have a Space open a pull request on a model that has no safetensors.
+    ("DISABLE_SAFETENSORS_CONVERSION", "1"),
 ];
 
 pub struct Stage {
@@ -54,7 +67,7 @@ impl Stage {
         let plain =
             |path: &PathBuf| !path.as_os_str().as_encoded_bytes().iter().any(|byte| b" :$".contains(byte));
         let parent = env::temp_dir().canonicalize().ok().filter(plain).unwrap_or_else(|| "/tmp".into());
-        let root = tempfile::Builder::new().prefix("vramscope-").tempdir_in(parent);
+        let root = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent);
         let root = root.to("make a scratch folder in TMPDIR")?.keep();
         let stage = Self { root, gpu, variables: Vec::new(), offline: false };
 
@@ -75,6 +88,17 @@ impl Stage {
 
     pub fn root(&self) -> &Path {
         &self.root
+    }
+
+    /// Whether a folder is the stage of some run.
+    pub fn is_one(folder: &Path) -> bool {
+        let is_named = folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX));
+        is_named && folder.join("vramscope_agent").is_symlink()
+    }
+
+    /// Whether processes get the virtual GPU.
+    pub fn is_dry(&self) -> bool {
+        self.gpu.is_some()
     }
 
     /// Gives an environment variable to all that is launched from here.
@@ -136,8 +160,10 @@ impl Stage {
 
         command
             .envs(gpu.to_env())
-            .envs(OFFLINE)
-            .env("MLFLOW_TRACKING_URI", self.folder("mlflow")?)
+            .envs(NO_UPLOADS)
+            .env("VRAMSCOPE_STAGE", &self.root)
+            // MLflow makes its default experiment only if it also makes the folder.
+            .env("MLFLOW_TRACKING_URI", self.root.join("mlflow"))
             .env("LD_LIBRARY_PATH", in_front_of("LD_LIBRARY_PATH", [libraries.clone()]))
             .env("TRITON_LIBCUDA_PATH", libraries);
         for cache in CACHES {

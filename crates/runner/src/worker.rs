@@ -9,7 +9,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use vramscope_report::Guard;
+use vramscope_report::{Guard, Run};
 
 use crate::{
     assemble::Findings,
@@ -27,7 +27,7 @@ pub struct Worker<'a> {
     lines: Receiver<String>,
     stage: &'a Stage,
     python: PathBuf,
-    _guarded: Guarded,
+    guarded: Guarded,
 }
 
 impl<'a> Worker<'a> {
@@ -61,7 +61,7 @@ impl<'a> Worker<'a> {
                 BufReader::new(output).lines().map_while(|line| sender.send(line.ok()?).ok()).count()
             });
         }
-        Ok(Self { child, lines, stage, python, _guarded: guarded })
+        Ok(Self { child, lines, stage, python, guarded })
     }
 
     pub fn send(&mut self, request: &impl Serialize) -> Result<()> {
@@ -105,6 +105,12 @@ impl<'a> Worker<'a> {
             Reply::Refused { message } => Err(Error::Input(message)),
             Reply::Unusable { message } => Err(Error::Setup(message)),
         }
+    }
+
+    /// Ends the worker, and adds what its guard saw to `run`.
+    pub fn finish(self, run: &mut Run) -> Result<()> {
+        drop(self.child);
+        self.guarded.finish(self.stage, run)
     }
 
     pub fn cause_of_death(&self) -> Error {

@@ -29,7 +29,9 @@ def start() -> None:
 
 
 def _prepare_dry_run() -> None:
-    when_imported("huggingface_hub.hf_api", _on_hub)
+    from . import guard
+
+    guard.install()
     if "VRAMSCOPE_NO_WEIGHTS" in os.environ:
         from . import weights
 
@@ -38,12 +40,6 @@ def _prepare_dry_run() -> None:
         from . import world
 
         world.stand_for(size)
-
-
-def _on_hub(hf_api: ModuleType) -> None:
-    from . import uploads
-
-    uploads.switch_off(hf_api)
 
 
 def _on_torch(torch: ModuleType) -> None:

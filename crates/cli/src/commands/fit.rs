@@ -22,6 +22,10 @@ pub struct Arguments {
     #[arg(long)]
     no_suggestions: bool,
 
+    /// Cut the network. The model's config must be local, or in the Hub's cache
+    #[arg(long)]
+    offline: bool,
+
     #[command(flatten)]
     python: PythonFlag,
     #[command(flatten)]
@@ -53,7 +57,8 @@ impl Arguments {
         let sizes = self.workload.sizes()?;
         self.outputs.check(&self.workload.inputs())?;
 
-        Fit { python: self.python.path(), gpus, job, sizes, max: self.max, suggest: !self.no_suggestions }
+        let (python, suggest) = (self.python.path(), !self.no_suggestions);
+        Fit { python, gpus, job, sizes, max: self.max, suggest, offline: self.offline }
             .run(&mut report, &mut progress::bar())?;
         self.outputs.deliver(&report, false)?;
         Ok(Status::of(&report))

@@ -43,6 +43,10 @@ pub struct Arguments {
     #[arg(long)]
     no_weights: bool,
 
+    /// Cut the network: the program reaches nothing but its own processes
+    #[arg(long)]
+    offline: bool,
+
     /// Let a dry run really change files. Checkpoints that it saves hold no real weights
     #[arg(long)]
     allow_writes: bool,
@@ -69,6 +73,11 @@ impl Arguments {
         if gpu.is_none() && (self.world_size.is_some() || self.no_weights) {
             return Err(bad_input("--world-size and --no-weights are for dry runs. Add --gpu NAME"));
         }
+        if self.offline && self.no_weights {
+            return Err(bad_input(
+                "--no-weights fetches headers from the Hub, and --offline forbids it. Drop one",
+            ));
+        }
         if self.outputs.use_stdout() || self.snapshot.as_ref().is_some_and(|path| path.as_os_str() == "-") {
             return Err(bad_input(
                 "standard output belongs to the program. Give a file name in place of `-`",
@@ -90,7 +99,7 @@ impl Arguments {
             snapshot: self.snapshot,
             world_size: self.world_size,
             no_weights: self.no_weights,
-            offline: false,
+            offline: self.offline,
         };
         if let Some(name) = &self.max {
             program.search(name.trim_matches(['{', '}']), &mut report, &mut progress::bar())?;

@@ -109,6 +109,7 @@ impl Bench {
             ),
             max: None,
             suggest: false,
+            offline: false,
         };
         let mut report = Report::new();
         fit.run(&mut report, &mut |_| progress(Progress::Predicting))?;

@@ -32,6 +32,8 @@ pub struct Fit {
     pub max: Option<Axis>,
     /// If nothing fits, look for changes that do.
     pub suggest: bool,
+    /// Let the model's code reach nothing but its own processes.
+    pub offline: bool,
 }
 
 impl Fit {
@@ -46,6 +48,7 @@ impl Fit {
         progress(Progress::Starting);
         let mut stage =
             Stage::new(Some(self.cell(self.gpus[0], Shape { batch: 1, length: None }).machine()))?;
+        stage.offline = self.offline;
         stage.set_allocator(self.job.alloc_conf.as_deref());
         let mut interrupts = Interrupts::catch()?;
         let mut worker = Worker::start(&self.python, "workload.fit", &stage, guard)?;
@@ -70,7 +73,12 @@ impl Fit {
 
         report.versions.extend(server.setup.versions);
         report.allocator_settings = server.setup.allocator_settings;
+        // All cells share one worker, and so one guard.
+        let mut guarded = Run::default();
+        server.worker.finish(&mut guarded)?;
         for (cell, mut run) in results {
+            run.contacted.clone_from(&guarded.contacted);
+            run.caveats.extend_from_slice(&guarded.caveats);
             run.gpu = self.one_of_several(cell.gpu);
             run.caveats.extend(resolved.caveats(&self.job, cell.shape.length));
             run.caveats.extend(self.job.has_ranks().then(|| lone_rank(self.job.cards)));

@@ -1,4 +1,4 @@
-//! The Landlock guard: writing fails everywhere but in the stage and the download caches.
+//! The Landlock guard: writing fails everywhere but in the stage and the inboxes for downloads.
 
 use std::{
     io,
@@ -24,9 +24,13 @@ const SYSTEM: [&str; 10] = [
     "/proc",
 ];
 
-pub fn enter(stage: &Path, caches: &[PathBuf]) -> io::Result<()> {
-    let writable = SYSTEM.iter().map(Path::new).chain([stage]).chain(caches.iter().map(PathBuf::as_path));
+pub fn enter(stage: &Path, inboxes: &[PathBuf]) -> io::Result<()> {
+    let writable = SYSTEM.iter().map(Path::new).chain([stage]).chain(inboxes.iter().map(PathBuf::as_path));
     restrict(writable).map_err(|error| io::Error::other(format!("not offered by this kernel: {error}")))
+}
+
+pub fn leaves_writable(path: &Path) -> bool {
+    SYSTEM.iter().any(|tree| path.starts_with(tree))
 }
 
 fn restrict<'a>(writable: impl Iterator<Item = &'a Path>) -> Result<(), RulesetError> {

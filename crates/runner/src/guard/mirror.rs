@@ -51,6 +51,6 @@ fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
 }
 
 /// Large folders in which no program puts its results.
-fn is_tooling(folder: &Path) -> bool {
+pub fn is_tooling(folder: &Path) -> bool {
     folder.ends_with(".git") || ["pyvenv.cfg", "conda-meta"].iter().any(|mark| folder.join(mark).exists())
 }

@@ -1,61 +1,59 @@
-//! Keeps a dry run from changing the user's files.
-//!
-//! A guard is entered by a helper: this same program, started with [`HELPER_ARGUMENT`], which confines
-//! itself and then becomes the user's command.
+//! Keeps a dry run from changing the user's files, and logs or cuts its use of the network.
 
-mod caches;
+mod downloads;
+mod foreign;
+mod helper;
 mod landlock;
+mod login;
+mod loopback;
 mod mirror;
+mod namespaces;
 mod overlay;
 
 use std::{
     env,
-    ffi::{OsStr, OsString},
-    io,
-    os::unix::process::CommandExt,
-    path::{Path, PathBuf},
-    process::{Command, ExitCode, Stdio},
+    ffi::OsStr,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    process::Command,
 };
 
-use vramscope_report::{Guard, Run};
+use vramscope_record::{Isolation, NetworkLog};
+use vramscope_report::{Caveat, CaveatKind, Guard, Run};
 
-use self::caches::DownloadCaches;
+pub use self::helper::{HELPER_ARGUMENT, enter};
+use self::{
+    downloads::Inboxes,
+    helper::{Confinement, Trial},
+};
 use crate::{
     error::{Context, Error, Result},
     stage::Stage,
 };
 
-pub const HELPER_ARGUMENT: &str = "--enter-guard";
-
 /// The guard that is asked for if it works, or else the best that does.
 pub(crate) fn choose(wanted: Option<Guard>) -> Result<Guard> {
-    let candidates = wanted.map_or(vec![Guard::Overlay, Guard::Landlock], |guard| vec![guard]);
-    let mut reasons = Vec::new();
-    for guard in candidates {
-        match try_out(guard)? {
-            Ok(()) => return Ok(guard),
-            Err(reason) => reasons.push(reason),
+    if wanted == Some(Guard::None) {
+        return Ok(Guard::None);
+    }
+    let (mut last_resort, mut reasons) = (None, Vec::new());
+    for guard in wanted.map_or(vec![Guard::Overlay, Guard::Landlock], |guard| vec![guard]) {
+        match (Confinement { guard, own_network: false }).try_out()? {
+            Trial::Works => return Ok(guard),
+            Trial::ReadOnly => last_resort = Some(guard),
+            Trial::Fails(reason) => reasons.push(reason),
         }
     }
-    Err(Error::NoGuard(reasons.join("; ")))
+    last_resort.ok_or_else(|| Error::NoGuard(reasons.join("; ")))
 }
 
-/// Enters a guard and runs nothing. The inner error says why it does not work.
-fn try_out(guard: Guard) -> Result<std::result::Result<(), String>> {
-    if guard == Guard::None {
-        return Ok(Ok(()));
-    }
-    let stage = Stage::new(None)?;
-    let output = helper(guard, &stage)?.stdin(Stdio::null()).output().to("try the file guard")?;
-    let reason =
-        || String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("vramscope: ").to_owned();
-    Ok(if output.status.success() { Ok(()) } else { Err(reason()) })
-}
-
-fn helper(guard: Guard, stage: &Stage) -> Result<Command> {
-    let mut command = Command::new(env::current_exe().to("find where vramscope is installed")?);
-    command.args([HELPER_ARGUMENT, guard.name()]).arg(stage.root());
-    Ok(command)
+/// The best way that the system offers to cut the network.
+pub(crate) fn isolation() -> Result<Isolation> {
+    Ok(match (Confinement { guard: Guard::None, own_network: true }).try_out()? {
+        Trial::Fails(_) => Isolation::Hooks,
+        Trial::Works | Trial::ReadOnly => Isolation::Namespace,
+    })
 }
 
 /// A command under a guard. Keep it until the command has ended.
@@ -63,21 +61,33 @@ pub(crate) struct Guarded {
     pub command: Command,
     /// Where the program sees the working directory, if not in its true place.
     pub mirror: Option<PathBuf>,
-    _caches: Option<DownloadCaches>,
+    isolation: Option<Isolation>,
+    exceptions: Option<Exceptions>,
 }
 
 impl Guarded {
     pub fn not(command: Command) -> Self {
-        Self { command, mirror: None, _caches: None }
+        Self { command, mirror: None, isolation: None, exceptions: None }
     }
 
     pub fn new(guard: Guard, stage: &Stage, program: &OsStr) -> Result<Self> {
-        let mut command = if guard == Guard::None { Command::new(program) } else { helper(guard, stage)? };
-        stage.equip(&mut command)?;
-        if guard == Guard::None {
-            return Ok(Self::not(command));
+        let isolation = stage.offline.then(isolation).transpose()?;
+        let own_network = isolation == Some(Isolation::Namespace);
+        let mut command = Command::new(program);
+        if guard != Guard::None || own_network {
+            command = Confinement { guard, own_network }.command(stage)?;
+            command.arg(program);
         }
-        command.arg(program);
+        stage.equip(&mut command)?;
+        if stage.is_dry() || stage.offline {
+            command.env(NetworkLog::VARIABLE, network_log(stage)?.0);
+        }
+        if let Some(isolation) = isolation {
+            // The Hub's client then takes what is cached at once, and gloo asks for no other interface.
+            command.env(Isolation::VARIABLE, isolation.name());
+            command.env("HF_HUB_OFFLINE", "1").env("GLOO_SOCKET_IFNAME", "lo");
+        }
+
         let mut mirror = None;
         if guard == Guard::Landlock {
             let (root, here) =
@@ -87,33 +97,59 @@ impl Guarded {
             command.env("HF_MODULES_CACHE", stage.folder("modules")?);
             mirror = Some(root);
         }
-        let caches = DownloadCaches::prepare();
-        command.env(caches::VARIABLE, caches.to_env());
-        Ok(Self { command, mirror, _caches: Some(caches) })
+        let exceptions =
+            (guard != Guard::None).then(|| Exceptions::prepare(guard, stage, &mut command)).transpose()?;
+        Ok(Self { command, mirror, isolation, exceptions })
     }
 
     /// Call it once every process of the command has ended. It adds what the guard saw to `run`.
-    pub fn finish(self, _stage: &Stage, _run: &mut Run) -> Result<()> {
+    pub fn finish(self, stage: &Stage, run: &mut Run) -> Result<()> {
+        run.contacted = network_log(stage)?.hosts().to("read which hosts were contacted")?;
+        let mut messages = self.exceptions.map(|mut exceptions| exceptions.keep()).unwrap_or_default();
+        if self.isolation == Some(Isolation::Hooks) {
+            let message = "This system offers no network namespace, so --offline stopped only what connects \
+                           through the C library. A static program, or one without LD_PRELOAD, was not stopped.";
+            messages.push(message.into());
+        }
+        run.caveats.extend(messages.into_iter().map(|message| Caveat::new(CaveatKind::Environment, message)));
         Ok(())
     }
 }
 
-/// The helper's `main`. Its arguments are the guard, the stage, and the command if there is one.
-pub fn enter(mut arguments: impl Iterator<Item = OsString>) -> ExitCode {
-    let (guard, stage) = (arguments.next().unwrap_or_default(), arguments.next().unwrap_or_default());
-    let (stage, caches) = (Path::new(&stage), caches::from_env());
-    let confined = match guard.to_str() {
-        Some("overlay") => overlay::enter(stage, &caches),
-        Some("landlock") => landlock::enter(stage, &caches),
-        _ => Err(io::ErrorKind::InvalidInput.into()),
-    };
-    match (confined, arguments.next()) {
-        (Err(error), _) => eprintln!("vramscope: {}: {error}", guard.display()),
-        (Ok(()), None) => return ExitCode::SUCCESS,
-        (Ok(()), Some(program)) => {
-            let error = Command::new(&program).args(arguments).exec();
-            eprintln!("vramscope: cannot start {}: {error}", program.display());
-        }
+fn network_log(stage: &Stage) -> Result<NetworkLog> {
+    stage.folder("network").map(NetworkLog)
+}
+
+/// The two kinds of write that outlast a guarded run: new downloads, and a refreshed login.
+struct Exceptions {
+    inboxes: Inboxes,
+    login_notes: PathBuf,
+}
+
+impl Exceptions {
+    fn prepare(guard: Guard, stage: &Stage, command: &mut Command) -> Result<Self> {
+        let (inboxes, login_notes) = (Inboxes::open(stage, guard)?, stage.folder("login")?);
+        fs::set_permissions(&login_notes, Permissions::from_mode(0o700))
+            .to("make a private folder in TMPDIR")?;
+        // A blob that repositories share would lie outside the layout that is kept.
+        command.env(downloads::VARIABLE, inboxes.to_env()).env("HF_HUB_DISABLE_SHARED_BLOBS", "1");
+        Ok(Self { inboxes, login_notes })
     }
-    ExitCode::from(126)
+
+    /// Says what could not be kept. A second call finds nothing left to do.
+    fn keep(&mut self) -> Vec<String> {
+        let login = login::keep(&self.login_notes).err().map(|error| {
+            format!("The Hub's login was refreshed and could not be saved: {error}. Run `hf auth login`.")
+        });
+        let downloads =
+            self.inboxes.keep().err().map(|error| format!("New downloads could not be kept: {error}."));
+        login.into_iter().chain(downloads).collect()
+    }
+}
+
+impl Drop for Exceptions {
+    /// They are kept after an error too, which has a message of its own.
+    fn drop(&mut self) {
+        self.keep();
+    }
 }

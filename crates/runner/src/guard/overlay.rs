@@ -3,12 +3,13 @@
 //! The whole tree is made read-only first, so a folder that takes no overlay is safe all the same.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::{CStr, OsString},
     fs, io,
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
-        unix::ffi::OsStringExt,
+        unix::{ffi::OsStringExt, fs::symlink},
     },
     path::{Path, PathBuf},
 };
@@ -17,73 +18,146 @@ use rustix::{
     fs::{CWD, Mode, OFlags},
     mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags},
     mount::{MoveMountFlags, OpenTreeFlags},
-    process::{getgid, getuid},
-    thread::{UnshareFlags, unshare_unsafe},
 };
+
+use super::{foreign::Foreign, helper::explain, namespaces};
+use crate::stage::Stage;
 
 /// Trees that hold no one's files.
 const SPECIAL: [&str; 3] = ["/proc", "/sys", "/dev"];
 /// Trees that containers fill with mounts. They take one overlay or none.
 const SYSTEM: [&str; 6] = ["/etc", "/usr", "/lib", "/run", "/snap", "/var"];
 const MAX_OVERLAYS: usize = 256;
+/// A folder with mounts in it and more entries than this stays read-only.
+const MAX_REBUILT: usize = 2000;
 
-pub fn enter(stage: &Path, caches: &[PathBuf]) -> io::Result<()> {
-    let here = env::current_dir()?;
-    let privileged = unshare().map_err(|error| explain("no user namespaces", error))?;
-    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+/// What has to be found out before the namespaces are entered.
+pub struct Plan {
+    here: PathBuf,
+    /// The folders that matter most, and that may lie in a tree which is passed over.
+    important: Vec<PathBuf>,
+    foreign: Foreign,
+    privileged: bool,
+}
 
-    let mut layers = Layers::new(stage, privileged)?;
-    let mount_points = mount_points()?;
-    for folder in
-        subfolders(Path::new("/")).filter(|folder| !SPECIAL.iter().any(|tree| folder.starts_with(tree)))
-    {
-        layers.cover(&folder, &mount_points);
+impl Plan {
+    pub fn new(caches: impl Iterator<Item = PathBuf>, command: &[OsString]) -> io::Result<Self> {
+        let (here, privileged) = (env::current_dir()?, namespaces::is_true_root());
+        let usual = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from);
+        let important = [here.clone(), env::temp_dir()].into_iter().chain(env::home_dir()).chain(usual);
+        let important: Vec<_> = important.chain(caches).filter_map(|path| nearest_folder(&path)).collect();
+
+        let mut foreign = Foreign::default();
+        if !privileged && !command.is_empty() {
+            let projects: Vec<_> =
+                [here.clone()].into_iter().chain(named_in(command.iter().cloned())).collect();
+            let places: Vec<_> =
+                named_in(env::vars_os().map(|(_, value)| value)).chain(important.clone()).collect();
+            foreign = Foreign::find(&projects, &places, &[&SPECIAL[..], &SYSTEM].concat());
+        }
+        Ok(Self { here, important, foreign, privileged })
     }
-    // These matter most, and may lie in a tree that was passed over.
-    let usual = ["/dev/shm", "/var/tmp"].map(PathBuf::from);
-    for folder in [here.clone(), env::temp_dir()].into_iter().chain(env::home_dir()).chain(usual) {
-        if let Ok(folder) = folder.canonicalize()
-            && !layers.mounts.iter().any(|(covered, _)| folder.starts_with(covered))
-        {
-            layers.budget = MAX_OVERLAYS;
+
+    /// Lays the overlays, in a new mount namespace. `inboxes` are links in the stage.
+    pub fn carry_out(self, stage: &Path, inboxes: &[PathBuf]) -> io::Result<()> {
+        mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        let mut layers = Layers::new(stage, self.privileged, self.foreign)?;
+        let mount_points = mount_points()?;
+        for folder in subfolders(Path::new("/")).filter(|folder| !is_in(folder, &SPECIAL)) {
             layers.cover(&folder, &mount_points);
         }
-    }
-    let mut mounts = layers.mounts;
-    mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
-    for folder in caches.iter().map(PathBuf::as_path).chain([stage]) {
-        let flags =
-            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
-        mounts.push((folder.to_owned(), mount::open_tree(CWD, folder, flags)?));
-    }
+        for folder in &self.important {
+            if !layers.covers(folder) {
+                layers.budget = MAX_OVERLAYS;
+                layers.cover(folder, &mount_points);
+            }
+        }
+        let is_split = |folder: &&PathBuf| !layers.covers(folder) && has_mounts(folder, &mount_points);
+        let split: BTreeSet<_> = self.important.iter().filter(is_split).collect();
 
-    set_read_only(c"/", true).map_err(|error| explain("Linux 5.12 or later is needed", error))?;
-    // Threads name themselves there. If it was read-only before, it has to stay so.
-    let _ = set_read_only(c"/proc", false);
-    for (folder, mount) in mounts {
-        mount::move_mount(mount, "", CWD, folder, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        let mut overlays = layers.mounts;
+        overlays.sort_by(|(one, _), (other, _)| one.cmp(other));
+        let mut writable = vec![(stage, clone_tree(stage)?)];
+        for link in inboxes {
+            // Mounted here, an inbox is out of the way of a program that clears the cache.
+            writable.push((link, clone_tree(link)?));
+            fs::remove_file(link).and_then(|()| fs::create_dir(link))?;
+        }
+
+        set_read_only(c"/", true).map_err(|error| explain("Linux 5.12 or later is needed", error))?;
+        // Threads name themselves there. If it was read-only before, it has to stay so.
+        let _ = set_read_only(c"/proc", false);
+        for (folder, overlay) in overlays {
+            unless_gone(attach(overlay, &folder))?;
+        }
+        for (folder, tree) in writable {
+            attach(tree, folder)?;
+        }
+        // A mount on `/` would not be seen.
+        for (index, folder) in split.into_iter().filter(|folder| folder.parent().is_some()).enumerate() {
+            rebuild(folder, &layers.scratch.join(format!("top{index}")))?;
+        }
+        hide_real_gpus()?;
+        env::set_current_dir(self.here)
     }
-    hide_real_gpus()?;
-    env::set_current_dir(here)
 }
 
-fn explain(what: &str, error: io::Error) -> io::Error {
-    io::Error::other(format!("{what}: {error}"))
+/// The folders that the words of a command or the values of variables name.
+fn named_in(words: impl Iterator<Item = OsString>) -> impl Iterator<Item = PathBuf> {
+    words.filter_map(|word| word.into_string().ok()).flat_map(|word| {
+        let pieces = word.split([' ', '=', '"', '\'', ';', '>']).chain([word.as_str()]);
+        let paths = pieces.filter(|piece| piece.contains('/'));
+        paths.filter_map(|path| nearest_folder(Path::new(path))).collect::<Vec<_>>()
+    })
 }
 
-/// Enters a new mount namespace. Returns whether that needed no user namespace.
-fn unshare() -> io::Result<bool> {
-    let (user, group) = (getuid().as_raw(), getgid().as_raw());
-    // SAFETY: neither flag unshares the file descriptors, which is what could be unsound.
-    let unshare = |flags| unsafe { unshare_unsafe(flags) };
-    if unshare(UnshareFlags::NEWNS).is_ok() {
-        return Ok(true);
+/// The folder itself, or else the nearest above it that exists.
+fn nearest_folder(path: &Path) -> Option<PathBuf> {
+    path.ancestors().find(|folder| folder.is_dir())?.canonicalize().ok()
+}
+
+/// Lets a folder with mounts in it take new files: `top` takes its place, with all its entries mounted there.
+fn rebuild(folder: &Path, top: &Path) -> io::Result<()> {
+    let Ok(entries) = fs::read_dir(folder) else { return Ok(()) };
+    fs::create_dir(top)?;
+    let carry_over = |entry: fs::DirEntry| {
+        let (kind, place) = (entry.file_type()?, top.join(entry.file_name()));
+        if kind.is_symlink() {
+            return symlink(fs::read_link(entry.path())?, place);
+        }
+        let tree = clone_tree(&entry.path())?;
+        if kind.is_dir() { fs::create_dir(&place) } else { fs::write(&place, "") }?;
+        attach(tree, &place)
+    };
+    let entries: Vec<_> = entries.take(MAX_REBUILT + 1).collect::<io::Result<_>>()?;
+    if entries.len() > MAX_REBUILT {
+        return Ok(());
     }
-    unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)?;
-    fs::write("/proc/self/setgroups", "deny")?;
-    fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
-    fs::write("/proc/self/gid_map", format!("{group} {group} 1"))?;
-    Ok(false)
+    entries.into_iter().try_for_each(|entry| unless_gone(carry_over(entry)))?;
+    attach(clone_tree(top)?, folder)
+}
+
+fn clone_tree(path: &Path) -> io::Result<OwnedFd> {
+    let flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
+    Ok(mount::open_tree(CWD, path, flags)?)
+}
+
+fn attach(tree: OwnedFd, path: &Path) -> io::Result<()> {
+    Ok(mount::move_mount(tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}
+
+/// Other programs remove their temporary files at any time, and what is gone needs no guard.
+fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn is_in(folder: &Path, trees: &[&str]) -> bool {
+    trees.iter().any(|tree| folder.starts_with(tree))
+}
+
+fn has_mounts(folder: &Path, mount_points: &[PathBuf]) -> bool {
+    mount_points.iter().any(|point| point != folder && point.starts_with(folder))
 }
 
 /// Overlays that are made and not yet mounted.
@@ -91,6 +165,7 @@ struct Layers {
     /// The folder for the writes.
     scratch: PathBuf,
     privileged: bool,
+    foreign: Foreign,
     made: usize,
     /// How many more may be made.
     budget: usize,
@@ -98,10 +173,11 @@ struct Layers {
 }
 
 impl Layers {
-    fn new(stage: &Path, privileged: bool) -> io::Result<Self> {
+    fn new(stage: &Path, privileged: bool, foreign: Foreign) -> io::Result<Self> {
         let mut layers = Self {
             scratch: stage.join("layers"),
             privileged,
+            foreign,
             made: 0,
             budget: MAX_OVERLAYS,
             mounts: Vec::new(),
@@ -116,17 +192,24 @@ impl Layers {
         Ok(layers)
     }
 
+    fn covers(&self, folder: &Path) -> bool {
+        self.mounts.iter().any(|(covered, _)| folder.starts_with(covered))
+    }
+
     /// Overlays a folder. One with mounts in it would lose them, so its subfolders are covered instead.
     fn cover(&mut self, folder: &Path, mount_points: &[PathBuf]) {
         if self.budget == 0 || self.mounts.iter().any(|(done, _)| done == folder) {
             return;
         }
-        if !mount_points.iter().any(|point| point != folder && point.starts_with(folder)) {
+        if !has_mounts(folder, mount_points) {
             self.budget -= 1;
             let overlay = self.overlay(folder);
             self.mounts.extend(overlay.map(|overlay| (folder.to_owned(), overlay)));
-        } else if !SYSTEM.iter().chain(&SPECIAL).any(|tree| folder.starts_with(tree)) {
-            subfolders(folder).for_each(|inner| self.cover(&inner, mount_points));
+        } else if !is_in(folder, &SYSTEM) && !is_in(folder, &SPECIAL) {
+            // The stages of this run and of others hold upper layers, which cannot be lower ones too.
+            subfolders(folder)
+                .filter(|inner| !Stage::is_one(inner))
+                .for_each(|inner| self.cover(&inner, mount_points));
         }
     }
 
@@ -134,6 +217,7 @@ impl Layers {
         self.made += 1;
         let [upper, work] = ["upper", "work"].map(|name| self.scratch.join(format!("{name}{}", self.made)));
         fs::create_dir(&upper).and(fs::create_dir(&work))?;
+        self.foreign.copy_up(lower, &upper);
         // The top of an overlay shows the permissions of its upper layer.
         fs::set_permissions(&upper, fs::metadata(lower)?.permissions())?;
 

@@ -1,47 +1,73 @@
-"""Keeps a dry run from changing anything on the Hugging Face Hub. No file guard could."""
+"""Lets a dry run read from the Hugging Face Hub, and nothing else. No file guard could."""
 
 from __future__ import annotations
 
-import atexit
 import functools
-from collections.abc import Callable
+import re
 from types import ModuleType
 from typing import Any
 
-from . import probe
+from .. import probe
+from .patches import Call, wrap
 
-#: How the names of the methods that change something begin.
-_CHANGING = (
-    *("create_", "upload_", "preupload_", "delete_", "permanently_", "update_", "move_", "merge_"),
-    *("super_squash_", "duplicate_", "batch_bucket", "sync_bucket", "copy_files"),
+#: The methods of `HfApi` that change nothing on the Hub. Any other is skipped, also one that is added later.
+_READING_METHODS = re.compile(
+    r"(get|list|search|fetch|inspect|read|parse|download)_(?!or_).*|.*_(info|exists|download)"
+    r"|whoami|auth_check|resolve_revision|verify_repo_checksums|run_as_future"
 )
+_WRITING_VERBS = re.compile(r"(update|set|edit|add|create|delete)_")
+#: The requests that read though they are POSTs, and the one that refreshes a login.
+_READING_POSTS = re.compile(r"/api/.*/paths-info(/.*)?|/api/validate-yaml|/oauth/token")
 
 
-@functools.cache
-def _note_at_exit() -> None:
-    atexit.register(probe.caveat, "environment", "The program's uploads to the Hub were skipped.")
+class _Skipped(str):
+    """The result of a call that was skipped: a URL, which also stands for any field or method of a result."""
+
+    def __getattr__(self, name: str) -> _Skipped:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> _Skipped:
+        return self
 
 
-def _skipped(hf_api: ModuleType, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def skip(api: Any, *args: Any, **kwargs: Any) -> Any:
-        _note_at_exit()
-        name = str(kwargs.get("repo_id") or (args[0] if args else ""))
-        url = f"{api.endpoint}/{name if name.count('/') == 1 else 'dry-run/dry-run'}"
-        if method.__name__ == "create_repo":
-            return hf_api.RepoUrl(url, endpoint=api.endpoint)
-        # Callers show the result, or wait for it.
-        if kwargs.get("run_as_future"):
-            return api.run_as_future(str, url)
-        return url
-
-    return skip
-
-
-def switch_off(hf_api: ModuleType) -> None:
-    for name, method in list(vars(hf_api.HfApi).items()):
-        if name.startswith(_CHANGING) and callable(method):
-            setattr(hf_api.HfApi, name, _skipped(hf_api, method))
+def allow_reading_methods(hf_api: ModuleType) -> None:
+    for name in list(vars(hf_api.HfApi)):
+        reads = _READING_METHODS.fullmatch(name) and not _WRITING_VERBS.match(name)
+        if not reads and not name.startswith("_"):
+            wrap(hf_api.HfApi, name, functools.partial(_skip, hf_api, name))
             # The module has bound each method to a shared instance already.
             if hasattr(hf_api, name):
                 setattr(hf_api, name, getattr(hf_api.api, name))
+
+
+def _skip(hf_api: ModuleType, method: str, call: Call) -> Any:
+    if method == "sync_bucket" and call["dest"] and not str(call["dest"]).startswith("hf://"):
+        return call()
+    probe.caveat("environment", f"{method} was skipped: a dry run changes nothing on the Hub.")
+    api, name = call["self"], str(call["repo_id"])
+    url = f"{api.endpoint}/{name if name.count('/') == 1 else 'dry-run/dry-run'}"
+    if method == "create_repo":
+        return hf_api.RepoUrl(url, endpoint=api.endpoint)
+    return api.run_as_future(_Skipped, url) if call["run_as_future"] else _Skipped(url)
+
+
+def allow_reading_requests(http: ModuleType) -> None:
+    """Stop what gets past the methods: a private one, or a request made with the Hub's session."""
+    # Version 1 went from requests to httpx.
+    wrap(http, "UniqueRequestIdAdapter.send", _check_request)
+    wrap(http, "hf_request_event_hook", _check_request)
+
+
+def _check_request(call: Call) -> Any:
+    from huggingface_hub import constants
+
+    method, url = call["request"].method, str(call["request"].url).partition("?")[0]
+    path = url.removeprefix(constants.ENDPOINT)
+    is_for_hub = path.startswith("/")
+    if is_for_hub and method not in ("GET", "HEAD", "OPTIONS") and not _READING_POSTS.fullmatch(path):
+        message = f"{method} {path} was stopped: a dry run changes nothing on the Hub."
+        probe.caveat("environment", message)
+        raise PermissionError(message)
+    return call()

@@ -73,7 +73,7 @@ def _download(repository: str) -> Path:
     except errors.LocalEntryNotFoundError:
         problem = (
             "is no file or folder, is not in the cache, and could not be fetched from the Hub. Check the "
-            "spelling, the network, HF_TOKEN and HF_HUB_OFFLINE, or give a copy of its config.json."
+            "spelling, the network, HF_TOKEN, HF_HUB_OFFLINE and --offline, or give a copy of config.json."
         )
     except errors.EntryNotFoundError:
         problem = "has no config.json on the Hub. If it is an adapter or a GGUF file, give its base model."

@@ -1,0 +1,49 @@
+"""The part of a dry run's guard that only the program's own libraries can give."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+from ..imports import when_imported
+
+#: For each module of the program's, the function of this package that adapts it.
+_ALWAYS = {
+    "huggingface_hub.hf_api": "uploads.allow_reading_methods",
+    "huggingface_hub.utils._http": "uploads.allow_reading_requests",
+    "mlflow.tracking._tracking_service.registry": "mlflow.redirect_tracking",
+    "mlflow.tracking._model_registry.registry": "mlflow.redirect_models",
+    "mlflow.store.artifact.artifact_repository_registry": "mlflow.skip_uploads",
+    "aim": "trackers.aim",
+    "clearml": "trackers.clearml",
+    "comet_ml": "trackers.comet",
+    "neptune": "trackers.neptune",
+    "neptune_scale": "trackers.neptune_scale",
+    "swanlab": "trackers.swanlab",
+    "trackio": "trackers.trackio",
+    "wandb": "trackers.wandb",
+    "wandb.apis.public": "trackers.wandb_api",
+}
+_UNDER_A_FILE_GUARD = {
+    "huggingface_hub.file_download": "downloads.keep_hub_files",
+    "huggingface_hub._snapshot_download": "downloads.keep_hub_snapshots",
+    "huggingface_hub.hf_api": "downloads.keep_hub_revisions",
+    "huggingface_hub.utils._auth": "login.keep_refreshes",
+    "torch.hub": "downloads.keep_checkpoints",
+}
+
+
+def install() -> None:
+    hooks = list(_ALWAYS.items())
+    if "VRAMSCOPE_INBOXES" in os.environ:
+        hooks += _UNDER_A_FILE_GUARD.items()
+    for name, hook in hooks:
+        when_imported(name, functools.partial(_call, hook))
+
+
+def _call(hook: str, module: ModuleType) -> None:
+    """Every process comes by here, so a hook's file is imported only when it is needed."""
+    file, function = hook.split(".")
+    getattr(importlib.import_module(f".{file}", __package__), function)(module)
