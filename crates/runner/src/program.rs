@@ -158,8 +158,8 @@ impl Program {
             }
             add_need(&mut run, boundless);
         }
-        let was_refused =
-            |error: &String| error.contains("Permission denied") || error.contains("Read-only file");
+        let refusals = ["Permission denied", "Read-only file", "Value too large for defined data type"];
+        let was_refused = |error: &String| refusals.iter().any(|words| error.contains(words));
         if guard != Guard::None && run.error.as_ref().is_some_and(was_refused) {
             let message = "The file guard may have refused this write. Have the program write to a new file in \
                            the working directory, or add --allow-writes if nothing that it writes matters.";
