@@ -14,7 +14,7 @@ mod status;
 use std::{env, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
-use vramscope_runner::guard;
+use vramscope_runner::{guard, keeper};
 
 /// GPU memory for PyTorch: will it fit, where does it go, and why did it run out.
 #[derive(Parser)]
@@ -39,8 +39,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
-    if arguments.next().is_some_and(|first| first == guard::HELPER_ARGUMENT) {
-        return guard::enter(arguments);
+    match arguments.next().unwrap_or_default().to_str() {
+        Some(guard::HELPER_ARGUMENT) => return guard::enter(arguments),
+        Some(keeper::ARGUMENT) => return keeper::main(arguments),
+        _ => {}
     }
     let outcome = match Cli::parse().command {
         Command::Fit(arguments) => arguments.run(),

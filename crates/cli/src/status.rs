@@ -6,7 +6,7 @@ use std::{
 };
 
 use vramscope_render::text::plain;
-use vramscope_report::{Report, Verdict};
+use vramscope_report::{Report, Run, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
@@ -19,14 +19,14 @@ pub enum Status {
 impl Status {
     /// The status of a command that ran something.
     pub fn of(report: &Report) -> Self {
-        let any = |wanted: fn(&vramscope_report::Run) -> bool| report.runs.iter().any(wanted);
+        let any = |wanted: fn(&Run) -> bool| report.runs.iter().any(wanted);
         if report.over_budget().is_some() {
             Self::OutOfMemory
         } else if any(|run| run.verdict.finished()) {
             Self::Done
         } else if any(|run| run.verdict == Verdict::Oom) {
             Self::OutOfMemory
-        } else if any(|run| run.exit_code == Some(0) && run.devices.is_empty()) {
+        } else if report.budget.is_none() && any(Run::had_nothing_for_gpu) {
             // The program is done, although it never used the GPU.
             Self::Done
         } else {

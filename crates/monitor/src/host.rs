@@ -17,6 +17,25 @@ pub fn machine() -> Machine {
     }
 }
 
+/// Whether less than a twentieth of the machine's RAM is left.
+pub fn is_short_of_ram() -> bool {
+    let system = System::new_with_specifics(
+        RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
+    );
+    system.available_memory() < system.total_memory() / 20
+}
+
+/// The most RAM that any process under this one has held, of those that have ended.
+pub fn peak_of_children() -> Bytes {
+    // SAFETY: zeros are a valid `rusage`, and the call only fills it in.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage
+    };
+    Bytes((usage.ru_maxrss as u64) << 10)
+}
+
 /// The RAM that this process holds.
 pub struct Resident {
     pub now: Bytes,

@@ -53,6 +53,16 @@ extern "C" fn vramscope_probe_mark_loaded() {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_count_step() {
-    probe::with(probe::Probe::count_step);
+extern "C" fn vramscope_probe_count_step(is_new: bool) {
+    probe::with(|probe| probe.count_step(is_new));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_sum_up() {
+    probe::with(probe::Probe::sum_up);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_allocations() -> u64 {
+    probe::with(probe::Probe::allocations).unwrap_or(0)
 }

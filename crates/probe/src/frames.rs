@@ -15,6 +15,7 @@ struct Layout {
     previous: usize,
     code: usize,
     instruction: Instruction,
+    first_local: usize,
 }
 
 enum Instruction {
@@ -25,14 +26,15 @@ enum Instruction {
 }
 
 fn layout(minor: u32) -> Option<Layout> {
-    let (to_frame, previous, code, instruction): (&[usize], _, _, _) = match minor {
-        10 => (&[24], 24, 32, Instruction::Index(96)),
-        11 => (&[56, 8], 48, 32, Instruction::Pointer(56)),
-        12 => (&[56, 0], 8, 0, Instruction::Pointer(56)),
-        13 | 14 => (&[72], 8, 0, Instruction::Pointer(56)),
+    let (to_frame, previous, code, instruction, first_local): (&[usize], _, _, _, _) = match minor {
+        10 => (&[24], 24, 32, Instruction::Index(96), 352),
+        11 => (&[56, 8], 48, 32, Instruction::Pointer(56), 72),
+        12 => (&[56, 0], 8, 0, Instruction::Pointer(56), 72),
+        13 => (&[72], 8, 0, Instruction::Pointer(56), 72),
+        14 => (&[72], 8, 0, Instruction::Pointer(56), 80),
         _ => return None,
     };
-    Some(Layout { to_frame, previous, code, instruction })
+    Some(Layout { to_frame, previous, code, instruction, first_local })
 }
 
 /// What the agent finds out about its interpreter.
@@ -121,6 +123,12 @@ impl Frame<'_> {
         let (_, name, length) = self.file_key();
         let character = |index| char::from_u32((self.interpreter.character)(name, index));
         (0..length).map(|index| character(index).unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+    }
+
+    /// In a method, the address of `self`. It only tells objects apart, and is never followed.
+    pub fn receiver(&self) -> usize {
+        // SAFETY: the frame is live, and has room for at least one value after its header.
+        unsafe { field::<usize>(self.frame, self.interpreter.layout.first_local) & !3 }
     }
 
     pub fn line(&self) -> u32 {

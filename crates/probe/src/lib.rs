@@ -8,6 +8,8 @@ mod agent;
 mod allocator;
 mod frames;
 mod holdings;
+mod life;
+mod loops;
 mod network;
 mod origins;
 mod probe;

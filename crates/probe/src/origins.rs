@@ -1,6 +1,8 @@
 //! Boils a Python stack down to the lines that a user would want to see, and numbers them.
 
-use rustc_hash::FxHashMap;
+use std::hash::Hasher;
+
+use rustc_hash::{FxHashMap, FxHasher};
 use vramscope_record::{Entry, Origin};
 use vramscope_report::{Line, Owner};
 
@@ -9,10 +11,28 @@ use crate::frames::{FileKey, Interpreter};
 /// A file's index in [`Origins::files`], and a line of it.
 type Place = Option<(usize, u32)>;
 
+/// The file through which every module is called.
+const MODULE: &str = "/torch/nn/modules/module.py";
+
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub origin: u32,
+    /// Stands for the line that called the outermost module, or else for the origin.
+    pub call: u64,
+    /// Stands for the origin and the very modules that are running, so that no two layers have the same.
+    pub place: u64,
+}
+
+struct File {
+    name: String,
+    owner: Owner,
+    calls_modules: bool,
+}
+
 pub struct Origins {
     interpreter: Interpreter,
     plumbing: Vec<String>,
-    files: Vec<(String, Owner)>,
+    files: Vec<File>,
     file_by_key: FxHashMap<FileKey, usize>,
     file_by_name: FxHashMap<String, usize>,
     ids: FxHashMap<(Place, Place), u32>,
@@ -25,33 +45,46 @@ impl Origins {
         Self { interpreter, plumbing, files, file_by_key, file_by_name, ids }
     }
 
-    /// The number of this thread's origin, or 0 if it has none; and, the first time, its definition.
-    pub fn current(&mut self) -> (u32, Option<Entry>) {
+    /// Whether this thread is running no Python, as autograd's are while they free activations.
+    pub fn is_native(&self) -> bool {
+        self.interpreter.frames().next().is_none()
+    }
+
+    /// Where this thread is, if it has a line to show; and, the first time, the definition of its origin.
+    pub fn current(&mut self) -> Option<(Position, Option<Entry>)> {
         let (mut user, mut library) = (None, None);
+        let (mut modules, mut caller, mut in_module) = (FxHasher::default(), None, false);
         for frame in self.interpreter.frames() {
-            let file = *self.file_by_key.entry(frame.file_key()).or_insert_with(|| {
+            let index = *self.file_by_key.entry(frame.file_key()).or_insert_with(|| {
                 *self.file_by_name.entry(frame.file()).or_insert_with_key(|name| {
-                    self.files.push((name.clone(), owner(name, &self.plumbing)));
+                    let (owner, calls_modules) = (owner(name, &self.plumbing), name.ends_with(MODULE));
+                    self.files.push(File { name: name.clone(), owner, calls_modules });
                     self.files.len() - 1
                 })
             });
-            match self.files[file].1 {
-                Owner::User => {
-                    user = Some((file, frame.line()));
-                    break;
-                }
-                Owner::Library if library.is_none() => library = Some((file, frame.line())),
-                Owner::Library | Owner::Plumbing => {}
+            let file = &self.files[index];
+            match file.owner {
+                Owner::User if user.is_none() => user = Some((index, frame.line())),
+                Owner::Library if user.or(library).is_none() => library = Some((index, frame.line())),
+                _ => {}
+            }
+            if file.calls_modules {
+                modules.write_usize(frame.receiver());
+                in_module = true;
+            } else if in_module && file.owner != Owner::Plumbing {
+                (caller, in_module) = (Some((index, frame)), false);
             }
         }
-        if user.is_none() && library.is_none() {
-            return (0, None);
-        }
+        user.or(library)?;
         let next = self.ids.len() as u32 + 1;
         let id = *self.ids.entry((user, library)).or_insert(next);
-        let line = |place: Place| place.map(|(file, line)| Line { file: self.files[file].0.clone(), line });
+        modules.write_u32(id);
+        let call =
+            caller.map_or(id.into(), |(file, frame)| (file as u64 + 1) << 32 | u64::from(frame.line()));
+        let line =
+            |place: Place| place.map(|(file, line)| Line { file: self.files[file].name.clone(), line });
         let definition = || Entry::Origin { id, origin: Origin { user: line(user), library: line(library) } };
-        (id, (id == next).then(definition))
+        Some((Position { origin: id, call, place: modules.finish() }, (id == next).then(definition)))
     }
 }
 

@@ -12,12 +12,14 @@ use std::{
 };
 
 use rustc_hash::FxHashSet;
-use vramscope_record::{Category, Entry, FOLDER_VARIABLE, Gauge, MAX_DEVICES, Writer};
+use vramscope_record::{Category, Entry, FOLDER_VARIABLE, Failure, MAX_DEVICES, Writer};
 use vramscope_report::CaveatKind;
 
 use crate::{
     holdings::{Holder, Holdings, Totals},
-    origins::Origins,
+    life,
+    loops::Loops,
+    origins::{Origins, Position},
 };
 
 /// A loop can repeat a caveat or an out-of-memory error without end. Past this many they are dropped.
@@ -26,6 +28,7 @@ const MAX_REMARKS: usize = 1000;
 pub struct Probe {
     writer: Writer,
     holdings: Holdings,
+    loops: Loops,
     pub origins: Option<Origins>,
     /// What a new block is taken to be for, until it is labelled.
     phase: Category,
@@ -43,13 +46,18 @@ static PROBE: LazyLock<Option<Mutex<Probe>>> = LazyLock::new(|| {
     extern "C" fn in_child() {
         FORKED.store(true, Ordering::Relaxed);
     }
-    let writer =
-        Writer::create(Path::new(&env::var_os(FOLDER_VARIABLE)?)).unwrap_or_else(|error| give_up(error));
+    let begin = |folder: &Path| {
+        let mut writer = Writer::create(folder)?;
+        writer.append(&life::watch(writer.share_journal()?))?;
+        io::Result::Ok(writer)
+    };
+    let writer = begin(env::var_os(FOLDER_VARIABLE)?.as_ref()).unwrap_or_else(|error| give_up(error));
     // SAFETY: the handler only stores to an atomic, which is allowed after a fork.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     Some(Mutex::new(Probe {
         writer,
         holdings: Holdings::default(),
+        loops: Loops::default(),
         origins: None,
         phase: Category::Other,
         phase_origin: 0,
@@ -77,14 +85,21 @@ impl Probe {
     pub fn heard(&mut self, device: u16, address: usize, size: i64, totals: Totals) {
         if size < 0 {
             self.holdings.free(self.writer.counters(), address, totals);
+            self.loops.free(address, || self.origins.as_ref().is_some_and(Origins::is_native));
         } else if usize::from(device) < MAX_DEVICES {
-            let holder = Holder { device, category: self.phase, origin: self.origin() };
+            let position = self.position();
+            if let Some(position) = position.filter(|_| self.phase != Category::OptimizerTemporaries) {
+                self.loops.allocate(device, address, size as u64, position);
+            }
+            let origin = position.map_or(self.phase_origin, |position| position.origin);
+            let holder = Holder { device, category: self.phase, origin };
             self.holdings.allocate(self.writer.counters(), address, size, holder, totals);
         }
     }
 
     pub fn label(&mut self, address: usize, category: Category) {
         self.holdings.label(self.writer.counters(), address, category);
+        self.loops.exempt(address);
     }
 
     pub fn mark_loaded(&mut self) {
@@ -95,10 +110,23 @@ impl Probe {
         (self.phase, self.phase_origin) = (phase, self.origin());
     }
 
-    pub fn count_step(&mut self) {
+    pub fn allocations(&mut self) -> u64 {
+        self.writer.counters().summary.gauges.iter().map(|gauge| gauge.allocations).sum()
+    }
+
+    /// An optimizer has stepped. It `is_new` for the first in an iteration.
+    pub fn count_step(&mut self, is_new: bool) {
         let summary = &mut self.writer.counters().summary;
-        summary.steps += 1;
-        summary.gauges.iter_mut().for_each(Gauge::end_step);
+        summary.steps += u64::from(is_new);
+        summary.gauges.iter_mut().for_each(|gauge| gauge.end_step(summary.steps, is_new));
+        if is_new {
+            self.loops.end_step();
+        }
+    }
+
+    /// The program is at its end. What Python frees from here on says nothing about it.
+    pub fn sum_up(&mut self) {
+        std::mem::take(&mut self.loops).sum_up().for_each(|entry| self.append(&entry));
     }
 
     /// Journals an entry. A caveat about a place, and an out-of-memory error, get the current origin.
@@ -113,12 +141,12 @@ impl Probe {
                 }
                 self.caveats.len() < MAX_REMARKS && self.caveats.insert((*kind, message.clone(), *origin))
             }
-            Entry::Oom { origin, .. } => {
-                *origin = self.origin();
+            Entry::Oom { oom, origin, piles } => {
+                (*origin, *piles) = (self.origin(), self.loops.piling(oom.device.unwrap_or(0) as u16));
                 self.ooms += 1;
                 self.ooms <= MAX_REMARKS
             }
-            Entry::Stuck { origin, .. } => {
+            Entry::Failed(Failure { origin: Some(origin), .. }) => {
                 *origin = self.origin();
                 true
             }
@@ -129,12 +157,14 @@ impl Probe {
         }
     }
 
+    fn position(&mut self) -> Option<Position> {
+        let (position, definition) = self.origins.as_mut()?.current()?;
+        definition.inspect(|definition| self.append(definition));
+        Some(position)
+    }
+
     fn origin(&mut self) -> u32 {
-        let (id, definition) = self.origins.as_mut().map(Origins::current).unwrap_or_default();
-        if let Some(definition) = definition {
-            self.append(&definition);
-        }
-        if id == 0 { self.phase_origin } else { id }
+        self.position().map_or(self.phase_origin, |position| position.origin)
     }
 
     fn append(&mut self, entry: &Entry) {

@@ -117,27 +117,30 @@ pub struct Gauge {
     /// The allocated peak since the last optimizer step, and that of the first.
     pub step_peak: u64,
     pub first_step_peak: u64,
-    /// The latest steps, oldest first: the allocated peak, and what was allocated and reserved at the end.
-    pub recent_steps: [[u64; 3]; 4],
+    /// The latest steps, oldest first: the allocated peak, and what was reserved at the end.
+    pub recent_steps: [[u64; 2]; 4],
 }
 
 impl Gauge {
-    pub fn end_step(&mut self) {
-        if self.first_step_peak == 0 {
-            self.first_step_peak = self.step_peak;
+    /// Ends a step. Unless it `is_new`, another optimizer has ended it before, and it has gone on until now.
+    pub fn end_step(&mut self, steps: u64, is_new: bool) {
+        let mut peak = self.step_peak;
+        match is_new {
+            true => self.recent_steps.rotate_left(1),
+            false => peak = peak.max(self.recent_steps[3][0]),
         }
-        self.recent_steps.rotate_left(1);
-        self.recent_steps[3] = [self.step_peak, self.allocated, self.reserved];
+        if steps == 1 {
+            self.first_step_peak = peak;
+        }
+        self.recent_steps[3] = [peak, self.reserved];
         self.step_peak = self.allocated;
     }
 
-    /// How much the allocated and the reserved total grew over the latest steps, if they did in every one.
-    pub fn climb(&self) -> [Option<u64>; 2] {
-        let steps = &self.recent_steps;
-        let rises = |total: usize| {
-            steps[0][total] > 0 && steps.windows(2).all(|pair| pair[0][total] < pair[1][total])
-        };
-        [1, 2].map(|total| rises(total).then(|| steps[3][total] - steps[0][total]))
+    /// How much the reserved total grew over the latest steps, if it did in every one and their peaks did not.
+    pub fn cache_climb(&self) -> Option<u64> {
+        let [[first_peak, first], .., [_, last]] = self.recent_steps;
+        let only_cache_rises = |pair: &[[u64; 2]]| pair[0][1] < pair[1][1] && pair[1][0] <= first_peak;
+        (first > 0 && self.recent_steps.windows(2).all(only_cache_rises)).then(|| last - first)
     }
 }
 

@@ -14,6 +14,11 @@ use crate::{Counters, Course, Entry, Summary, Tally};
 const COUNTERS: &str = "counters";
 const JOURNAL: &str = "journal";
 
+/// The time in nanoseconds, which all processes agree on.
+pub fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
+}
+
 /// The writing end of one process's record.
 pub struct Writer {
     counters: MmapMut,
@@ -23,8 +28,7 @@ pub struct Writer {
 impl Writer {
     pub fn create(folder: &Path) -> io::Result<Self> {
         // The time orders the records, and keeps apart two programs that had one process id.
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let stem = folder.join(format!("{now:020}-{}", process::id()));
+        let stem = folder.join(format!("{:020}-{}", now(), process::id()));
         let journal = File::create_new(stem.with_extension(JOURNAL))?;
         let mut file = File::create_new(stem.with_extension(COUNTERS))?;
         // Writing the zeros claims the disk space now. A full disk would otherwise be a SIGBUS later.
@@ -38,6 +42,11 @@ impl Writer {
         bytemuck::from_bytes_mut(&mut self.counters)
     }
 
+    /// A second handle on the journal, for a writer that can take no lock.
+    pub fn share_journal(&self) -> io::Result<File> {
+        self.journal.try_clone()
+    }
+
     pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
         self.journal.write_all((entry.to_json() + "\n").as_bytes())
     }
@@ -45,6 +54,7 @@ impl Writer {
 
 /// All that one process recorded.
 pub struct Record {
+    pub pid: u32,
     pub summary: Summary,
     pub courses: Vec<Course>,
     pub tallies: Vec<Tally>,
@@ -83,7 +93,9 @@ fn read(path: &Path) -> io::Result<Record> {
     let journal = fs::read(path.with_extension(JOURNAL))?;
     // A line with no end was cut short by a kill.
     let lines = journal.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
+    let pid = path.file_stem().and_then(|stem| stem.to_str()?.rsplit('-').next()?.parse().ok());
     Ok(Record {
+        pid: pid.unwrap_or_default(),
         summary: bytemuck::pod_read_unaligned(summary),
         courses: courses.chunks_exact(size_of::<Course>()).map(bytemuck::pod_read_unaligned).collect(),
         tallies: used.map(bytemuck::pod_read_unaligned).collect(),

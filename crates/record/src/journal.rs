@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use vramscope_diagnose::{Climb, Pile};
 use vramscope_report::{Bytes, CaveatKind, Line, Oom};
 
 /// Where in Python something happened.
@@ -18,10 +19,34 @@ impl Origin {
     }
 }
 
+/// An error that ended a process or one of its threads.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Failure {
+    pub message: String,
+    pub out_of_memory: bool,
+    /// Whether it only says that another process has gone.
+    pub follows: bool,
+    /// Set where the message needs a place. The probe puts in the current one.
+    pub origin: Option<u32>,
+}
+
 /// One line of a process's journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Entry {
+    /// When the process started, on the clock of [`now`](crate::now).
+    Began {
+        at: u64,
+    },
+    Exited {
+        status: i32,
+        at: u64,
+    },
+    /// It was ended by SIGTERM.
+    Terminated {
+        at: u64,
+    },
     /// Gives a number to an origin, for tallies and other entries to refer to.
     Origin {
         id: u32,
@@ -29,7 +54,10 @@ pub enum Entry {
     },
     /// The process and its libraries. A later entry replaces an earlier one.
     Process {
-        rank: u32,
+        rank: Option<u32>,
+        local_rank: Option<u32>,
+        is_daemon: bool,
+        is_one_liner: bool,
         versions: BTreeMap<String, String>,
         allocator_settings: Option<String>,
     },
@@ -39,6 +67,11 @@ pub enum Entry {
         major: u8,
         capacity: Bytes,
     },
+    /// The process has made a context on a virtual card, which it knows by this `index`.
+    Context {
+        index: u32,
+        card: u32,
+    },
     Caveat {
         kind: CaveatKind,
         message: String,
@@ -47,16 +80,19 @@ pub enum Entry {
         #[serde(default)]
         origin: u32,
     },
-    /// The process cannot get on without real values, and is ending for that reason.
-    Stuck {
-        message: String,
-        #[serde(default)]
-        origin: u32,
-    },
     Oom {
         oom: Oom,
         #[serde(default)]
         origin: u32,
+        /// What was piling up at that moment. Lines are given by their origins.
+        #[serde(default)]
+        piles: Vec<Pile>,
+    },
+    /// What has piled up on a device over the whole run, and what was still climbing at its end.
+    Growth {
+        index: u32,
+        piles: Vec<Pile>,
+        climbs: Vec<Climb>,
     },
     /// The allocator was refused memory, and gave its cache back to try again.
     CacheFreed,
@@ -66,11 +102,10 @@ pub enum Entry {
         allocated: Bytes,
         reserved: Bytes,
     },
-    /// An exception that the program did not catch.
-    Failed {
-        message: String,
-        out_of_memory: bool,
-    },
+    /// An error that the program did not catch, or that it would meet on a real card.
+    Failed(Failure),
+    /// An error that the program printed or exited on, after which it allocated nothing.
+    LastError(Failure),
     /// The interpreter's torch cannot run on the virtual GPU. The message gives the fix.
     Unusable {
         message: String,

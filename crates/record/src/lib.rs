@@ -11,8 +11,8 @@ mod journal;
 mod network;
 
 pub use counters::{Category, Counters, Course, Gauge, MAX_DEVICES, MAX_TALLIES, Summary, Tally};
-pub use files::{Record, Writer, read_all, read_summaries};
-pub use journal::{Entry, Origin};
+pub use files::{Record, Writer, now, read_all, read_summaries};
+pub use journal::{Entry, Failure, Origin};
 pub use network::{Isolation, NetworkLog, local_addresses};
 
 /// The environment variable that names the folder for the records.

@@ -18,12 +18,33 @@ pub fn cause(oom: &Oom) -> &'static str {
         Cause::OtherProcesses => "other processes held the card",
         Cause::Limit => "it reached its own limit",
         Cause::RequestTooLarge => "one tensor is larger than the card",
+        Cause::Growth => "growth",
         Cause::Unknown => "the figures do not show why",
     }
 }
 
-/// What happened, why, and what to do.
-pub fn failure(oom: &Oom, has_suggestions: bool) -> String {
+const KEEPS: &str =
+    "Look for a list or a sum that keeps tensors, and use .item(), .cpu() or torch.no_grad().";
+
+/// The change to the allocator's settings that cures most fragmentation; `None` if it has been made.
+fn cure(settings: Option<&str>) -> Option<String> {
+    let settings = settings.unwrap_or_default().replace(' ', "");
+    match (settings.contains("expandable_segments:True"), settings.contains("max_split_size_mb")) {
+        (true, true) => Some("Drop max_split_size_mb, which keeps large free blocks from being used.".into()),
+        (true, false) => None,
+        (false, true) => Some(format!("Drop max_split_size_mb, and set {EXPANDABLE}.")),
+        (false, false) => Some(format!("Set {EXPANDABLE}.")),
+    }
+}
+
+fn against_fragmentation(settings: Option<&str>) -> String {
+    let otherwise = "No setting is left to try: pad inputs to fewer sizes, and use fewer streams and pools.";
+    cure(settings).unwrap_or(otherwise.into())
+}
+
+/// What happened, why, and what to do. `settings` are the allocator's.
+pub fn failure(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
+    let has_suggestions = !run.suggestions.is_empty();
     let who = oom.rank.map_or("It".into(), |rank| format!("Rank {rank}"));
     let place =
         oom.file.as_ref().zip(oom.line).map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
@@ -37,8 +58,17 @@ pub fn failure(oom: &Oom, has_suggestions: bool) -> String {
                 .into()
         }
         Cause::Fragmentation => format!(
-            "That is fragmentation: {} was reserved and unused, in pieces too small for it. Set {EXPANDABLE}.",
-            size(oom.cached())
+            "That is fragmentation: {} was reserved and unused, in pieces too small for it. {}",
+            size(oom.cached()),
+            against_fragmentation(settings)
+        ),
+        Cause::Growth => {
+            let pile = oom.growth.as_ref().map(|site| format!(" {} holds {} of it.", site.place(), site.bytes));
+            format!("That is growth: memory piles up with each turn of a loop.{} {KEEPS}", pile.unwrap_or_default())
+        }
+        Cause::OtherProcesses if run.source == Source::Virtual => format!(
+            "The program's other processes and the CUDA contexts held {} of the same card.",
+            size(oom.held_by_others())
         ),
         Cause::OtherProcesses => format!(
             "{} of the card was held outside this allocator, most likely by other processes. Find them with \
@@ -71,25 +101,26 @@ pub fn failure(oom: &Oom, has_suggestions: bool) -> String {
 }
 
 /// What is wrong in a snapshot's device, if anything, a sentence or two for each fault.
-pub fn faults(device: &Device) -> Vec<String> {
+pub fn faults(device: &Device, settings: Option<&str>, only_leaks: bool) -> Vec<String> {
     let Some(found) = &device.snapshot else { return Vec::new() };
     let leaks = found.leaks.iter().take(3).map(|leak| {
-        format!(
-            "What {} allocates piles up step after step, to {}. Look for a list or a sum that keeps tensors, and \
-             use .item() or .cpu().",
-            leak.place(),
-            leak.bytes
-        )
+        format!("What {} allocates piles up step after step, to {}. {KEEPS}", leak.place(), leak.bytes)
     });
-    let fragmentation = found.fragmentation.is_serious.then(|| match found.fragmentation.reserved_beyond_peak {
-        Some(beyond) => format!(
-            "There is fragmentation: the allocator reserved {beyond} more than tensors ever needed. See what \
-             {EXPANDABLE} changes with `--what-if expandable_segments:True`."
-        ),
-        None => format!(
-            "There is fragmentation: {} is free in segments that cannot be given back. Try {EXPANDABLE}.",
-            found.fragmentation.unusable
-        ),
+    let fragmentation = (found.fragmentation.is_serious && !only_leaks).then(|| {
+        let advice = against_fragmentation(settings);
+        match found.fragmentation.reserved_beyond_peak {
+            Some(beyond) => {
+                let proof = cure(settings).map(|_| " `--what-if SETTINGS` shows what that changes.");
+                format!(
+                    "There is fragmentation: the allocator reserved {beyond} more than tensors ever needed. {advice}{}",
+                    proof.unwrap_or_default()
+                )
+            }
+            None => format!(
+                "There is fragmentation: {} is free in segments that cannot be given back. {advice}",
+                found.fragmentation.unusable
+            ),
+        }
     });
     leaks.chain(fragmentation).collect()
 }
@@ -102,6 +133,7 @@ pub fn explained(run: &Run) -> String {
         .iter()
         .filter_map(|device| device.snapshot.as_ref()?.leaks.first())
         .max_by_key(|leak| leak.bytes);
+    let leak = run.ooms.last().and_then(|oom| oom.growth.as_ref()).or(leak);
     match (run.ooms.last(), leak, found) {
         (Some(oom), None, _) => format!("It ran out of memory: {}.", cause(oom)),
         (Some(_), Some(leak), _) => format!("It ran out of memory, and {} leaks.", leak.place()),

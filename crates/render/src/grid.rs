@@ -1,6 +1,6 @@
 //! A sweep as columns of text, for every renderer that people read.
 
-use vramscope_report::{Bytes, Device, Latency, Report, Run, Timing, Verdict};
+use vramscope_report::{Bytes, CaveatKind, Device, Latency, Report, Run, Timing, Verdict};
 
 use crate::text::{duration, rate};
 
@@ -165,6 +165,7 @@ pub fn need(run: &Run) -> Option<String> {
     let why = match (run.fullest().and_then(|device| device.capacity), run.ooms.last()) {
         (Some(capacity), _) if needed > capacity => "",
         (_, Some(oom)) if oom.limit.is_some() => ", which its memory fraction does not allow",
+        _ if run.caveats.iter().any(|caveat| caveat.kind == CaveatKind::Incomplete) => "",
         _ if run.boundless.is_some() => ", and fragmentation takes the rest",
         _ => "",
     };

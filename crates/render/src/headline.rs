@@ -1,8 +1,13 @@
 //! The answer.
 
-use vramscope_report::{Bound, Bytes, Comparison, Gpu, Maximum, Report, Run, Source, Verdict};
+use vramscope_report::{
+    Bound, Bytes, Caveat, CaveatKind, Comparison, Gpu, Maximum, Report, Run, Source, Verdict,
+};
 
 use crate::{advice, blocks, grid::need, text::growth};
+
+/// The most caveats in a headline. The rest are among the others.
+const DOUBTS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tone {
@@ -22,13 +27,13 @@ pub fn answers(report: &Report) -> Vec<(Tone, String)> {
         (Some(comparison), ..) => (Tone::Plain, compared(comparison)),
         (_, Some(run), _) if !run.ooms.is_empty() => (Tone::Bad, advice::explained(run)),
         (_, Some(run), _) => {
-            let is_sound = run.devices.iter().all(|device| advice::faults(device).is_empty());
+            let is_sound = run.devices.iter().all(|device| advice::faults(device, None, false).is_empty());
             (if is_sound { Tone::Plain } else { Tone::Doubtful }, advice::explained(run))
         }
         (.., runs) if report.method.is_some() => {
             (Tone::Plain, format!("{finished} of {} ran on {}.", runs.len(), benchmarked(report)))
         }
-        _ if !report.maxima.is_empty() => return searched(report, &card),
+        _ if !report.maxima.is_empty() => return with_doubts(report, searched(report, &card)),
         (.., runs @ [Run { gpu: Some(_), .. }, ..]) => across_cards(runs),
         (.., [run]) => report.title.as_ref().map_or_else(|| judged(run, &card), |title| tracked(title, run)),
         (.., runs) => (Tone::Plain, format!("{finished} of {} fit on {card}.", runs.len())),
@@ -37,10 +42,31 @@ pub fn answers(report: &Report) -> Vec<(Tone, String)> {
         Some(excess) => {
             Some((Tone::Bad, format!("The reserved peak is {excess} over the budget of {budget}.")))
         }
-        None => (finished > 0)
-            .then(|| (Tone::Plain, format!("The reserved peak is within the budget of {budget}."))),
+        None if finished > 0 => {
+            Some((Tone::Plain, format!("The reserved peak is within the budget of {budget}.")))
+        }
+        None => (report.runs.iter().all(|run| run.verdict == Verdict::Unknown))
+            .then(|| (Tone::Bad, format!("The budget of {budget} could not be checked."))),
     });
-    [answer].into_iter().chain(budget).collect()
+    with_doubts(report, [answer].into_iter().chain(budget).collect())
+}
+
+/// Adds the caveats that could turn a verdict. An answer that has any is not shown as a good one.
+fn with_doubts(report: &Report, mut answers: Vec<(Tone, String)>) -> Vec<(Tone, String)> {
+    let mut doubts = Vec::<&Caveat>::new();
+    for caveat in report.runs.iter().filter(|_| report.diff.is_none()).flat_map(Run::doubts) {
+        if !doubts.iter().any(|said| said.message == caveat.message) {
+            doubts.push(caveat);
+        }
+    }
+    if let (Some((tone @ Tone::Good, _)), [_, ..]) = (answers.first_mut(), &doubts[..]) {
+        *tone = Tone::Doubtful;
+    }
+    answers.extend(doubts.iter().take(DOUBTS).map(|caveat| match caveat.file.as_ref().zip(caveat.line) {
+        Some((file, line)) => (Tone::Doubtful, format!("{} ({file}:{line})", caveat.message)),
+        None => (Tone::Doubtful, caveat.message.clone()),
+    }));
+    answers
 }
 
 fn cards(gpu: &Gpu) -> String {
@@ -98,6 +124,8 @@ fn searched(report: &Report, card: &str) -> Vec<(Tone, String)> {
 }
 
 fn judged(run: &Run, card: &str) -> (Tone, String) {
+    let is_partial = run.doubts().any(|caveat| caveat.kind == CaveatKind::Incomplete);
+    let card = if is_partial && run.verdict.finished() { &format!("{card} as far as it ran") } else { card };
     match (run.verdict, run.spare(), need(run)) {
         (Verdict::Fits, Some(spare), _) => (Tone::Good, format!("Fits on {card}, with {spare} to spare.")),
         (Verdict::Fits, None, _) => (Tone::Good, format!("Fits on {card}.")),

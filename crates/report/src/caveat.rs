@@ -35,7 +35,7 @@ pub enum CaveatKind {
     Incomplete,
     /// Part of the measurement is missing.
     Unmeasured,
-    /// Memory was still growing when the run ended.
+    /// Memory grew from step to step, or piled up in a loop.
     Climbing,
     /// The times vary too much to be relied on.
     Noise,

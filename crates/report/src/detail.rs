@@ -12,6 +12,8 @@ pub struct Detail {
     /// Every line, at the peak and at the end.
     pub sites: Vec<Site>,
     pub end_sites: Vec<Site>,
+    /// The lines whose memory piled up at some time.
+    pub piled: Vec<Site>,
 }
 
 /// Memory against the number of events. Each point has the highest totals of the events that it stands for,

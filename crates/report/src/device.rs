@@ -7,10 +7,16 @@ use crate::{Bytes, Detail, Site, SnapshotFigures};
 #[serde(default)]
 pub struct Device {
     pub index: u32,
+    /// The virtual card's own number, if `CUDA_VISIBLE_DEVICES` gave it another `index`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub card: Option<u32>,
     pub rank: u32,
     pub capacity: Option<Bytes>,
     /// The CUDA context. It is an estimate, and no part of the other figures.
     pub context: Option<Bytes>,
+    /// The run's other processes on the same card. They are no part of the other figures.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub neighbours: Option<Neighbours>,
     /// The parameters and buffers, once the model is on the device.
     pub load_allocated: Option<Bytes>,
     /// A snapshot has only `peak_requested`, and with no trace it has no peaks at all.
@@ -45,14 +51,38 @@ impl Device {
         self.peak_allocated.or(from_snapshot).unwrap_or_default()
     }
 
-    /// The least that a card must have, were nothing lost to fragmentation.
-    pub fn least_needed(&self) -> Bytes {
-        self.peak() + self.context.unwrap_or_default()
+    pub fn card(&self) -> u32 {
+        self.card.unwrap_or(self.index)
     }
 
-    /// What was left of the card at the reserved peak, beside the context.
+    /// The least that a card must have, were nothing lost to fragmentation.
+    pub fn least_needed(&self) -> Bytes {
+        let others = self.neighbours.unwrap_or_default();
+        self.peak() + self.context.unwrap_or_default() + others.peak_allocated + others.context
+    }
+
+    /// The reserved peak of the card, over all the processes on it.
+    pub fn reserved_by_all(&self) -> Option<Bytes> {
+        Some(self.peak_reserved? + self.neighbours.unwrap_or_default().peak_reserved)
+    }
+
+    /// That, and their contexts.
+    pub fn taken(&self) -> Option<Bytes> {
+        Some(
+            self.peak_reserved?
+                + self.context.unwrap_or_default()
+                + self.neighbours.unwrap_or_default().taken(),
+        )
+    }
+
+    /// What was left of the card then.
     pub fn spare(&self) -> Option<Bytes> {
-        Some(self.capacity?.saturating_sub(self.peak_reserved? + self.context.unwrap_or_default()))
+        Some(self.capacity?.saturating_sub(self.taken()?))
+    }
+
+    /// Whether the processes on the card fit only as long as their peaks come at different times.
+    pub fn is_overbooked(&self) -> bool {
+        self.neighbours.and(self.capacity).is_some_and(|capacity| self.least_needed() > capacity)
     }
 
     /// The parts of the peak, by the names that people read. It is empty if the split is not known.
@@ -69,6 +99,31 @@ impl Device {
             ("cuBLAS workspaces", named.workspaces),
             ("other", split.other.saturating_sub(named.optimizer_temporaries + named.workspaces)),
         ]
+    }
+}
+
+/// The sums over the processes that were on a card beside one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Neighbours {
+    pub processes: u32,
+    pub peak_allocated: Bytes,
+    pub peak_reserved: Bytes,
+    pub context: Bytes,
+}
+
+impl Neighbours {
+    pub fn and(self, other: &Device) -> Self {
+        Self {
+            processes: self.processes + 1,
+            peak_allocated: self.peak_allocated + other.peak(),
+            peak_reserved: self.peak_reserved + other.peak_reserved.unwrap_or_default(),
+            context: self.context + other.context.unwrap_or_default(),
+        }
+    }
+
+    pub fn taken(&self) -> Bytes {
+        self.peak_reserved + self.context
     }
 }
 

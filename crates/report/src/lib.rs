@@ -23,7 +23,7 @@ pub use bytes::{Bytes, ParseBytesError};
 pub use caveat::{Caveat, CaveatKind};
 pub use comparison::{Change, Comparison, Pair};
 pub use detail::{Detail, Flame, SegmentMap, Stretch, Timeline};
-pub use device::{Device, Host, OtherParts, Split};
+pub use device::{Device, Host, Neighbours, OtherParts, Split};
 pub use lines::{Line, Owner, Site};
 pub use planning::{Bound, Maximum, Suggestion};
 pub use run::{Cause, Oom, Phase, Run, Source, Verdict};
@@ -88,8 +88,7 @@ impl Report {
 
     /// By how much the highest reserved peak exceeds the budget. The context, an estimate, is left out.
     pub fn over_budget(&self) -> Option<Bytes> {
-        let used =
-            self.runs.iter().flat_map(|run| &run.devices).filter_map(|device| device.peak_reserved).max()?;
+        let used = self.runs.iter().flat_map(|run| &run.devices).filter_map(Device::reserved_by_all).max()?;
         self.budget.filter(|budget| used > *budget).map(|budget| used.saturating_sub(budget))
     }
 }

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Caveat, Device, Gpu, Graph, Host, Suggestion, Timing};
+use crate::{Bytes, Caveat, CaveatKind, Device, Gpu, Graph, Host, Site, Suggestion, Timing};
 
 /// One cell of a sweep, or one run of a program.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -57,6 +57,13 @@ pub struct Run {
 }
 
 impl Run {
+    /// How `error` begins for a program that ended well, and never used the GPU.
+    pub const NO_GPU_USED: &str = "it never put a tensor on";
+
+    pub fn had_nothing_for_gpu(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.starts_with(Self::NO_GPU_USED))
+    }
+
     /// The device with the highest allocated peak.
     pub fn fullest(&self) -> Option<&Device> {
         self.devices.iter().rev().max_by_key(|device| device.peak())
@@ -65,6 +72,13 @@ impl Run {
     /// What was left of the card that had the least left.
     pub fn spare(&self) -> Option<Bytes> {
         self.devices.iter().filter_map(Device::spare).min()
+    }
+
+    /// The caveats that could turn its verdict. That more was left to run cannot help work that has run out.
+    pub fn doubts(&self) -> impl Iterator<Item = &Caveat> {
+        let could_excuse = |kind| matches!(kind, CaveatKind::UnknownValue | CaveatKind::OtherProcesses);
+        let matters = move |caveat: &&Caveat| self.verdict.finished() || could_excuse(caveat.kind);
+        self.caveats.iter().filter(|caveat| caveat.decisive).filter(matters)
     }
 
     /// What tells it from the other cells of a sweep, if it is one.
@@ -154,6 +168,9 @@ pub struct Oom {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<Bytes>,
     pub cause: Cause,
+    /// If the cause is growth: the line that had piled up the most.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub growth: Option<Site>,
     pub file: Option<String>,
     pub line: Option<u32>,
 }
@@ -166,6 +183,8 @@ pub enum Cause {
     OtherProcesses,
     Limit,
     RequestTooLarge,
+    /// Memory piled up from one turn of a loop to the next.
+    Growth,
     #[default]
     Unknown,
 }
@@ -184,7 +203,7 @@ impl Oom {
         Some(self.capacity?.saturating_sub(self.process.or(self.reserved)? + self.free?))
     }
 
-    /// The cause that the figures support.
+    /// The cause that these figures alone support.
     pub fn diagnose(&self) -> Cause {
         let Some(requested) = self.requested else { return Cause::Unknown };
         if self.capacity.is_some_and(|capacity| requested > capacity) {

@@ -1,58 +1,69 @@
-//! A child process that does not outlive its use.
+//! A child process, and all that it starts, which do not outlive their use.
 
 use std::{
     os::unix::process::{CommandExt, ExitStatusExt},
     process::{self, Command},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal};
+use rustix::process::Pid;
 
-use crate::error::{Context, Result};
+use crate::{
+    error::{Context, Result},
+    keeper,
+    tree::Tree,
+};
 
 /// How often a child is looked at.
 pub const TICK: Duration = Duration::from_millis(20);
+/// A process of another user, or one that waits for a disk, may not die when it is killed.
+const DYING_TIME: Duration = Duration::from_secs(10);
 
+/// A [`keeper`], and the command under it.
 pub struct Child {
     pub process: process::Child,
-    leads_group: bool,
 }
 
 impl Child {
-    /// Starts the user's program, which shares the terminal.
-    pub fn in_foreground(command: &mut Command) -> Result<Self> {
-        Self::spawn(command, false)
+    /// Starts a keeper whose command shares the terminal.
+    pub fn in_foreground(keeper: &mut Command) -> Result<Self> {
+        Ok(Self { process: keeper.spawn().to("start the program")? })
     }
 
-    /// Starts a process that the terminal's signals do not reach, and that ends with all that it started.
-    pub fn in_background(command: &mut Command) -> Result<Self> {
-        Self::spawn(command.process_group(0), true)
+    /// Starts a keeper whose command the terminal's signals do not reach.
+    pub fn in_background(keeper: &mut Command) -> Result<Self> {
+        Self::in_foreground(keeper.process_group(0))
     }
 
-    fn spawn(command: &mut Command, leads_group: bool) -> Result<Self> {
-        let end_with_us = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        let process = unsafe { command.pre_exec(end_with_us) }.spawn().to("start the program")?;
-        Ok(Self { process, leads_group })
-    }
-
-    /// Its exit status as a shell gives it, once it has ended.
+    /// The command's exit status as a shell gives it, once every process has ended.
     pub fn exit_code(&mut self) -> Result<Option<i32>> {
         let status = self.process.try_wait().to("wait for the program")?;
         Ok(status.map(|status| status.code().unwrap_or(128 + status.signal().unwrap_or(0))))
     }
 
-    pub fn signal(&self, signal: Signal) {
-        // It can only fail because the process has just ended.
-        let _ = rustix::process::kill_process(Pid::from_child(&self.process), signal);
+    pub fn tree(&self) -> Tree {
+        Tree::under(self.process.id())
+    }
+
+    /// Kills every process, and returns the command's exit status.
+    pub fn end(&mut self) -> Result<i32> {
+        let started = Instant::now();
+        loop {
+            if let Some(code) = self.exit_code()? {
+                return Ok(code);
+            } else if started.elapsed() > DYING_TIME {
+                self.process.kill().to("end the program")?;
+            }
+            // It has not been waited for, so the id is still its own.
+            let _ = rustix::process::kill_process(Pid::from_child(&self.process), keeper::END_ALL);
+            thread::sleep(TICK / 4);
+        }
     }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        if self.leads_group {
-            let _ = rustix::process::kill_process_group(Pid::from_child(&self.process), Signal::KILL);
-        }
-        let _ = (self.process.kill(), self.process.wait());
+        let _ = self.end();
     }
 }

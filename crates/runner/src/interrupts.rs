@@ -34,8 +34,13 @@ impl Interrupts {
         }
     }
 
+    /// Whether there has been one, as of the last poll.
+    pub fn has_any(&self) -> bool {
+        self.count > 0
+    }
+
     pub fn any(&mut self) -> bool {
         self.poll();
-        self.count > 0
+        self.has_any()
     }
 }

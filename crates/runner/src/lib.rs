@@ -9,11 +9,14 @@ mod fit;
 pub mod guard;
 mod interrupts;
 mod job;
+pub mod keeper;
 mod program;
 mod python;
 mod search;
 mod snapshots;
 mod stage;
+mod supervise;
+mod tree;
 mod what_if;
 mod worker;
 

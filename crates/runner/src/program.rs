@@ -5,30 +5,32 @@ use std::{
     ffi::OsString,
     path::PathBuf,
     process::Stdio,
-    thread,
     time::{Duration, Instant},
 };
 
-use rustix::process::Signal;
 use vramscope_gpus::VirtualGpu;
+use vramscope_monitor::host;
 use vramscope_record::{BOUNDLESS_VARIABLE, WORLD_VARIABLE};
 use vramscope_report::{Bytes, Caveat, CaveatKind, Guard, Report, Run, Verdict};
 
 use crate::{
     Progress,
-    assemble::{Ending, Findings, add_need, lone_rank},
-    child::{Child, TICK},
+    assemble::{Cut, Ending, Findings, add_need, lone_rank},
+    child::Child,
     error::{Error, Result},
     guard::{self, Guarded},
     interrupts::Interrupts,
-    python,
+    keeper, python,
     search::{self, Attempt, Axis, Search},
     snapshots,
     stage::{Stage, read_records},
+    supervise::{Allowance, Supervisor},
 };
 
 /// The run on a boundless card may take this long, beyond three times the first run.
 const SIZING_TIME: Duration = Duration::from_secs(20);
+/// Each of its processes may take this much more RAM than the largest has so far.
+const SIZING_RAM: Bytes = Bytes::gib(2);
 
 #[derive(Clone)]
 pub struct Program {
@@ -37,8 +39,10 @@ pub struct Program {
     pub gpu: Option<VirtualGpu>,
     /// With none, the best that the system offers.
     pub guard: Option<Guard>,
-    /// Stop after this many optimizer steps.
+    /// Stop after this many iterations of the training loop.
     pub steps: Option<u64>,
+    /// The seconds to spend, before that, on finding the largest batch.
+    pub look_ahead: u32,
     /// Where to save a snapshot with its history.
     pub snapshot: Option<PathBuf>,
     /// Run one rank, which stands for a job of this size.
@@ -55,8 +59,8 @@ enum Manner {
     /// It has the terminal.
     Open,
     Silent,
-    /// In silence and on a boundless card, until this time at the latest.
-    Boundless(Instant),
+    /// In silence and on a boundless card.
+    Boundless(Allowance),
 }
 
 impl Program {
@@ -65,8 +69,12 @@ impl Program {
         let (guard, mut interrupts, started) = (self.begin(report)?, Interrupts::catch()?, Instant::now());
         let (findings, ending) = self.launch(guard, Manner::Open, &mut interrupts, progress)?;
         findings.describe_setup(report);
-        let run =
-            self.complete(findings.judge(ending), guard, started.elapsed(), &mut interrupts, progress)?;
+        let (saved, run) = (findings.snapshots.clone(), findings.judge(ending));
+        let mut run = self.complete(run, guard, started.elapsed(), &mut interrupts, progress)?;
+        if let Err(error) = saved.iter().try_for_each(|path| snapshots::add_causes(path, &run.ooms)) {
+            let message = format!("The causes could not be added to the snapshot: {error}.");
+            run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
+        }
         report.runs.push(run);
         Ok(())
     }
@@ -105,7 +113,7 @@ impl Program {
             let started = Instant::now();
             let (findings, ending) =
                 at(attempt).launch(guard, Manner::Silent, &mut interrupts, &mut |_| ())?;
-            if ending.interrupted {
+            if ending.cut == Some(Cut::Interrupt) {
                 break;
             }
             longest = longest.max(started.elapsed());
@@ -152,7 +160,10 @@ impl Program {
             let mut boundless = None;
             if let Some(guard) = second_guard.filter(|_| self.gpu.is_some()) {
                 progress(Progress::Sizing);
-                let manner = Manner::Boundless(Instant::now() + SIZING_TIME + took * 3);
+                let manner = Manner::Boundless(Allowance {
+                    until: Instant::now() + SIZING_TIME + took * 3,
+                    resident: host::peak_of_children() + SIZING_RAM,
+                });
                 let (findings, ending) = self.launch(guard, manner, interrupts, &mut |_| ())?;
                 boundless = Some(findings.judge(ending));
             }
@@ -189,57 +200,36 @@ impl Program {
         let mut guarded = Guarded::new(guard, &stage, &self.command[0])?;
         let command = guarded.command.args(&self.command[1..]);
         command.env("VRAMSCOPE_STEPS", self.steps.unwrap_or(0).to_string());
+        command.env("VRAMSCOPE_LOOK_AHEAD", self.look_ahead.to_string());
         let snapshot = self.snapshot.as_ref().filter(|_| manner == Manner::Open);
         let snapshots = stage.folder("snapshots")?;
         command.envs(snapshot.map(|_| ("VRAMSCOPE_SNAPSHOTS", &snapshots)));
         command.envs(matches!(manner, Manner::Boundless(_)).then_some((BOUNDLESS_VARIABLE, "1")));
-        let mut child = match manner {
-            Manner::Open => Child::in_foreground(command)?,
+        let notice = stage.root().join("exit-code");
+        let mut command = keeper::around(command, Some(&notice))?;
+        let child = match manner {
+            Manner::Open => Child::in_foreground(&mut command)?,
             _ => {
                 Child::in_background(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stage.log()?))?
             }
         };
 
-        let mut cut_short = false;
-        let exit_code = loop {
-            if let Some(code) = child.exit_code()? {
-                break code;
-            }
-            if let Some(signal) = interrupts.poll() {
-                child.signal(signal);
-            }
-            let is_late = matches!(manner, Manner::Boundless(deadline) if Instant::now() > deadline);
-            if is_late || (manner != Manner::Open && interrupts.any()) {
-                child.signal(Signal::KILL);
-                cut_short = true;
-            }
-            progress(look_at(&stage));
-            thread::sleep(TICK);
-        };
+        let allowance = if let Manner::Boundless(allowance) = manner { Some(allowance) } else { None };
+        let (is_dry, is_open) = (self.gpu.is_some(), manner == Manner::Open);
+        let ending = Supervisor { stage: &stage, notice, is_dry, is_open, allowance }
+            .wait(child, interrupts, progress)?;
         let mut findings =
             Findings::gather(&read_records(&stage.records_folder())?, self.gpu, guarded.mirror.as_deref())?;
         findings.last_words = stage.last_words();
         guarded.finish(&stage, &mut findings.run)?;
         if let Some(target) = snapshot {
             match snapshots::collect(&snapshots, target) {
-                Ok(0) => findings
+                Ok(saved) if saved.is_empty() => findings
                     .unmeasured("No snapshot was saved: the program was killed, or never used the GPU."),
-                Ok(_) => {}
+                Ok(saved) => findings.snapshots = saved,
                 Err(error) => findings.unmeasured(&format!("The snapshot could not be saved: {error}.")),
             }
         }
-        Ok((findings, Ending { exit_code, interrupted: cut_short || interrupts.any() }))
+        Ok((findings, ending))
     }
-}
-
-fn look_at(stage: &Stage) -> Progress {
-    // A record that is still being made can be skipped: this is only the progress line.
-    let summaries = vramscope_record::read_summaries(&stage.records_folder()).unwrap_or_default();
-    let gauges = summaries.iter().flat_map(|summary| &summary.gauges).filter(|gauge| gauge.allocations > 0);
-    gauges.max_by_key(|gauge| gauge.peak_allocated).map_or(Progress::Starting, |gauge| Progress::Running {
-        steps: summaries.iter().map(|summary| summary.steps).max().unwrap_or(0),
-        allocated: Bytes(gauge.allocated),
-        peak_allocated: Bytes(gauge.peak_allocated),
-        peak_reserved: Bytes(gauge.peak_reserved),
-    })
 }

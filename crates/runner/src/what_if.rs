@@ -93,11 +93,13 @@ impl WhatIf {
             Reply::Refused { message } => return Err(Error::Input(message)),
             Reply::Unusable { message } => return Err(Error::Setup(message)),
         };
+        // Its record is whole once it has ended.
+        worker.try_receive::<Reply>(&mut interrupts)?;
         let findings = Findings::gather(&read_records(&stage.records_folder())?, Some(gpu), None)?;
         let mut setup = Report::default();
         findings.describe_setup(&mut setup);
         report.versions.extend(setup.versions);
-        Ok(findings.judge(Ending { exit_code, interrupted: false }))
+        Ok(findings.judge(Ending::by_itself(exit_code)))
     }
 }
 

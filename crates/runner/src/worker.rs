@@ -18,7 +18,7 @@ use crate::{
     guard::Guarded,
     interrupts::Interrupts,
     job::Resolved,
-    python,
+    keeper, python,
     stage::{Stage, read_records},
 };
 
@@ -52,6 +52,7 @@ impl<'a> Worker<'a> {
         command.env("PYTORCH_NVML_BASED_CUDA_CHECK", "1").env("TOKENIZERS_PARALLELISM", "false");
         // With `kernels` installed, transformers would fetch other code from the Hub for a model that it loads.
         command.env("USE_HUB_KERNELS", "0");
+        let mut command = keeper::around(command, None)?;
         let mut child =
             Child::in_background(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log))?;
 

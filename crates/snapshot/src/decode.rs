@@ -31,7 +31,7 @@ macro_rules! words {
 }
 
 words! {
-    segments device_traces allocator_settings external_annotations PYTORCH_CUDA_ALLOC_CONF
+    segments device_traces allocator_settings external_annotations PYTORCH_CUDA_ALLOC_CONF vramscope_ooms
     device address total_size stream segment_pool_id is_expandable blocks
     size requested_size state history real_size frames filename name line active_allocated inactive
     action addr device_free time_us stage START
@@ -104,11 +104,14 @@ pub fn snapshot(reader: impl Read) -> Result<Snapshot> {
     let settings = decoder.get(root, word::allocator_settings);
     let settings =
         settings.and_then(|settings| heap.text(decoder.get(settings, word::PYTORCH_CUDA_ALLOC_CONF)?));
+    let explained = decoder.get(root, word::vramscope_ooms).and_then(|ooms| heap.text(ooms));
+    let explained = explained.map_or(Ok(Vec::new()), |ooms| serde_json::from_str(&ooms));
     decoder.devices.retain(|_, device| !device.segments.is_empty() || !device.events.is_empty());
     Ok(Snapshot {
         devices: decoder.devices.into_values().collect(),
         frames: decoder.frames,
         stacks: decoder.stacks,
+        explained: explained.map_err(|_| Error::NotASnapshot("its `vramscope_ooms` are damaged"))?,
         allocator_settings: settings.filter(|settings| !settings.is_empty()),
     })
 }

@@ -1,12 +1,14 @@
 //! A snapshot, in the form that the analysis works on.
 
-use vramscope_report::{Line, Owner};
+use vramscope_report::{Line, Oom, Owner};
 
 pub struct Snapshot {
     pub(crate) devices: Vec<DeviceRecord>,
     pub(crate) frames: Vec<Frame>,
     /// Indices into `frames`, innermost first. The first stack is the empty one.
     pub(crate) stacks: Vec<Vec<u32>>,
+    /// The failed allocations, as the run that saved it explained them.
+    pub(crate) explained: Vec<Oom>,
     /// The value that `PYTORCH_CUDA_ALLOC_CONF` had.
     pub allocator_settings: Option<String>,
 }

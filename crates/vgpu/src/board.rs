@@ -1,36 +1,60 @@
-//! Lets the processes of one run see what each other holds, as NVML would show it.
-//!
-//! Each keeps a small file beside the records, with the bytes that it holds on every card.
+//! The ledger that the processes of a run share: each keeps a file with the bytes that it holds on every card.
 
 use std::{
-    env,
     fs::{self, File},
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
+    io,
+    os::{fd::AsRawFd, unix::fs::FileExt},
+    path::PathBuf,
     process,
 };
 
-use vramscope_record::FOLDER_VARIABLE;
+use vramscope_record::{Entry, MAX_DEVICES};
 
-fn folder() -> Option<PathBuf> {
-    env::var_os(FOLDER_VARIABLE).map(|records| Path::new(&records).join("board"))
+use crate::{config, ledger::Neighbours, presence, probe};
+
+const FOLDER: &str = "board";
+
+/// This process's place on the board.
+pub struct Board {
+    folder: PathBuf,
+    own: File,
+    /// The cards on which it has a context, as bits.
+    cards: u64,
 }
 
-/// This process's file.
-pub struct Notice(File);
+impl Board {
+    /// `None` outside a run.
+    pub fn join() -> Option<io::Result<Self>> {
+        let folder = presence::folder(FOLDER)?;
+        let own = presence::announce(&folder, &process::id().to_string(), &[0; 8 * MAX_DEVICES]);
+        Some(own.map(|own| Self { folder, own, cards: 0 }))
+    }
+}
 
-impl Notice {
-    pub fn post() -> Option<Self> {
-        let folder = folder()?;
-        fs::create_dir_all(&folder)
-            .and_then(|()| File::create(folder.join(process::id().to_string())))
-            .ok()
-            .map(Self)
+impl Neighbours for Board {
+    fn held(&self, card: u32) -> usize {
+        others(card).iter().map(|(_, held)| *held as usize).sum()
     }
 
-    pub fn update(&self, card: u32, held: u64) {
-        // The board decides no allocation, so a full disk is left for the record to report.
-        let _ = self.0.write_all_at(&held.to_le_bytes(), u64::from(card) * 8);
+    fn claim(&mut self, card: u32, held: usize, capacity: usize) -> bool {
+        // Two processes must not both take the last of a card. The lock goes with the handle.
+        let turn = File::open(&self.folder);
+        // SAFETY: the descriptor is open.
+        let _ = turn.as_ref().map(|turn| unsafe { libc::flock(turn.as_raw_fd(), libc::LOCK_EX) });
+        let fits = held.saturating_add(self.held(card)) <= capacity;
+        if fits {
+            self.post(card, held);
+        }
+        fits
+    }
+
+    fn post(&mut self, card: u32, held: usize) {
+        // The file has had these bytes from the start, so a full disk cannot refuse them.
+        let _ = self.own.write_all_at(&(held as u64).to_le_bytes(), u64::from(card) * 8);
+        if self.cards & (1 << card) == 0 {
+            self.cards |= 1 << card;
+            probe::tell(&Entry::Context { index: config::ordinal(card) as u32, card });
+        }
     }
 }
 
@@ -38,11 +62,9 @@ impl Notice {
 pub fn others(card: u32) -> Vec<(u32, u64)> {
     let read = |entry: fs::DirEntry| {
         let pid = entry.file_name().to_str()?.parse().ok().filter(|pid| *pid != process::id())?;
-        // A process that has ended has no command line, even before its parent has waited for it.
-        fs::read(format!("/proc/{pid}/cmdline")).ok().filter(|command| !command.is_empty())?;
-        let mut held = [0; 8];
-        File::open(entry.path()).ok()?.read_exact_at(&mut held, u64::from(card) * 8).ok()?;
+        let (file, mut held) = (File::open(entry.path()).ok().filter(presence::is_alive)?, [0; 8]);
+        file.read_exact_at(&mut held, u64::from(card) * 8).ok()?;
         Some((pid, u64::from_le_bytes(held))).filter(|(_, held)| *held > 0)
     };
-    folder().into_iter().flat_map(fs::read_dir).flatten().flatten().filter_map(read).collect()
+    presence::folder(FOLDER).into_iter().flat_map(fs::read_dir).flatten().flatten().filter_map(read).collect()
 }

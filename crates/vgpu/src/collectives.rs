@@ -7,20 +7,20 @@ use std::{
     collections::BTreeMap,
     env,
     ffi::c_int,
-    fs,
-    path::{Path, PathBuf},
+    fs, io,
+    path::PathBuf,
     sync::{Mutex, MutexGuard, PoisonError},
     thread,
     time::Duration,
 };
 
-use vramscope_record::{FOLDER_VARIABLE, WORLD_VARIABLE};
+use vramscope_record::WORLD_VARIABLE;
 
 use crate::{
     abi::{Handle, new_handle},
     error::{Error, Result},
     ledger::{Level, reduction},
-    machine, probe,
+    machine, peers, presence, probe,
 };
 
 /// Above this many bytes from one rank, no values move and no rank waits.
@@ -71,6 +71,31 @@ pub fn join(name: String, size: usize, rank: usize) -> Handle {
     handle
 }
 
+/// Joins as the only rank of this process, where the others can see whether it is alive.
+pub fn join_others(name: String, size: usize, rank: usize) -> Result<Handle> {
+    if post_office().is_some() {
+        let card = machine::current_card()?;
+        match peers::join(&name, size, rank, card) {
+            Ok(None) => {}
+            // The run goes on, to see whether they would run out of memory first.
+            Ok(Some(peer)) => probe::fail(
+                format!(
+                    "NCCL refuses two ranks on one card, and ranks {} and {} are both on card {card}",
+                    rank.min(peer),
+                    rank.max(peer)
+                ),
+                false,
+            ),
+            Err(error) => unwritable(error)?,
+        }
+    }
+    Ok(join(name, size, rank))
+}
+
+fn unwritable(error: io::Error) -> Result {
+    probe::uncovered(&format!("NCCL when TMPDIR cannot be written ({error})"))
+}
+
 /// The size of a communicator, and this rank in it.
 pub fn place(handle: Handle) -> Result<(usize, usize)> {
     communicators().get(&handle).map(|found| (found.size, found.rank)).ok_or(Error::InvalidHandle)
@@ -86,8 +111,7 @@ fn next_exchange(handle: Handle, channel: String) -> Result<String> {
 
 /// Where the ranks meet; `None` if this one stands for them all.
 fn post_office() -> Option<PathBuf> {
-    let records = env::var_os(FOLDER_VARIABLE).filter(|_| env::var_os(WORLD_VARIABLE).is_none())?;
-    Some(Path::new(&records).join("messages"))
+    presence::folder("messages").filter(|_| env::var_os(WORLD_VARIABLE).is_none())
 }
 
 /// Leaves a copy for each reader, who removes it.
@@ -102,20 +126,28 @@ fn post(exchange: &str, from: usize, readers: impl Iterator<Item = usize>, messa
         }
         fs::remove_file(draft)
     };
-    write().or_else(|error| probe::uncovered(&format!("NCCL when TMPDIR cannot be written ({error})")))
+    write().or_else(unwritable)
 }
 
-/// Waits for one rank's message, for as long as a real collective would.
-fn collect(exchange: &str, from: usize, reader: usize, own: &Message) -> Message {
-    let Some(office) = post_office() else { return own.clone() };
+/// Waits for one rank's message, for as long as that rank could still send it.
+fn collect(handle: Handle, exchange: &str, from: usize, own: &Message) -> Result<Message> {
+    const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+    let Some(office) = post_office() else { return Ok(own.clone()) };
+    let (size, reader) = place(handle)?;
+    let name = communicators().get(&handle).ok_or(Error::InvalidHandle)?.name.clone();
     let (path, mut pause) = (office.join(format!("{exchange}-{from}-{reader}")), Duration::from_micros(50));
     loop {
+        // This is asked first, because the message may be the last thing that it did.
+        let is_gone = pause == LONGEST_PAUSE && peers::is_gone(&name, size, from);
         if let Some((level, bytes)) = fs::read(&path).ok().as_deref().and_then(<[u8]>::split_first) {
             let _ = fs::remove_file(&path);
-            return Message { level: Level::from_number(*level), bytes: bytes.into() };
+            return Ok(Message { level: Level::from_number(*level), bytes: bytes.into() });
+        } else if is_gone {
+            probe::fail(format!("a collective waited for rank {from}, which had ended"), true);
+            return Err(Error::PeerGone);
         }
         thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(5));
+        pause = (pause * 2).min(LONGEST_PAUSE);
     }
 }
 
@@ -127,12 +159,13 @@ pub fn split(parent: Handle, colour: c_int, key: c_int) -> Result<Handle> {
     let ((size, rank), exchange) = (place(parent)?, next_exchange(parent, "all".into())?);
     let own = Message { level: Level::Known, bytes: [colour.to_be_bytes(), key.to_be_bytes()].concat() };
     post(&exchange, rank, 0..size, &own)?;
-    let mut members: Vec<_> =
-        (0..size).map(|from| (collect(&exchange, from, rank, &own).bytes, from)).collect();
+    let mut members: Vec<_> = (0..size)
+        .map(|from| Ok((collect(parent, &exchange, from, &own)?.bytes, from)))
+        .collect::<Result<_>>()?;
     members.retain(|(bytes, _)| bytes.starts_with(&colour.to_be_bytes()));
     members.sort();
     let new_rank = members.iter().position(|(_, member)| *member == rank).filter(|_| colour >= 0);
-    Ok(new_rank.map_or(0, |new_rank| join(format!("{exchange}c{colour}"), members.len(), new_rank)))
+    new_rank.map_or(Ok(0), |new_rank| join_others(format!("{exchange}c{colour}"), members.len(), new_rank))
 }
 
 /// Runs a group of calls. All are sent before any is waited for, so that their order cannot deadlock.
@@ -188,9 +221,9 @@ impl Call {
         };
         let first = senders.start;
         let gather = |(exchange, own): (String, Message)| {
-            senders.map(|from| collect(&exchange, from, rank, &own)).collect()
+            senders.map(|from| collect(self.communicator, &exchange, from, &own)).collect::<Result<_>>()
         };
-        let mut messages: Vec<Message> = sent.map(gather).unwrap_or_default();
+        let mut messages: Vec<Message> = sent.map(gather).transpose()?.unwrap_or_default();
         let length = match self.kind {
             Kind::Reduce { root: Some(root), .. } | Kind::Gather { root: Some(root) } if root != rank => {
                 return Ok(());

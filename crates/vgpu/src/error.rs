@@ -8,6 +8,8 @@ pub enum Error {
     InvalidHandle = 400,
     IllegalState = 401,
     NotFound = 500,
+    /// Another rank has ended. Only NCCL gives it, under a number of its own.
+    PeerGone = 704,
     NotSupported = 801,
     CaptureUnsupported = 900,
     CaptureInvalidated = 901,

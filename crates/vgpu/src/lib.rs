@@ -14,5 +14,7 @@ mod config;
 mod error;
 mod ledger;
 mod machine;
+mod peers;
+mod presence;
 mod probe;
 mod transfer;

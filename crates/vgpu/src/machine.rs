@@ -19,10 +19,10 @@ use vramscope_record::BOUNDLESS_VARIABLE;
 
 use crate::{
     arena::Arena,
-    board::Notice,
+    board::Board,
     config,
     error::Result,
-    ledger::{Knowledge, Level, Memory, Streams},
+    ledger::{Alone, Knowledge, Level, Memory, Neighbours, Room, Streams},
 };
 
 pub struct Machine {
@@ -66,13 +66,21 @@ pub fn lock() -> Result<MutexGuard<'static, Machine>> {
     let gpu = config::fix()?;
     let machine = MACHINE.get_or_init(|| {
         let arena =
-            Arena::map(gpu.capacity.0 as usize * gpu.count as usize).unwrap_or_else(|error| give_up(error));
-        let room = gpu.capacity.saturating_sub(gpu.card.context()).0 as usize;
-        let memory = Memory::new(arena.range(), room, env::var_os(BOUNDLESS_VARIABLE).is_some());
-        let (notice, context) = (Notice::post(), gpu.card.context().0);
-        let memory = memory.with_listener(move |card, used| {
-            notice.iter().for_each(|notice| notice.update(card, context + used as u64));
+            Arena::map(gpu.capacity.0 as usize * gpu.count as usize).unwrap_or_else(|error| {
+            give_up(format!(
+                "cannot map addresses for the virtual GPU: {error}. It needs as many addresses as the card has \
+                 bytes, but no RAM. Lift the limit with `ulimit -v unlimited`, and see that \
+                 vm.overcommit_memory is not 2."
+            ))
         });
+        let (capacity, context) = (gpu.capacity.0 as usize, gpu.card.context().0 as usize);
+        let room = Room { capacity, context, boundless: env::var_os(BOUNDLESS_VARIABLE).is_some() };
+        let neighbours: Box<dyn Neighbours> = match Board::join() {
+            Some(Ok(board)) => Box::new(board),
+            Some(Err(error)) => give_up(format!("cannot write its record: {error}. Free some space in TMPDIR.")),
+            None => Box::new(Alone),
+        };
+        let memory = Memory::new(arena.range(), room, neighbours);
         let (streams, pinned, knowledge) = Default::default();
         Mutex::new(Machine { arena, memory, streams, pinned, knowledge, confident: false })
     });
@@ -85,13 +93,8 @@ pub fn peek() -> Option<MutexGuard<'static, Machine>> {
 }
 
 /// Ends the process: an error code would pass for a card that is full.
-fn give_up(error: io::Error) -> ! {
-    let _ = writeln!(
-        io::stderr(),
-        "vramscope: cannot map addresses for the virtual GPU: {error}. It needs as many addresses as the \
-         card has bytes, but no RAM. Lift the limit with `ulimit -v unlimited`, and see that \
-         vm.overcommit_memory is not 2."
-    );
+fn give_up(message: String) -> ! {
+    let _ = writeln!(io::stderr(), "vramscope: {message}");
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(1) }
 }

@@ -8,7 +8,7 @@ use std::{
     sync::{LazyLock, Mutex, Once, PoisonError},
 };
 
-use vramscope_record::{Category, Entry};
+use vramscope_record::{Category, Entry, Failure};
 use vramscope_report::CaveatKind;
 
 use crate::error::{Error, Result};
@@ -31,7 +31,7 @@ static LABEL: LazyLock<Option<Label>> = LazyLock::new(|| {
     unsafe { mem::transmute::<*mut c_void, Option<Label>>(symbol(c"vramscope_probe_label")) }
 });
 
-fn tell(entry: &Entry) {
+pub fn tell(entry: &Entry) {
     if let (Some(tell), Ok(entry)) = (*TELL, CString::new(entry.to_json())) {
         tell(entry.as_ptr());
     }
@@ -39,6 +39,12 @@ fn tell(entry: &Entry) {
 
 pub fn caveat(kind: CaveatKind, message: impl Into<String>) {
     tell(&Entry::Caveat { kind, message: message.into(), decisive: false, origin: 0 });
+}
+
+/// The program would fail here on a real card. That `follows` if it is because another process has gone.
+pub fn fail(message: String, follows: bool) {
+    let _ = writeln!(io::stderr(), "vramscope: {message}");
+    tell(&Entry::Failed(Failure { message, out_of_memory: false, follows, origin: Some(0) }));
 }
 
 /// Says, once, that a real card needs memory that is only guessed at here.

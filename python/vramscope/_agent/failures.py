@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _OUT_OF_MEMORY = ("CUDA out of memory", "CUDA error: out of memory")
+#: What a process raises when another has gone: a launcher for its child, or a rank for its peer.
+_OF_A_CHILD = ("ChildFailedError", "CalledProcessError", "ProcessRaisedException", "ProcessExitedException")
+_OF_A_PEER = ("closed by peer", "reset by peer", "remote process exited", "Broken pipe", "got signal")
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -19,12 +22,21 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def summary(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalnum, line))]
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return any(words in str(each) for each in chain(error) for words in _OUT_OF_MEMORY)
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """The record crate's `Failure`."""
+    follows = type(error).__name__ in _OF_A_CHILD or any(words in str(error) for words in _OF_A_PEER)
+    message = summary(error)
+    if isinstance(error, SystemExit):
+        message = f"it ended with status {error.code}" if isinstance(error.code, int) else str(error.code)
+    return {"message": message, "out_of_memory": is_out_of_memory(error), "follows": follows}
 
 
 def observe_out_of_memory(tell: Callable[[dict[str, Any]], None]) -> None:

@@ -7,6 +7,7 @@ labelled afterwards, by address, which corrects the split at a peak that they we
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -17,9 +18,10 @@ from torch.nn.modules import module as module_hooks
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from . import probe, steps
+from . import probe
 from .imports import when_imported
 from .probe import Category
+from .steps import Steps
 
 
 def label(values: Iterable[object], category: Category) -> None:
@@ -41,6 +43,10 @@ def label_parameters(parameters: list[Any]) -> None:
     label([each.grad for each in parameters if each is not None and each.is_leaf], Category.GRADIENTS)
 
 
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 class Labeller:
     def __init__(self) -> None:
         #: The probe must not be touched before CUDA is, or children forked meanwhile could not record.
@@ -50,6 +56,7 @@ class Labeller:
         self.modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.stepping: int | None = None
+        self.steps = Steps(int(os.environ.get("VRAMSCOPE_STEPS", "0")))
         self.forward_hook: RemovableHandle | None = None
 
     def meet(self, modules: Iterable[torch.nn.Module]) -> None:
@@ -91,8 +98,7 @@ class Labeller:
         if self.loading or id(module) not in self.modules:
             self.meet(module.modules())
             self.label_everything()
-        self.loading = False
-        self.enter(Category.ACTIVATIONS)
+        self._begin_pass()
 
     def on_new_module(self, module: torch.nn.Module, *_: object) -> None:
         if not torch.compiler.is_compiling():
@@ -103,17 +109,24 @@ class Labeller:
         self.label_modules(module.modules())
 
     def before_backward(self, *_: object) -> None:
+        self._begin_pass()
+
+    def _begin_pass(self) -> None:
         self.loading = False
         self.enter(Category.ACTIVATIONS)
+        if not _in_backward():
+            self.steps.on_pass()
 
     def after_backward(self, *_: object) -> None:
         # Checkpointing runs a backward pass inside the outer one for every layer.
-        if torch._C._current_graph_task_id() != -1:
+        if _in_backward():
             return
         self.label_everything()
         if self.stepping is not None:
             self.enter(Category.OPTIMIZER_TEMPORARIES)
             self.await_forward()
+        else:
+            self.steps.settle()
 
     def before_step(self, optimizer: Any, *_: object) -> None:
         self.optimizers[id(optimizer)] = optimizer
@@ -128,10 +141,16 @@ class Labeller:
         if self.stepping != id(optimizer):
             return
         self.stepping = None
+        self.await_forward()
+        if _in_backward():
+            # Each parameter may have an optimizer of its own. They are labelled together when the pass ends.
+            self.enter(Category.ACTIVATIONS)
+            self.steps.on_step(optimizer, recording=self.active)
+            return
         self.label_everything()
         self.enter(Category.OTHER)
-        self.await_forward()
-        steps.count(recording=self.active)
+        self.steps.on_step(optimizer, recording=self.active)
+        self.steps.settle()
 
 
 _labeller = Labeller()
@@ -182,6 +201,7 @@ def install() -> None:
     for name in ("to", "cuda", "to_empty"):
         _surround(torch.nn.Module, name, _labeller.on_moved)
     _surround(torch.autograd, "_engine_run_backward", _labeller.after_backward, _labeller.before_backward)
+    _surround(torch.optim.Optimizer, "add_param_group", _labeller.steps.on_new_optimizer)
     register_optimizer_step_pre_hook(_labeller.before_step)
     register_optimizer_step_post_hook(_labeller.after_step)
     when_imported("transformers.cache_utils", _watch_caches)

@@ -7,17 +7,20 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from . import environment, failures, history, probe
+from . import environment, failures, history, probe, ranks
 
 #: The process that is using CUDA. A forked child inherits this module, and not the device.
 _owner: int | None = None
+_finished: int | None = None
+#: The error that was last printed or exited on, with the process and its count of allocations at the time.
+_last_error: tuple[dict[str, Any], tuple[int, int]] | None = None
 
 
 def install() -> None:
     global _owner
     _owner = os.getpid()
     torch = sys.modules["torch"]
-    _tell_process()
+    introduce()
     for index in range(torch._C._cuda_getDeviceCount()):
         card = torch.cuda.get_device_properties(index)
         probe.tell("card", index=index, name=card.name, major=card.major, capacity=card.total_memory)
@@ -25,14 +28,43 @@ def install() -> None:
     history.begin()
 
 
+def introduce() -> None:
+    """Say again who this process is, if it keeps a record."""
+    if _owner == os.getpid():
+        _tell_process()
+
+
+def note(error: BaseException) -> None:
+    """Remember an error that the program caught, in case it is the one that it gives up on."""
+    global _last_error
+    if isinstance(error, SystemExit) and (not error.code or _is_last_error_fresh()):
+        return
+    # The error itself would keep its frames' tensors alive.
+    _last_error = (failures.describe(error), _moment())
+
+
+def fail_thread(error: BaseException) -> None:
+    if _owner == os.getpid():
+        probe.tell("failed", **failures.describe(error))
+
+
 def finish(error: BaseException | None) -> None:
     """Record the end. `error` is the exception that nothing caught."""
+    global _finished
+    if _finished == os.getpid():
+        return
+    _finished = os.getpid()
     if error is not None:
-        probe.tell("failed", message=failures.summary(error), out_of_memory=failures.is_out_of_memory(error))
-    if _owner != os.getpid():
+        probe.tell("failed", **failures.describe(error))
+    elif _last_error and _is_last_error_fresh():
+        probe.tell("last_error", **_last_error[0])
+    elif _owner != os.getpid():
         return
     _tell_process()
+    if _owner != os.getpid():
+        return
     _label_everything()
+    probe.sum_up()
     torch = sys.modules["torch"]
     for index in range(torch._C._cuda_getDeviceCount()):
         stats = torch._C._cuda_memoryStats(index)
@@ -40,28 +72,34 @@ def finish(error: BaseException | None) -> None:
         probe.tell("peaks", index=index, allocated=allocated, reserved=reserved)
         if stats["num_alloc_retries"]:
             probe.tell("cache_freed")
-    history.save(_rank())
+    history.save(ranks.rank() or 0)
     # Autograd's thread takes the GIL just after `backward` returns, and aborts if Python has gone.
     time.sleep(0.01)
 
 
 def give_up(reason: str) -> NoReturn:
     """End a process that would otherwise never end. The report gives `reason` and the current line."""
-    probe.tell("stuck", message=reason)
-    finish(None)
+    probe.tell("failed", message=reason, origin=0)
     sys.stdout.flush()
     os._exit(1)
 
 
-def _rank() -> int:
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0
+def _moment() -> tuple[int, int]:
+    return os.getpid(), probe.allocations() if _owner == os.getpid() else 0
+
+
+def _is_last_error_fresh() -> bool:
+    return _last_error is not None and _last_error[1] == _moment()
 
 
 def _tell_process() -> None:
+    multiprocessing = sys.modules.get("multiprocessing.process")
     probe.tell(
         "process",
-        rank=_rank(),
+        rank=ranks.rank(),
+        local_rank=ranks.local_rank(),
+        is_daemon=bool(multiprocessing and multiprocessing.current_process().daemon),
+        is_one_liner=sys.argv[:1] == ["-c"],
         versions=environment.versions(),
         allocator_settings=environment.allocator_settings(),
     )

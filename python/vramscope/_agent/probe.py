@@ -38,6 +38,9 @@ label.argtypes = (ctypes.c_size_t, ctypes.c_uint16)
 enter = _library.vramscope_probe_enter
 mark_loaded = _library.vramscope_probe_mark_loaded
 count_step = _library.vramscope_probe_count_step
+sum_up = _library.vramscope_probe_sum_up
+allocations = _library.vramscope_probe_allocations
+allocations.restype = ctypes.c_uint64
 
 
 def tell(event: str, **fields: object) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 from types import ModuleType
 
+from . import endings
 from .imports import when_imported
 
 VIRTUAL = "VRAMSCOPE_GPU" in os.environ
@@ -16,8 +16,9 @@ def start() -> None:
     with open("/proc/self/maps", "rb") as maps:
         loaded = maps.read()
     if b"libvramscope_probe" in loaded and (b"libvramscope_vgpu" in loaded or not VIRTUAL):
-        atexit.register(_at_exit)
+        endings.install()
         when_imported("torch", _on_torch)
+        when_imported("torch.distributed.distributed_c10d", _on_distributed)
         if VIRTUAL:
             _prepare_dry_run()
         return
@@ -55,6 +56,12 @@ def _on_torch(torch: ModuleType) -> None:
     torch.cuda._lazy_call(_on_cuda)
 
 
+def _on_distributed(c10d: ModuleType) -> None:
+    from . import outcome, ranks
+
+    ranks.watch(c10d, outcome.introduce)
+
+
 def _on_cuda() -> None:
     from . import labels, outcome, probe
 
@@ -65,11 +72,3 @@ def _on_cuda() -> None:
         from . import values
 
         values.install()
-
-
-def _at_exit() -> None:
-    error = getattr(sys, "last_value", None)
-    if error is not None or f"{__package__}.outcome" in sys.modules:
-        from . import outcome
-
-        outcome.finish(error)

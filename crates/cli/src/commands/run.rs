@@ -19,9 +19,13 @@ pub struct Arguments {
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 
-    /// Stop after this many optimizer steps
+    /// Stop after this many steps of the training loop, and the largest batch of the epoch
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     steps: Option<u64>,
+
+    /// How long --steps may look through the epoch for its largest batch
+    #[arg(long, value_name = "SECONDS", default_value_t = 20, requires = "steps")]
+    look_ahead: u32,
 
     /// Find the largest number that fits in place of {NAME} in the command
     #[arg(long, value_name = "NAME", conflicts_with_all = ["budget", "snapshot"], value_parser = NonEmptyStringValueParser::new())]
@@ -96,6 +100,7 @@ impl Arguments {
             gpu,
             guard,
             steps: self.steps,
+            look_ahead: self.look_ahead,
             snapshot: self.snapshot,
             world_size: self.world_size,
             no_weights: self.no_weights,

@@ -1,6 +1,6 @@
 //! Where one run's memory went.
 
-use vramscope_report::{Bytes, Device, Oom, Phase, Run, Site, Source, Verdict};
+use vramscope_report::{Bytes, Cause, Device, Oom, Phase, Run, Site, Source, Verdict};
 
 use super::{Block, Table, snapshot};
 use crate::{advice, text::known};
@@ -11,24 +11,28 @@ const LEAST_SHARE: f64 = 0.005;
 /// The most rows for the errors in one log.
 const OOMS: usize = 20;
 
-pub fn blocks(run: &Run) -> Vec<Block> {
+/// `settings` are the allocator's.
+pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
     let mut blocks = Vec::new();
     let ooms = run.ooms.iter().rev().take(if run.verdict == Verdict::Oom { OOMS } else { 0 });
     let mut causes = Vec::new();
     for oom in ooms.take(if run.source == Source::Log { OOMS } else { 1 }) {
         if !causes.contains(&oom.cause) {
             causes.push(oom.cause);
-            blocks.push(Block::Paragraph(advice::failure(oom, !run.suggestions.is_empty())));
+            blocks.push(Block::Paragraph(advice::failure(oom, run, settings)));
         }
     }
-    blocks.extend(run.devices.iter().flat_map(advice::faults).map(Block::Paragraph));
+    // Fragmentation is beside the point once something else is known to have filled the card.
+    let is_settled = !causes.is_empty() && !causes.contains(&Cause::Fragmentation);
+    let faults = run.devices.iter().flat_map(|device| advice::faults(device, settings, is_settled));
+    blocks.extend(faults.map(Block::Paragraph));
 
     let mut tables = vec![errors(run), every_device(run)];
     if let Some(device) = run.boundless.as_ref().or(run.fullest()) {
         let title = match run.devices.len() {
             _ if run.boundless.is_some() => "On a card with no limit".into(),
             ..=1 => String::new(),
-            _ => format!("The fullest: rank {}, card {}", device.rank, device.index),
+            _ => format!("The fullest: rank {}, card {}", device.rank, device.card()),
         };
         tables.extend([totals(&title, device), split(device), sites(device)]);
         tables.extend(device.snapshot.iter().flat_map(snapshot::tables));
@@ -67,7 +71,7 @@ fn every_device(run: &Run) -> Table {
     let row = |device: &Device| {
         vec![
             device.rank.to_string(),
-            device.index.to_string(),
+            device.card().to_string(),
             device.peak().to_string(),
             known(device.peak_reserved),
         ]
@@ -89,6 +93,11 @@ fn totals(title: &str, device: &Device) -> Table {
         ("before the trace", earlier, "already live, and counted in the peak while it stayed so"),
         ("whole process", device.peak_process, "sampled from the driver"),
         ("CUDA context", device.context, "estimated, and on top of these"),
+        (
+            "other processes",
+            device.neighbours.map(|all| all.taken()),
+            "on the same card, with their contexts",
+        ),
     ];
     let row = |(name, size, note): (&str, Option<Bytes>, &str)| {
         Some(vec![name.into(), size?.to_string(), note.into()])

@@ -55,13 +55,13 @@ pub fn worst(report: &Report) -> Option<&Run> {
 
 /// The grid of a sweep is no part of it.
 pub fn body(report: &Report) -> Vec<Block> {
-    let mut blocks = Vec::new();
+    let (mut blocks, settings) = (Vec::new(), report.allocator_settings.as_deref());
     let suggestions = Block::Table(planning::suggestions(report));
     if let Some(comparison) = &report.diff {
         blocks.extend(changes::blocks(comparison));
     } else if let [maximum] = &report.maxima[..] {
         blocks.extend([Block::Table(planning::proof(maximum, &report.runs)), suggestions]);
-        blocks.extend(report.runs.iter().take(1).flat_map(memory::blocks));
+        blocks.extend(report.runs.iter().take(1).flat_map(|run| memory::blocks(run, settings)));
     } else if is_sweep(report) || !report.maxima.is_empty() {
         blocks.extend([Block::Table(planning::maxima(report)), suggestions]);
     } else {
@@ -76,7 +76,7 @@ pub fn body(report: &Report) -> Vec<Block> {
         };
         for run in files.filter(is_shown) {
             blocks.extend(run.file.clone().filter(|_| has_many).map(Block::Heading));
-            blocks.extend(memory::blocks(run));
+            blocks.extend(memory::blocks(run, settings));
         }
     }
     blocks.retain(|block| !matches!(block, Block::Table(table) if table.rows.is_empty()));

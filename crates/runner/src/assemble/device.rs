@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_record::{Category, Origin, Record};
-use vramscope_report::{Bytes, Caveat, CaveatKind, Device, OtherParts, Site, Split};
+use vramscope_report::{Bytes, Device, OtherParts, Site, Split};
 
 /// The devices on which the probe heard allocations, by index.
 pub fn heard(record: &Record, gpu: Option<VirtualGpu>) -> BTreeMap<u32, Device> {
@@ -64,20 +64,4 @@ pub fn explain_peak(device: &mut Device, record: &Record, origins: &HashMap<u32,
     }
     let course = record.courses.get(device.index as usize);
     device.detail.timeline = course.map(|course| course.timeline(gauge.allocations)).unwrap_or_default();
-}
-
-/// A warning if memory grew in each of the last steps.
-pub fn climbing(record: &Record) -> Option<Caveat> {
-    let message = record.summary.gauges.iter().find_map(|gauge| match gauge.climb().map(|growth| growth.map(Bytes)) {
-        [Some(growth), _] => Some(format!(
-            "Allocated memory grew in each of the last three steps, by {growth} in all, so a longer run may need \
-             more. Add --snapshot FILE, and `vramscope explain FILE` will name a leak."
-        )),
-        [None, Some(growth)] => Some(format!(
-            "Reserved memory grew in each of the last three steps, by {growth} in all. Try \
-             PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-        )),
-        [None, None] => None,
-    })?;
-    Some(Caveat::new(CaveatKind::Climbing, message))
 }

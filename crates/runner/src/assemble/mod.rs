@@ -1,6 +1,11 @@
 //! Turns what processes recorded into a run.
 
 mod device;
+mod growth;
+mod need;
+mod outcome;
+mod process;
+mod sharing;
 mod verdict;
 
 use std::{
@@ -11,9 +16,14 @@ use std::{
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_record::{Entry, Origin, Record};
-use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Gpu, Line, Oom, Owner, Report, Run, Source};
+use vramscope_report::{Caveat, CaveatKind, Gpu, Line, Oom, Owner, Report, Run, Source};
 
-pub use self::verdict::{Ending, add_need, describe_exit};
+use self::sharing::Tenant;
+pub use self::{
+    need::add_need,
+    outcome::{Cut, Ending, describe_exit},
+    process::Process,
+};
 use crate::error::{Error, Result};
 
 /// All that the processes of one run recorded.
@@ -23,12 +33,12 @@ pub struct Findings {
     versions: BTreeMap<String, String>,
     allocator_settings: Option<String>,
     card: Option<Gpu>,
-    /// The exceptions that nothing caught, and whether each was for want of memory.
-    failures: Vec<(String, bool)>,
+    processes: Vec<Process>,
     cache_freed: bool,
-    stopped: bool,
     /// What the program printed last, if its output was hidden.
     pub last_words: Option<String>,
+    /// Where its snapshots were saved.
+    pub snapshots: Vec<PathBuf>,
 }
 
 impl Findings {
@@ -37,10 +47,11 @@ impl Findings {
         let mut findings = Self::default();
         findings.run.source = if gpu.is_some() { Source::Virtual } else { Source::Measured };
         let paths = Paths { here: env::current_dir().unwrap_or_default(), mirror };
+        let mut tenants = Vec::new();
         for record in records {
-            findings.take(record, gpu, &paths)?;
+            tenants.extend(findings.take(record, gpu, &paths)?);
         }
-        findings.merge_devices(gpu);
+        findings.share_cards(tenants, gpu);
         Ok(findings)
     }
 
@@ -51,106 +62,103 @@ impl Findings {
         report.gpu = report.gpu.take().or(self.card.clone());
     }
 
-    fn take(&mut self, record: &Record, gpu: Option<VirtualGpu>, paths: &Paths) -> Result<()> {
-        let mut origins = HashMap::new();
+    fn take(&mut self, record: &Record, gpu: Option<VirtualGpu>, paths: &Paths) -> Result<Vec<Tenant>> {
+        let (mut process, origins) = (Process::of(record), paths.origins(record));
         let mut devices = device::heard(record, gpu);
-        let (was_heard, mut rank) = (!devices.is_empty(), None);
-        let place = |origins: &HashMap<u32, Origin>, id: &u32| {
-            origins.get(id).and_then(Origin::line).map(|line| (line.file.clone(), line.line)).unzip()
-        };
-        let mut cards = Vec::new();
+        let (was_heard, mut has_agent) = (!devices.is_empty(), false);
+        let line = |id: &u32| origins.get(id).and_then(Origin::line);
+        let place = |id: &u32| line(id).map(|line| (line.file.clone(), line.line)).unzip();
+        let (mut cards, mut grown) = (Vec::new(), Vec::new());
         for entry in &record.entries {
             match entry {
-                Entry::Origin { id, origin } => {
-                    let [user, library] =
-                        [&origin.user, &origin.library].map(|line| paths.shorten(line.as_ref()?));
-                    origins.insert(*id, Origin { user, library });
-                }
-                Entry::Process { rank: number, versions, allocator_settings } => {
-                    rank = Some(*number);
+                Entry::Process { versions, allocator_settings, .. } if process.used_gpu => {
+                    has_agent = true;
                     self.versions.extend(versions.clone());
                     self.allocator_settings.clone_from(allocator_settings);
                 }
                 Entry::Card { index, name, major, capacity } => cards.push((*index, name, *major, *capacity)),
+                &Entry::Context { index, card } => {
+                    let device = devices.entry(index).or_default();
+                    device.card = Some(card).filter(|_| card != index);
+                    (device.capacity, device.context) =
+                        gpu.map(|gpu| (gpu.capacity, gpu.card.context())).unzip();
+                }
                 &Entry::Caveat { kind, ref message, decisive, origin } => {
-                    let (file, line) = place(&origins, &origin);
+                    let (file, line) = place(&origin);
                     self.run.caveats.push(Caveat { kind, message: message.clone(), file, line, decisive });
                 }
-                Entry::Stuck { message, origin } => {
-                    let (file, line) = place(&origins, origin);
-                    let place = file.zip(line).map(|(file, line)| format!(" ({file}:{line})"));
-                    self.failures.push((format!("{message}{}", place.unwrap_or_default()), false));
-                }
-                Entry::Oom { oom, origin } => {
-                    let (file, line) = place(&origins, origin);
-                    self.run.ooms.push(Oom { cause: oom.diagnose(), file, line, ..oom.clone() });
+                Entry::Oom { oom, origin, piles } => {
+                    let ((file, line), rank) = (place(origin), process.rank);
+                    let piling = growth::sites(piles.iter().map(|pile| (pile.line, pile.bytes)), &origins);
+                    self.run
+                        .ooms
+                        .push(vramscope_diagnose::explain(Oom { rank, file, line, ..oom.clone() }, &piling));
                     // Its very first allocation may have failed.
-                    let nothing = Some(Bytes::ZERO);
-                    let unused =
-                        Device { peak_allocated: nothing, peak_reserved: nothing, ..Device::default() };
-                    devices.entry(oom.device.unwrap_or(0)).or_insert(unused);
+                    let device = devices.entry(oom.device.unwrap_or(0)).or_default();
+                    device.peak_allocated.get_or_insert_default();
+                    device.peak_reserved.get_or_insert_default();
                 }
+                Entry::Growth { index, piles, climbs } => grown.push((*index, piles, climbs)),
                 Entry::Peaks { index, allocated, reserved } if !was_heard && allocated.0 > 0 => {
-                    devices.insert(
-                        *index,
-                        Device {
-                            peak_allocated: Some(*allocated),
-                            peak_reserved: Some(*reserved),
-                            ..Device::default()
-                        },
-                    );
+                    let device = devices.entry(*index).or_default();
+                    (device.peak_allocated, device.peak_reserved) = (Some(*allocated), Some(*reserved));
                     self.unmeasured(
                         "The probe heard nothing from this torch. The peaks are PyTorch's own, since it was \
                          last told to reset them, and there is no split.",
                     );
                 }
-                Entry::Peaks { .. } => {}
                 Entry::CacheFreed => self.cache_freed = true,
-                Entry::Failed { message, out_of_memory } => {
-                    self.failures.push((message.clone(), *out_of_memory))
-                }
                 Entry::Unusable { message } => return Err(Error::Setup(message.clone())),
-                Entry::Stopped => self.stopped = true,
+                _ => {}
             }
         }
-        if was_heard && rank.is_none() {
+        if was_heard && !has_agent {
             self.unmeasured(
                 "The agent did not start in this process, as happens with Python's -I, -E and -S. Memory has \
                  no labels or lines, and on the virtual GPU tensors have no values.",
             );
         }
-        for (index, mut device) in devices {
-            (device.index, device.rank) = (index, rank.unwrap_or(0));
+        for failure in &mut process.failures {
+            failure.message.extend(failure.origin.as_ref().and_then(line).map(|line| format!(" ({line})")));
+        }
+
+        for (&index, device) in &mut devices {
+            (device.index, device.rank) = (index, process.rank.unwrap_or(0));
             if let Some(&(_, name, major, capacity)) = cards.iter().find(|card| card.0 == index) {
                 (device.capacity, device.context) =
                     (Some(capacity), Some(vramscope_gpus::context_for(major)));
                 self.card = Some(Gpu { id: None, name: name.clone(), capacity, count: cards.len() as u32 });
             }
-            if was_heard {
-                device::explain_peak(&mut device, record, &origins);
+            if was_heard && device.peak_allocated.is_some() {
+                device::explain_peak(device, record, &origins);
             }
-            self.run.devices.push(device);
+            if let Some((_, piles, climbs)) = grown.iter().find(|grown| grown.0 == index) {
+                device.detail.piled =
+                    growth::sites(piles.iter().map(|pile| (pile.line, pile.bytes)), &origins);
+                let warning = growth::climbed(device, climbs, &origins, process.stopped)
+                    .or_else(|| growth::piled(device, piles, &origins))
+                    .or_else(|| growth::cached(&record.summary.gauges[index as usize]));
+                self.run.caveats.extend(warning);
+            }
         }
-        self.run.caveats.extend(device::climbing(record));
         self.run.steps = self.run.steps.max(Some(record.summary.steps).filter(|steps| *steps > 0));
-        Ok(())
+        let tenant = |device| Tenant { device, local_rank: process.local_rank, life: process.life.clone() };
+        let tenants = devices.into_values().map(tenant).collect();
+        self.processes.push(process);
+        Ok(tenants)
     }
 
-    /// Keeps the fullest of the processes that had the same rank and card.
-    fn merge_devices(&mut self, gpu: Option<VirtualGpu>) {
-        let devices = &mut self.run.devices;
-        let before = devices.len();
-        devices.sort_by_key(|device| (device.rank, device.index, std::cmp::Reverse(device.peak_allocated)));
-        devices.dedup_by(|lesser, kept| {
-            let same = (lesser.rank, lesser.index) == (kept.rank, kept.index);
-            if same {
-                kept.peak_reserved = kept.peak_reserved.max(lesser.peak_reserved);
-            }
-            same
-        });
-        if devices.len() < before || gpu.is_some_and(|gpu| devices.len() > gpu.count as usize) {
+    fn share_cards(&mut self, mut tenants: Vec<Tenant>, gpu: Option<VirtualGpu>) {
+        // Real cards are known only by each process's own numbers for them.
+        if let Some(gpu) = gpu {
+            sharing::add_neighbours(&mut tenants);
+            self.run.caveats.extend(sharing::misplaced(&tenants, gpu.count));
+        }
+        let before = tenants.len();
+        self.run.devices = sharing::fullest_of_each(tenants);
+        if gpu.is_none() && self.run.devices.len() < before {
             self.unmeasured(
-                "Several processes used one card. Each was counted alone; if they run at the same time, their \
+                "Several processes used one card. Each was measured alone; if they run at the same time, their \
                  memory adds up.",
             );
         }
@@ -186,6 +194,15 @@ struct Paths<'a> {
 }
 
 impl Paths<'_> {
+    fn origins(&self, record: &Record) -> HashMap<u32, Origin> {
+        let shortened = |entry: &Entry| {
+            let Entry::Origin { id, origin } = entry else { return None };
+            let [user, library] = [&origin.user, &origin.library].map(|line| self.shorten(line.as_ref()?));
+            Some((*id, Origin { user, library }))
+        };
+        record.entries.iter().filter_map(shortened).collect()
+    }
+
     /// A library's file by its import path, and the user's relative to the working directory.
     fn shorten(&self, line: &Line) -> Option<Line> {
         let path = Path::new(Owner::import_path(&line.file));

@@ -5,9 +5,12 @@ use std::env;
 use vramscope_report::{Mode, Strategy};
 
 use super::server::Cell;
+use crate::Job;
 use crate::{job::Resolved, stage::ALLOCATOR_VARIABLES};
 
 const EXPANDABLE: &str = "expandable_segments:True";
+/// Beside that, this setting keeps large free blocks from being used.
+const SPLIT: &str = "max_split_size_mb";
 const LORA_RANK: u64 = 16;
 /// The most cards that are suggested.
 const MAX_CARDS: u32 = 1024;
@@ -25,6 +28,12 @@ pub enum Change {
     Cards(u32, Strategy),
 }
 
+/// The job's own, or else those of the environment.
+fn allocator_settings(job: &Job) -> String {
+    let inherited = || ALLOCATOR_VARIABLES.iter().find_map(|name| env::var(name).ok());
+    job.alloc_conf.clone().or_else(inherited).unwrap_or_default()
+}
+
 impl Change {
     /// Makes the change, and gives the flags that make it.
     pub fn apply(self, Cell { job, shape, .. }: &mut Cell) -> Vec<String> {
@@ -35,11 +44,10 @@ impl Change {
         let techniques = &mut job.techniques;
         match self {
             Self::ExpandableSegments => {
-                let inherited = ALLOCATOR_VARIABLES.iter().find_map(|name| env::var(name).ok());
-                let before = job.alloc_conf.clone().or(inherited).unwrap_or_default();
-                let others = before
-                    .split(',')
-                    .filter(|each| !each.is_empty() && !each.contains("expandable_segments"));
+                let before = allocator_settings(job);
+                let goes =
+                    |setting: &str| ["expandable_segments", SPLIT].iter().any(|it| setting.contains(it));
+                let others = before.split(',').filter(|each| !each.is_empty() && !goes(each));
                 set(
                     &mut job.alloc_conf,
                     "--alloc-conf",
@@ -138,12 +146,10 @@ pub fn ladders(Cell { job, shape, gpu, .. }: &Cell, resolved: &Resolved) -> Vec<
     let fewest = if techniques.strategy == Some(strategy) { job.cards + 1 } else { job.cards.max(2) };
     let counts = (1..=MAX_CARDS.ilog2()).map(|power| 1 << power).filter(|count| *count >= fewest);
 
+    let settings = allocator_settings(job);
     let has_bfloat16 = gpu.card.capability.0 >= 8;
     vec![
-        when(
-            !job.alloc_conf.as_ref().is_some_and(|now| now.contains(EXPANDABLE)),
-            &[Change::ExpandableSegments],
-        ),
+        when(!settings.contains(EXPANDABLE) || settings.contains(SPLIT), &[Change::ExpandableSegments]),
         when(job.attention.as_deref() == Some("eager"), &[Change::Sdpa]),
         checkpointing.into_iter().map(|change| vec![change]).collect(),
         batches,

@@ -134,7 +134,7 @@ impl Server<'_> {
         if self.setup.versions.is_empty() {
             findings.describe_setup(&mut self.setup);
         }
-        let mut run = findings.judge(Ending { exit_code, interrupted: false });
+        let mut run = findings.judge(Ending::by_itself(exit_code));
         // DDP times itself for its log, which decides nothing.
         run.caveats.retain(|caveat| caveat.kind != CaveatKind::VirtualTime);
         Ok(Run { batch: Some(cell.shape.batch), length: cell.shape.length, ..run })

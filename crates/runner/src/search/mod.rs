@@ -5,7 +5,7 @@ mod bracket;
 use std::collections::BTreeMap;
 
 use vramscope_gpus::VirtualGpu;
-use vramscope_report::{Bound, Bytes, Maximum, Report, Run, Verdict};
+use vramscope_report::{Bound, Bytes, Device, Maximum, Report, Run, Verdict};
 
 use self::bracket::{Bracket, Outcome};
 
@@ -60,13 +60,19 @@ impl Search {
         if attempt.gpu == self.gpu { self.bracket.is_open(attempt.value) } else { self.careful().is_none() }
     }
 
-    pub fn learn(&mut self, attempt: Attempt, run: Run) {
+    pub fn learn(&mut self, attempt: Attempt, mut run: Run) {
+        // A program that skips what does not fit finishes at any size.
+        if run.verdict.finished() && (!run.ooms.is_empty() || run.devices.iter().any(Device::is_overbooked)) {
+            run.verdict = Verdict::Oom;
+        }
         if attempt.gpu != self.gpu {
             self.with_margin.insert(attempt.value, run.verdict.finished());
             return;
         }
         let outcome = match run.fullest().filter(|_| run.verdict.finished()) {
-            Some(device) => Outcome::Finished { peak: device.peak().0 },
+            Some(device) => {
+                Outcome::Finished { peak: device.least_needed().saturating_sub(self.gpu.card.context()).0 }
+            }
             None => Outcome::Failed {
                 stranded: run.ooms.last().and_then(|oom| oom.cached()).unwrap_or_default().0,
             },
@@ -89,7 +95,8 @@ impl Search {
     /// A run that never came within the margin of its limit would be the same on the smaller card.
     fn leaves_margin(&self, value: u64) -> Option<bool> {
         let is_clear = |run: &Run| {
-            let reserved = run.devices.iter().filter_map(|device| device.peak_reserved).max();
+            let taken = run.devices.iter().filter_map(Device::taken).max();
+            let reserved = taken.map(|taken| taken.saturating_sub(self.gpu.card.context()));
             run.verdict == Verdict::Fits && reserved.is_some_and(|peak| peak + self.margin <= self.room)
         };
         match self.runs.get(&value) {

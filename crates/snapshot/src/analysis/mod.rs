@@ -4,13 +4,14 @@ mod annotations;
 mod holders;
 mod leaks;
 mod lifetimes;
+mod piles;
 mod purposes;
 mod state;
 
 use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Oom, Run, Source, Timeline, Verdict};
 
 pub use self::lifetimes::Lifetimes;
-use self::{holders::Holders, purposes::Stacks};
+use self::{holders::Holders, piles::Piles, purposes::Stacks};
 use crate::{
     Snapshot,
     model::{Action, DeviceRecord},
@@ -94,7 +95,14 @@ impl Snapshot {
             peak_reserved: Bytes(reserved),
             timeline: Timeline::new(record.events.len().div_ceil(POINTS) as u64),
         };
+        let has_failed = record.events.iter().any(|event| event.action == Action::OutOfMemory);
+        let mut piles = Piles::new(record, stacks);
         for (index, event) in record.events.iter().enumerate() {
+            match event.action {
+                Action::Allocate if has_failed => piles.allocate(event),
+                Action::Free if has_failed => piles.free(event),
+                _ => {}
+            }
             match event.action {
                 Action::Allocate => live += event.size,
                 Action::Free => live = live.saturating_sub(event.size),
@@ -115,7 +123,15 @@ impl Snapshot {
                         line,
                         ..Oom::default()
                     };
-                    run.ooms.push(Oom { cause: oom.diagnose(), ..oom });
+                    let key = |oom: &Oom| (oom.device, oom.requested, oom.free);
+                    run.ooms.push(
+                        match self.explained.iter().rfind(|known| key(known) == key(&oom)).cloned() {
+                            Some(Oom { capacity, limit, cause, growth, .. }) => {
+                                Oom { capacity, limit, cause, growth, ..oom }
+                            }
+                            None => vramscope_diagnose::explain(oom, &piles.piling()),
+                        },
+                    );
                 }
                 Action::OutOfMemory | Action::Other => {}
             }

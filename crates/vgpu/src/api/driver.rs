@@ -110,7 +110,7 @@ exports! { status;
     }
 
     fn cuDevicePrimaryCtxRetain(context: Out<Handle>, ordinal: c_int) {
-        machine::lock()?.memory.wake(config::card(ordinal)?);
+        machine::lock()?.memory.wake(config::card(ordinal)?)?;
         context.set(FIRST_CONTEXT + ordinal as Handle)
     }
 

@@ -29,14 +29,20 @@ thread_local! {
 }
 
 fn status(result: Result) -> c_int {
-    result.map_or(5, |()| 0)
+    const INVALID_USAGE: c_int = 5;
+    const REMOTE_ERROR: c_int = 6;
+    match result {
+        Ok(()) => 0,
+        Err(Error::PeerGone) => REMOTE_ERROR,
+        Err(_) => INVALID_USAGE,
+    }
 }
 
 fn join(communicator: Out<Handle>, name: String, size: c_int, rank: c_int) -> Result {
     probe::estimated(
         "NCCL's own buffers are left out. They are outside PyTorch's allocator, on top of the peaks.",
     );
-    communicator.set(collectives::join(name, size as usize, rank as usize))
+    communicator.set(collectives::join_others(name, size as usize, rank as usize)?)
 }
 
 fn submit(

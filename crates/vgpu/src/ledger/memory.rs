@@ -18,43 +18,60 @@ struct Allocation {
     charge: Charge,
 }
 
+/// The other processes that use the cards. All sizes have the contexts in them.
+pub trait Neighbours: Send {
+    fn held(&self, card: u32) -> usize;
+
+    /// Posts this process's new total, if that leaves the card within its capacity.
+    fn claim(&mut self, card: u32, held: usize, capacity: usize) -> bool;
+
+    fn post(&mut self, card: u32, held: usize);
+}
+
+/// No other process.
+pub struct Alone;
+
+impl Neighbours for Alone {
+    fn held(&self, _card: u32) -> usize {
+        0
+    }
+
+    fn claim(&mut self, _card: u32, held: usize, capacity: usize) -> bool {
+        held <= capacity
+    }
+
+    fn post(&mut self, _card: u32, _held: usize) {}
+}
+
+/// The size of each card.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub capacity: usize,
+    /// What each process takes of a card by using it at all.
+    pub context: usize,
+    /// Whether a card grants more than it has, to learn how much the work needs.
+    pub boundless: bool,
+}
+
 pub struct Memory {
     space: Space,
     allocations: BTreeMap<usize, Allocation>,
     /// The memory made by `cuMemCreate`, by handle.
     physical: BTreeMap<usize, Charge>,
     used: BTreeMap<u32, usize>,
-    /// What a card has left once it holds a context.
-    room: usize,
-    /// Whether a card grants more than it has, to learn how much the work needs.
-    boundless: bool,
-    /// Hears a card's new total whenever it changes.
-    listener: Box<dyn Fn(u32, usize) + Send>,
+    room: Room,
+    neighbours: Box<dyn Neighbours>,
 }
 
 impl Memory {
-    pub fn new(addresses: Range<usize>, room: usize, boundless: bool) -> Self {
+    pub fn new(addresses: Range<usize>, room: Room, neighbours: Box<dyn Neighbours>) -> Self {
         let (allocations, physical, used) = Default::default();
-        Self {
-            space: Space::new(addresses),
-            allocations,
-            physical,
-            used,
-            room,
-            boundless,
-            listener: Box::new(|_, _| ()),
-        }
-    }
-
-    pub fn with_listener(self, listener: impl Fn(u32, usize) + Send + 'static) -> Self {
-        Self { listener: Box::new(listener), ..self }
+        Self { space: Space::new(addresses), allocations, physical, used, room, neighbours }
     }
 
     /// Gives the card a context, if it has none.
-    pub fn wake(&mut self, card: u32) {
-        if self.used(card).is_none() {
-            self.set_used(card, 0);
-        }
+    pub fn wake(&mut self, card: u32) -> Result {
+        if self.used(card).is_none() { self.charge(card, 0).map(drop) } else { Ok(()) }
     }
 
     /// What is in use beside the context, or `None` if the card has no context.
@@ -63,7 +80,8 @@ impl Memory {
     }
 
     pub fn available(&self, card: u32) -> usize {
-        self.room.saturating_sub(self.used(card).unwrap_or(0))
+        let taken = self.room.context + self.used(card).unwrap_or(0) + self.neighbours.held(card);
+        self.room.capacity.saturating_sub(taken)
     }
 
     pub fn allocate(&mut self, card: u32, size: usize) -> Result<usize> {
@@ -111,20 +129,20 @@ impl Memory {
     }
 
     fn charge(&mut self, card: u32, size: usize) -> Result<Charge> {
-        if size > self.available(card) && !self.boundless {
+        let Room { capacity, context, boundless } = self.room;
+        let held = size.checked_add(context + self.used(card).unwrap_or(0)).ok_or(Error::OutOfMemory)?;
+        if !self.neighbours.claim(card, held, if boundless { usize::MAX } else { capacity }) {
             return Err(Error::OutOfMemory);
         }
-        self.set_used(card, self.used(card).unwrap_or(0).checked_add(size).ok_or(Error::OutOfMemory)?);
+        self.used.insert(card, held - context);
         Ok(Charge { card, size })
     }
 
-    fn refund(&mut self, charge: Charge) {
-        self.set_used(charge.card, self.used(charge.card).unwrap_or(0) - charge.size);
-    }
-
-    fn set_used(&mut self, card: u32, used: usize) {
-        self.used.insert(card, used);
-        (self.listener)(card, used);
+    fn refund(&mut self, Charge { card, size }: Charge) {
+        if let Some(used) = self.used.get_mut(&card) {
+            *used -= size;
+            self.neighbours.post(card, self.room.context + *used);
+        }
     }
 }
 
@@ -133,7 +151,8 @@ mod tests {
     use super::*;
 
     fn cards_of_four_granules(boundless: bool) -> Memory {
-        Memory::new(GRANULE..101 * GRANULE, 4 * GRANULE, boundless)
+        let room = Room { capacity: 5 * GRANULE, context: GRANULE, boundless };
+        Memory::new(GRANULE..101 * GRANULE, room, Box::new(Alone))
     }
 
     #[test]

@@ -9,6 +9,6 @@ mod space;
 mod streams;
 
 pub use knowledge::{Knowledge, Level, Strided};
-pub use memory::Memory;
+pub use memory::{Alone, Memory, Neighbours, Room};
 pub use space::GRANULE;
 pub use streams::{CaptureStatus, Streams};

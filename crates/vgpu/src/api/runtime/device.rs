@@ -28,7 +28,7 @@ exports! { status;
 
     fn cudaSetDevice(ordinal: c_int) {
         let card = config::card(ordinal)?;
-        machine::lock()?.memory.wake(card);
+        machine::lock()?.memory.wake(card)?;
         CURRENT.set(ordinal);
         Ok(())
     }

@@ -38,13 +38,13 @@ exports! { status;
     fn cudaFree(address: usize) {
         let mut machine = machine::lock()?;
         // Freeing null is the customary way to make a context.
-        machine.memory.wake(machine::current_card()?);
+        machine.memory.wake(machine::current_card()?)?;
         if address == 0 { Ok(()) } else { machine.free(address) }
     }
 
     fn cudaMemGetInfo(free: Out<u64>, total: Out<u64>) {
         let (card, mut machine) = (machine::current_card()?, machine::lock()?);
-        machine.memory.wake(card);
+        machine.memory.wake(card)?;
         free.offer(machine.memory.available(card) as u64);
         total.offer(config::gpu()?.capacity.0);
         Ok(())

@@ -1,0 +1,67 @@
+//! Who the other ranks of a communicator are, and whether they are still there.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::process::parent_id,
+    path::PathBuf,
+    process,
+    sync::{Mutex, PoisonError},
+};
+
+use crate::presence;
+
+const FOLDER: &str = "peers";
+
+/// The card and the presence of each member that is in this process, by the name of its file.
+static OWN: Mutex<BTreeMap<String, (u32, File)>> = Mutex::new(BTreeMap::new());
+
+struct Member {
+    card: u32,
+    is_alive: bool,
+}
+
+/// Joins a communicator, and returns another process's rank in it that is on the same card.
+pub fn join(communicator: &str, size: usize, rank: usize, card: u32) -> io::Result<Option<usize>> {
+    let Some(folder) = presence::folder(FOLDER) else { return Ok(None) };
+    let name = format!("{communicator}-{rank}");
+    let file = presence::announce(&folder, &name, card.to_string().as_bytes())?;
+    OWN.lock().unwrap_or_else(PoisonError::into_inner).insert(name, (card, file));
+    Ok((0..size).find(|&peer| peer != rank && member(communicator, peer).is_some_and(|it| it.card == card)))
+}
+
+/// Whether a rank will never send anything more.
+pub fn is_gone(communicator: &str, size: usize, peer: usize) -> bool {
+    match member(communicator, peer) {
+        Some(member) => !member.is_alive,
+        // NCCL starts lazily, so it may have ended before it joined.
+        None => ranks_left().is_some_and(|left| left < size),
+    }
+}
+
+fn member(communicator: &str, rank: usize) -> Option<Member> {
+    let name = format!("{communicator}-{rank}");
+    if let Some((card, _)) = OWN.lock().unwrap_or_else(PoisonError::into_inner).get(&name) {
+        return Some(Member { card: *card, is_alive: true });
+    }
+    let (card, is_alive) = read(presence::folder(FOLDER)?.join(name))?;
+    Some(Member { card: card as u32, is_alive })
+}
+
+/// How many ranks of the job have not ended, if any has. The agent keeps a file for each, named `RANK.PID`,
+/// with the size of the job.
+fn ranks_left() -> Option<usize> {
+    let job = presence::folder("ranks")?.join(parent_id().to_string());
+    let files = fs::read_dir(job).ok()?.flatten().map(|entry| entry.path());
+    let others = files.filter(|path| path.extension().is_some_and(|pid| *pid != *process::id().to_string()));
+    let ended: Vec<_> = others.filter_map(read).filter(|(_, is_alive)| !is_alive).collect();
+    Some(ended.first()?.0.saturating_sub(ended.len()))
+}
+
+/// The number in a file, and whether its process is alive.
+fn read(path: PathBuf) -> Option<(usize, bool)> {
+    let (mut file, mut text) = (File::open(path).ok()?, String::new());
+    file.read_to_string(&mut text).ok()?;
+    Some((text.parse().ok()?, presence::is_alive(&file)))
+}

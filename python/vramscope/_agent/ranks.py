@@ -1,0 +1,71 @@
+"""This process's rank, and a sign to the other ranks that it is alive."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_joined_as: int | None = None
+_born = time.time()
+
+
+def rank() -> int | None:
+    return _variable("RANK") if _joined_as is None else _joined_as
+
+
+def local_rank() -> int | None:
+    """`torch.multiprocessing.spawn` sets no variable, and its ranks are usually all on one machine."""
+    named = _variable("LOCAL_RANK")
+    return rank() if named is None else named
+
+
+def watch(c10d: ModuleType, then: Callable[[], None]) -> None:
+    """Call `then` once this process has joined a job."""
+    init = c10d.init_process_group
+
+    @functools.wraps(init)
+    def init_and_sign(*args: Any, **kwargs: Any) -> Any:
+        global _joined_as
+        result = init(*args, **kwargs)
+        _joined_as = c10d.get_rank()
+        _sign(_joined_as, c10d.get_world_size())
+        then()
+        return result
+
+    vars(c10d)["init_process_group"] = init_and_sign
+
+
+def _variable(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else None
+
+
+def _sign(rank: int, size: int) -> None:
+    """Lock a file for as long as this process lives. The virtual GPU's collectives look for it."""
+    job = Path(os.environ["VRAMSCOPE_RECORD"], "ranks", str(os.getppid()))
+    job.mkdir(parents=True, exist_ok=True)
+    for sign in job.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            # It is of an earlier job with the same launcher.
+            if sign.stat().st_mtime < _born:
+                sign.unlink()
+    draft = job.with_name(f"draft-{os.getpid()}")
+    file = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
+    os.write(file, str(size).encode())
+    fcntl.lockf(file, fcntl.LOCK_EX)
+    draft.replace(job / f"{rank}.{os.getpid()}")
+
+
+def _reborn() -> None:
+    global _born
+    _born = time.time()
+
+
+os.register_at_fork(after_in_child=_reborn)
