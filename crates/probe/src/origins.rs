@@ -54,6 +54,7 @@ impl Origins {
     pub fn current(&mut self) -> Option<(Position, Option<Entry>)> {
         let (mut user, mut library) = (None, None);
         let (mut modules, mut caller, mut in_module) = (FxHasher::default(), None, false);
+        let mut receiver = None;
         for frame in self.interpreter.frames() {
             let index = *self.file_by_key.entry(frame.file_key()).or_insert_with(|| {
                 *self.file_by_name.entry(frame.file()).or_insert_with_key(|name| {
@@ -69,9 +70,12 @@ impl Origins {
                 _ => {}
             }
             if file.calls_modules {
-                modules.write_usize(frame.receiver());
-                in_module = true;
-            } else if in_module && file.owner != Owner::Plumbing {
+                (receiver, in_module) = (Some(frame.receiver()), true);
+                continue;
+            }
+            // Only the outermost frame of a call has the module itself. The others hold it in a new cell.
+            receiver.take().inspect(|module| modules.write_usize(*module));
+            if in_module && file.owner != Owner::Plumbing {
                 (caller, in_module) = (Some((index, frame)), false);
             }
         }

@@ -123,15 +123,7 @@ impl Snapshot {
                         line,
                         ..Oom::default()
                     };
-                    let key = |oom: &Oom| (oom.device, oom.requested, oom.free);
-                    run.ooms.push(
-                        match self.explained.iter().rfind(|known| key(known) == key(&oom)).cloned() {
-                            Some(Oom { capacity, limit, cause, growth, .. }) => {
-                                Oom { capacity, limit, cause, growth, ..oom }
-                            }
-                            None => vramscope_diagnose::explain(oom, &piles.piling()),
-                        },
-                    );
+                    run.ooms.push(self.explain(oom, &piles));
                 }
                 Action::OutOfMemory | Action::Other => {}
             }
@@ -142,6 +134,19 @@ impl Snapshot {
             course.timeline.add(live, reserved);
         }
         course
+    }
+
+    fn explain(&self, oom: Oom, piles: &Piles) -> Oom {
+        // A run knows the size of the segment that was refused, and a trace that of the tensor.
+        let is_same = |known: &&Oom| {
+            (known.device, known.free) == (oom.device, oom.free) && known.requested >= oom.requested
+        };
+        match self.explained.iter().rev().filter(is_same).min_by_key(|known| known.requested).cloned() {
+            Some(Oom { requested, capacity, limit, cause, growth, .. }) => {
+                Oom { requested, capacity, limit, cause, growth, ..oom }
+            }
+            None => vramscope_diagnose::explain(oom, &piles.piling()),
+        }
     }
 }
 
