@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -57,6 +58,13 @@ class Outcome:
         assert self.stdout, self.stderr
         return json.loads(self.stdout.splitlines()[-1])
 
+    @property
+    def headline(self):
+        """The report's first paragraph, on one line."""
+        start = re.search(r"^(Fits on|Does not fit|No verdict)", self.stderr, re.MULTILINE)
+        assert start, self.stderr
+        return " ".join(self.stderr[start.start() :].split("\n\n")[0].split())
+
     def caveats(self, kind):
         return [caveat for caveat in self.run["caveats"] if caveat["kind"] == kind]
 
@@ -98,6 +106,11 @@ class Cli:
         self.write("train.py", source)
         card = ["--gpu", gpu] if gpu else []
         return self("run", *card, "--json", self.report, *flags, "--", sys.executable, "train.py", **options)
+
+    def shell(self, script, *flags, gpu="t4"):
+        """Runs a line of shell in which `python` and its scripts are those of the tests."""
+        env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+        return self("run", "--gpu", gpu, "--json", self.report, *flags, "--", "sh", "-c", script, env=env)
 
     def fit(self, model, *flags, gpu="a100-80gb", **options):
         if isinstance(model, dict):

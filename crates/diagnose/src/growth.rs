@@ -77,6 +77,8 @@ struct Clock {
 
 struct Call {
     opening: u64,
+    /// The place at which it last came back after other calls.
+    entry: u64,
     turn: u64,
 }
 
@@ -122,7 +124,11 @@ impl Growth {
         let (before, repeats) = self.last;
         let repeats = if before == [call, place, size] { repeats + 1 } else { 1 };
         self.last = ([call, place, size], repeats);
-        let state = self.calls.entry(call).or_insert(Call { opening: place, turn: 0 });
+        let state = self.calls.entry(call).or_insert(Call { opening: place, entry: place, turn: 0 });
+        // The first time may have begun with something that is done only once.
+        if before[0] != call && std::mem::replace(&mut state.entry, place) == place {
+            state.opening = place;
+        }
         if place == state.opening && (before[..2] != [call, place] || repeats >= BARE_LOOP) {
             state.turn += 1;
             self.clock.turns += 1;
@@ -346,6 +352,14 @@ mod tests {
         program.train([MIB; 500]);
         (0..10).for_each(|_| drop(program.forward(MIB)));
         assert_eq!(program.piling(), [(INPUT, 10), (LAYER, 81)]);
+    }
+
+    #[test]
+    fn a_call_that_first_fills_a_cache_still_has_turns() {
+        let mut program = Program::default();
+        program.0.allocate(Allocation { line: GATHER, call: 99, place: 77, size: MIB });
+        (0..10).for_each(|_| drop(program.forward(MIB)));
+        assert_eq!(program.piling(), [(INPUT, 10), (LAYER, 80)]);
     }
 
     #[test]

@@ -106,6 +106,10 @@ pub enum Entry {
     Failed(Failure),
     /// An error that the program printed or exited on, after which it allocated nothing.
     LastError(Failure),
+    /// The process made ready for work that it never did. The message says which.
+    Undone {
+        message: String,
+    },
     /// The interpreter's torch cannot run on the virtual GPU. The message gives the fix.
     Unusable {
         message: String,

@@ -1,4 +1,4 @@
-"""Hears every way in which a Python process ends, and the error that it ends on."""
+"""Catches every way in which a Python process ends, and the error that it ends on."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from .imports import when_imported
@@ -18,26 +17,50 @@ def install() -> None:
     # Hydra and multiprocessing catch every error, print it, and exit with a status that says little.
     _precede(sys, "exit", _on_exit)
     _precede(os, "_exit", _on_hard_exit)
-    when_imported("traceback", _on_traceback)
+    for name in ("execv", "execve"):
+        _precede(os, name, _on_exec)
+    # Whatever prints an error or puts it aside may be the last to see it.
+    _precede(sys, "unraisablehook", _on_ignored)
+    when_imported("traceback", lambda module: _precede(module.TracebackException, "__init__", _on_format))
+    when_imported(
+        "concurrent.futures", lambda module: _precede(module.Future, "set_exception", _on_put_aside)
+    )
     when_imported("threading", lambda threading: _precede(threading, "excepthook", _on_thread_error))
 
 
-def _precede(module: ModuleType, name: str, hear: Callable[..., None]) -> None:
-    original = getattr(module, name)
+def _precede(owner: Any, name: str, before: Callable[..., None]) -> None:
+    original = getattr(owner, name)
 
     @functools.wraps(original)
-    def heard(*args: Any, **kwargs: Any) -> Any:
-        hear(*args)
+    def preceded(*args: Any, **kwargs: Any) -> Any:
+        before(*args, **kwargs)
         return original(*args, **kwargs)
 
-    # Pickle looks a function up by these.
-    heard.__module__, heard.__qualname__ = module.__name__, name
-    setattr(module, name, heard)
+    if not isinstance(owner, type):
+        # Pickle looks a function up by these.
+        preceded.__module__, preceded.__qualname__ = owner.__name__, name
+    setattr(owner, name, preceded)
 
 
-def _on_traceback(traceback: ModuleType) -> None:
-    for name in ("print_exception", "format_exception"):
-        _precede(traceback, name, lambda *_: _note(sys.exc_info()[1]))
+def _on_format(_self: object, exc_type: object, exc_value: Any, *_: object, **options: object) -> None:
+    is_cause_of_another = options.get("_seen") is not None
+    if not is_cause_of_another:
+        _note(exc_value)
+
+
+def _on_put_aside(_future: object, exception: BaseException | None) -> None:
+    _note(exception)
+
+
+def _on_ignored(ignored: Any) -> None:
+    # Others come from `__del__` all the time, and mean nothing.
+    if type(ignored.exc_value).__name__ == "OutOfMemoryError":
+        _note(ignored.exc_value)
+
+
+def _on_exec(*_: object, **__: object) -> None:
+    if outcome := sys.modules.get(f"{__package__}.outcome"):
+        outcome.hand_over()
 
 
 def _on_exit(status: object = None, *_: object) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,6 +30,15 @@ def summary(error: BaseException) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return any(words in str(each) for each in chain(error) for words in _OUT_OF_MEMORY)
+
+
+def is_a_librarys_own(error: BaseException) -> bool:
+    """Whether neither the program nor torch had a part in it, as when a check for updates fails."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_installed = all(
+        "-packages/" in file or file.startswith(os.path.dirname(os.__file__)) for file in files
+    )
+    return is_installed and not any("-packages/torch/" in file for file in files)
 
 
 def describe(error: BaseException) -> dict[str, Any]:

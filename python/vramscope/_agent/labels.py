@@ -58,6 +58,8 @@ class Labeller:
         self.stepping: int | None = None
         self.steps = Steps(int(os.environ.get("VRAMSCOPE_STEPS", "0")))
         self.forward_hook: RemovableHandle | None = None
+        #: The allocations that had been made when weights last came onto a card.
+        self.loaded_at: int | None = None
 
     def meet(self, modules: Iterable[torch.nn.Module]) -> None:
         self.modules.update({id(module): module for module in modules})
@@ -104,9 +106,27 @@ class Labeller:
         if not torch.compiler.is_compiling():
             self.modules[id(module)] = module
 
+    def on_new_parameter(self, module: torch.nn.Module, _name: str, parameter: Any) -> None:
+        self.on_new_module(module)
+        if not torch.compiler.is_compiling():
+            self._note_loading([parameter])
+
     def on_moved(self, module: torch.nn.Module, *_: object) -> None:
         self.meet(module.modules())
         self.label_modules(module.modules())
+        self._note_loading(torch.nn.Module.parameters(module))
+
+    def _note_loading(self, parameters: Iterable[Any]) -> None:
+        if self.active and self.loading and any(getattr(each, "is_cuda", False) for each in parameters):
+            self.loaded_at = probe.allocations()
+
+    def work_undone(self) -> str | None:
+        """What a program that is at its end made ready for, and never did."""
+        if self.steps.has_optimizer and not self.steps.iterations:
+            return "Its optimizer never took a step, so a whole step of training is not counted."
+        if self.loading and self.loaded_at == probe.allocations():
+            return "It loaded a model and never ran it, so only the weights are counted."
+        return None
 
     def before_backward(self, *_: object) -> None:
         self._begin_pass()
@@ -126,6 +146,7 @@ class Labeller:
             self.enter(Category.OPTIMIZER_TEMPORARIES)
             self.await_forward()
         else:
+            self.steps.on_backward(recording=self.active)
             self.steps.settle()
 
     def before_step(self, optimizer: Any, *_: object) -> None:
@@ -155,6 +176,11 @@ class Labeller:
 
 _labeller = Labeller()
 label_everything, note_moved = _labeller.label_everything, _labeller.on_moved
+work_undone = _labeller.work_undone
+
+
+def iterations() -> int:
+    return _labeller.steps.iterations
 
 
 def _surround(
@@ -196,7 +222,7 @@ def _watch_caches(cache_utils: ModuleType) -> None:
 
 
 def install() -> None:
-    module_hooks.register_module_parameter_registration_hook(_labeller.on_new_module)
+    module_hooks.register_module_parameter_registration_hook(_labeller.on_new_parameter)
     _surround(torch.nn.Module, "__setstate__", _labeller.on_new_module)
     for name in ("to", "cuda", "to_empty"):
         _surround(torch.nn.Module, name, _labeller.on_moved)

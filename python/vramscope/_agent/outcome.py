@@ -5,10 +5,16 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections import deque
 from typing import Any, NoReturn
 
 from . import environment, failures, history, probe, ranks
 
+#: A program that waits for memory and tries again would do so for ever.
+MOST_RETRIES = 25
+
+#: The latest failed allocations: the request, what was allocated, and the iteration.
+_failures: deque[tuple[int, int, int]] = deque(maxlen=MOST_RETRIES)
 #: The process that is using CUDA. A forked child inherits this module, and not the device.
 _owner: int | None = None
 _finished: int | None = None
@@ -37,14 +43,18 @@ def introduce() -> None:
 def note(error: BaseException) -> None:
     """Remember an error that the program caught, in case it is the one that it gives up on."""
     global _last_error
-    if isinstance(error, SystemExit) and (not error.code or _is_last_error_fresh()):
-        return
+    if isinstance(error, SystemExit):
+        is_recorded = isinstance(error.code, int) and _owner == os.getpid()
+        if not error.code or is_recorded or _is_last_error_fresh():
+            return
     # The error itself would keep its frames' tensors alive.
     _last_error = (failures.describe(error), _moment())
 
 
 def fail_thread(error: BaseException) -> None:
-    if _owner == os.getpid():
+    if failures.is_a_librarys_own(error):
+        note(error)
+    elif _owner == os.getpid():
         probe.tell("failed", **failures.describe(error))
 
 
@@ -63,7 +73,12 @@ def finish(error: BaseException | None) -> None:
     _tell_process()
     if _owner != os.getpid():
         return
-    _label_everything()
+    # It imports torch, which a process that merely failed may not have.
+    from . import labels
+
+    labels.label_everything()
+    if undone := labels.work_undone():
+        probe.tell("undone", message=undone)
     probe.sum_up()
     torch = sys.modules["torch"]
     for index in range(torch._C._cuda_getDeviceCount()):
@@ -75,6 +90,13 @@ def finish(error: BaseException | None) -> None:
     history.save(ranks.rank() or 0)
     # Autograd's thread takes the GIL just after `backward` returns, and aborts if Python has gone.
     time.sleep(0.01)
+
+
+def hand_over() -> None:
+    """Record the end of a program that another is about to replace in this process."""
+    if _owner == os.getpid():
+        finish(None)
+        probe.tell("exited", status=0, at=time.time_ns())
 
 
 def give_up(reason: str) -> NoReturn:
@@ -105,13 +127,16 @@ def _tell_process() -> None:
     )
 
 
-def _label_everything() -> None:
-    # It imports torch, which a process that merely failed may not have.
+def _on_out_of_memory(oom: dict[str, Any]) -> None:
     from . import labels
 
     labels.label_everything()
-
-
-def _on_out_of_memory(oom: dict[str, Any]) -> None:
-    _label_everything()
     probe.tell("oom", oom=oom)
+    _failures.append((oom["requested"], oom["allocated"], labels.iterations()))
+    if _failures.count(_failures[0]) == MOST_RETRIES and "VRAMSCOPE_GPU" in os.environ:
+        message = f"It was ended, having run out at the same point {MOST_RETRIES} times in a row."
+        probe.caveat("incomplete", message)
+        probe.tell("failed", message=message, out_of_memory=True)
+        finish(None)
+        sys.stdout.flush()
+        os._exit(1)

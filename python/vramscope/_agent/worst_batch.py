@@ -48,7 +48,7 @@ class WorstBatch:
     def _stride(self, feed: Feed) -> int:
         """The batches that an iteration takes, or 0 if the loader has not been feeding the loop."""
         marks = [0] * (self.iterations + 1 - len(feed.marks)) + feed.marks
-        # The first iteration's have in them those that are fetched ahead, and one that ends an epoch has fewer.
+        # The first iteration's include those that are fetched ahead, and one that ends an epoch has fewer.
         strides = [after - before for before, after in itertools.pairwise(marks)]
         stride = max(strides[1:] or strides)
         is_whole_epoch = feed.is_exhausted and self.iterations > 1 and stride >= (feed.length or math.inf) > 1

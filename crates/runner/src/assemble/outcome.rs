@@ -77,7 +77,8 @@ pub fn decide(processes: &[Process], ending: &Ending) -> Outcome {
     let (ranks, bystanders): (Vec<_>, Vec<_>) = others.into_iter().partition(is_rank);
     decisive.extend(faults(&ranks, false));
     let passing = faults(&bystanders, true);
-    if decisive.iter().chain(&passing).any(|fault| fault.out_of_memory) {
+    let skipped_it_all = on_gpu.iter().any(|process| process.ran_out && process.undone.is_some());
+    if skipped_it_all || decisive.iter().chain(&passing).any(|fault| fault.out_of_memory) {
         return Outcome::OutOfMemory;
     }
     let root = |faults: Vec<Fault>| faults.into_iter().min_by_key(|fault| (fault.blame, fault.at));
@@ -100,7 +101,9 @@ pub fn decide(processes: &[Process], ending: &Ending) -> Outcome {
             trimmed(&error.message)
         )
     });
-    Outcome::Finished(early.chain(given_up).collect())
+    // One process may only prepare what the next one runs.
+    let undone = on_gpu.iter().max_by_key(|process| process.life.end).and_then(|last| last.undone.clone());
+    Outcome::Finished(early.chain(given_up).chain(undone).collect())
 }
 
 fn fault(process: &Process, is_alone: bool, ending: &Ending) -> Option<Fault> {
@@ -185,6 +188,7 @@ mod tests {
         let finished = || Outcome::Finished(Vec::new());
         let stopped = |process| Process { stopped: true, ..process };
         let ran_out = |process| Process { ran_out: true, ..process };
+        let idle = || Process { undone: Some("No step.".into()), ..on_gpu(Exited(0)) };
         let launcher = || host().raising("ChildFailedError");
         let table = [
             ("a clean end", vec![on_gpu(Exited(0))], 0, finished()),
@@ -205,6 +209,8 @@ mod tests {
             ("giving up quietly", vec![on_gpu(Exited(0)).catching("OOM")], 0, Outcome::OutOfMemory),
             ("running out and going on", vec![ran_out(on_gpu(Exited(0)))], 0, finished()),
             ("running out and exiting", vec![ran_out(on_gpu(Exited(2)))], 2, Outcome::OutOfMemory),
+            ("running out at every step", vec![ran_out(idle())], 0, Outcome::OutOfMemory),
+            ("nothing left to train", vec![idle()], 0, Outcome::Finished(vec!["No step.".into()])),
             ("a later command fails", vec![ran_out(on_gpu(Exited(0)))], 1, Outcome::Unexplained),
             ("an error before the GPU", vec![host().raising("ImportError")], 0, failed("ImportError")),
             (

@@ -19,6 +19,8 @@ pub struct Process {
     pub failures: Vec<Failure>,
     /// An error that it printed or exited on, after which it allocated nothing.
     pub last_error: Option<Failure>,
+    /// Work that it made ready for, and never did.
+    pub undone: Option<String>,
     pub end: End,
     /// When it began and ended, on the records' clock.
     pub life: std::ops::Range<u64>,
@@ -49,11 +51,12 @@ impl Process {
                 Entry::Card { .. } => process.used_gpu = true,
                 Entry::Oom { .. } => process.ran_out = true,
                 Entry::Stopped => process.stopped = true,
-                // What goes wrong as it unwinds from being stopped is not the program's doing.
-                Entry::Failed(ref failure) if !process.stopped => process.failures.push(failure.clone()),
-                Entry::LastError(ref failure) if !process.stopped => {
-                    process.last_error = Some(failure.clone())
-                }
+                Entry::Undone { ref message } => process.undone = Some(message.clone()),
+                // What else goes wrong as it unwinds from being stopped is not the program's doing.
+                Entry::Failed(ref failure) | Entry::LastError(ref failure)
+                    if process.stopped && !failure.out_of_memory => {}
+                Entry::Failed(ref failure) => process.failures.push(failure.clone()),
+                Entry::LastError(ref failure) => process.last_error = Some(failure.clone()),
                 _ => {}
             }
         }

@@ -5,8 +5,7 @@ use std::env;
 use vramscope_report::{Mode, Strategy};
 
 use super::server::Cell;
-use crate::Job;
-use crate::{job::Resolved, stage::ALLOCATOR_VARIABLES};
+use crate::{Job, job::Resolved, stage::ALLOCATOR_VARIABLES};
 
 const EXPANDABLE: &str = "expandable_segments:True";
 /// Beside that, this setting keeps large free blocks from being used.

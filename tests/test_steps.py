@@ -1,0 +1,201 @@
+"""`--steps` gives the peak of the whole run, or says what it has left out."""
+
+import json
+
+import pytest
+from conftest import TINY_LLAMA
+
+slow = pytest.mark.slow
+GIB = 1 << 30
+
+LAYERS = """
+import random, torch
+from torch import nn
+def layers(count, width=2048):
+    return nn.Sequential(*[nn.Linear(width, width, bias=False, device="cuda") for _ in range(count)])
+def rows(count=64, width=2048): return torch.ones(count, width, device="cuda")
+model = layers(4)
+def backward(count=64): model(rows(count)).sum().backward()
+"""
+
+# One row in 64 is long, and comes late. Batches are padded to their longest row.
+LONG_ROW = """
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+rows = [torch.ones(12_000 if index == 50 else 100 + index, dtype=torch.long) for index in range(64)]
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self): return iter(rows)
+def load(data=rows, **options):
+    return DataLoader(data, 4, collate_fn=lambda batch: pad_sequence(batch, batch_first=True), **options)
+model = torch.nn.Sequential(torch.nn.Embedding(64_000, 256), torch.nn.Linear(256, 64_000))
+optimizer = torch.optim.AdamW(model.parameters())
+def loss(ids): return torch.nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+def train(loader, every=1):
+    model.cuda()
+    for index, ids in enumerate(loader, 1):
+        loss(ids.cuda()).backward()
+        if index % every == 0: optimizer.step(); optimizer.zero_grad()
+"""
+
+
+def test_an_optimizer_for_each_parameter_gives_the_steady_peak(cli):
+    loop = """
+model = layers(24, 8192)
+optimizers = {each: torch.optim.Adam([each], foreach=False) for each in model.parameters()}
+def step(each): optimizers[each].step(); optimizers[each].zero_grad()
+for each in model.parameters(): each.register_post_accumulate_grad_hook(step)
+for _ in range(100): model(rows(64, 8192)).sum().backward()
+"""
+    outcome = cli.run(LAYERS + loop, "--steps", 3, gpu="t4")
+    assert outcome.run["verdict"] == "oom"
+    assert (outcome.run["needed_at_least"] - outcome.device["context"]) / GIB == pytest.approx(18.8, abs=0.01)
+
+
+LOOPS = {
+    "a critic that steps five times as often": """
+critic = layers(2)
+first, second = torch.optim.Adam(critic.parameters()), torch.optim.Adam(model.parameters())
+for index in range(1, 41):
+    critic(rows()).sum().backward(); first.step(); first.zero_grad()
+    if index % 5 == 0: critic(model(rows(4096))).sum().backward(); second.step(); second.zero_grad()
+""",
+    "accumulation": """
+optimizer = torch.optim.Adam(model.parameters())
+for index in range(1, 65):
+    backward(8192)
+    if index % 8 == 0: optimizer.step(); optimizer.zero_grad()
+""",
+    "one optimizer for group after group": """
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(10):
+    backward(8192)
+    for each in model.parameters(): optimizer.param_groups[0]["params"] = [each]; optimizer.step()
+    model.zero_grad()
+""",
+    "weights that are updated by hand": """
+for _ in range(60):
+    backward()
+    for each in model.parameters(): each.data -= each.grad; each.grad = None
+""",
+}
+
+
+@slow
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_a_run_that_is_cut_short_has_the_peak_of_the_whole(cli, loop):
+    short = cli.run(LAYERS + loop + "print('the end')", "--steps", 3)
+    assert "the end" not in short.stdout
+    assert short.device["peak_allocated"] == cli.run(LAYERS + loop).device["peak_allocated"]
+
+
+def test_the_headline_says_that_the_rest_was_not_run(cli):
+    loop = """
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(10): backward(); optimizer.step(); optimizer.zero_grad()
+rows(1 << 22)
+"""
+    outcome = cli.run(LAYERS + loop, "--steps", 3, gpu="t4")
+    assert "as far as it ran" in outcome.headline
+    assert "The rest of the program, such as evaluation, was not run." in outcome.headline
+    assert [caveat["decisive"] for caveat in outcome.caveats("incomplete")] == [True]
+
+
+DOUBTS = {
+    "sizes vary": ("for count in range(64, 999, 9): backward(count); optimizer.step()", "vary in size"),
+    "a head is not trained yet": (
+        "optimizer.add_param_group({'params': layers(2).parameters()})\n"
+        "for _ in range(99): backward(); optimizer.step()",
+        "33% of the weights had no gradient",
+    ),
+    "the history of L-BFGS": (
+        "optimizer = torch.optim.LBFGS(model.parameters())\n"
+        "def closure(): optimizer.zero_grad(); loss = model(rows()).sum(); loss.backward(); return loss\n"
+        "for _ in range(99): optimizer.step(closure)",
+        "state grew",
+    ),
+    "losses are kept": (
+        "kept = []\nfor _ in range(99): backward(); optimizer.step(); kept.append(model(rows(1024)))",
+        "Memory grew in each",
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize(("loop", "words"), DOUBTS.values(), ids=DOUBTS)
+def test_what_may_need_more_later_is_in_the_headline(cli, loop, words):
+    source = LAYERS + "optimizer = torch.optim.Adam(model.parameters())\n" + loop
+    assert words in cli.run(source, "--steps", 3).headline
+
+
+@slow
+def test_running_out_in_the_work_that_follows_a_stop_does_not_fit(cli):
+    loop = """
+optimizer = torch.optim.AdamW(model.parameters())
+try:
+    for _ in range(99): backward(); optimizer.step()
+finally:
+    rows(1 << 22)
+"""
+    assert cli.run(LAYERS + loop, "--steps", 3, gpu="t4").run["verdict"] == "oom"
+
+
+LOADERS = {
+    "workers and shuffling": "torch.manual_seed(1); train(load(shuffle=True, num_workers=2, pin_memory=True))",
+    "a stream": "train(load(Stream()))",
+    "accumulation": "train(load(), every=2)",
+    "accelerate": (
+        "import accelerate\naccelerator = accelerate.Accelerator()\n"
+        "model, optimizer, loader = accelerator.prepare(model, optimizer, load())\n"
+        "for ids in loader: accelerator.backward(loss(ids)); optimizer.step(); optimizer.zero_grad()"
+    ),
+    "lightning": (
+        "import lightning\nclass Task(lightning.LightningModule):\n"
+        "    def training_step(self, ids): return loss(ids)\n"
+        "    def configure_optimizers(self): return optimizer\n"
+        "task = Task(); task.model = model\n"
+        "lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(task, load())"
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "loop", ["train(load())", *(pytest.param(loop, id=name, marks=slow) for name, loop in LOADERS.items())]
+)
+def test_the_largest_batch_is_found_and_run(cli, loop):
+    outcome = cli.run(LONG_ROW + loop, "--steps", 3, gpu="l4")
+    assert (outcome.run["verdict"], outcome.run["steps"]) == ("oom", 3)
+    assert any("4 \N{MULTIPLICATION SIGN} 12000" in each["message"] for each in outcome.caveats("incomplete"))
+
+
+@slow
+def test_a_look_ahead_that_runs_out_of_time_is_in_the_headline(cli):
+    outcome = cli.run(LONG_ROW + "train(load())", "--steps", 3, "--look-ahead", 0, gpu="l4")
+    assert "a later one may need more" in outcome.headline
+    assert "3 of 16 batches" in outcome.headline
+
+
+@slow
+def test_a_trainer_behind_tee_has_the_same_verdict_with_steps_as_without(cli):
+    config = {**TINY_LLAMA, "vocab_size": 128_000, "max_position_embeddings": 8192}
+    cli.write("model/config.json", json.dumps(config))
+    source = """
+        import torch, transformers
+        from torch.nn.utils.rnn import pad_sequence
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained("model"))
+        rows = [{"input_ids": torch.ones(8000 if index == 50 else 100 + index).long()} for index in range(64)]
+        def collate(batch):
+            ids = pad_sequence([row["input_ids"] for row in batch], batch_first=True)
+            return {"input_ids": ids, "labels": ids}
+        class InOrder(transformers.Trainer):
+            def _get_train_sampler(self, *_): return torch.utils.data.SequentialSampler(rows)
+        arguments = transformers.TrainingArguments(
+            "out", per_device_train_batch_size=4, gradient_accumulation_steps=2, num_train_epochs=1, report_to=[]
+        )
+        InOrder(model, arguments, collate, rows).train()
+    """
+    cli.write("train.py", source)
+    cli.write("train.sh", "python train.py 2>&1 | tee train.log\necho done")
+    short, whole = (cli.shell("sh train.sh", *flags, gpu="l4").run for flags in (["--steps", 3], []))
+    assert (short["verdict"], whole["verdict"]) == ("oom", "oom")
+    assert short["needed_at_least"] == pytest.approx(whole["needed_at_least"], rel=0.01)
