@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 
 def decisive(outcome):
     return [(caveat["kind"], caveat["line"]) for caveat in outcome.run["caveats"] if caveat.get("decisive")]
@@ -13,15 +15,23 @@ import torch
 score = torch.empty(8, device="cuda")
 print("mean", score.mean().item())
 torch.arange((score * 200).ceil().sum(), device="cuda")
-while score.sum().item() < 30:
+while score.sum().item() != 30:
     score += 1
 """
     outcome = cli("run", "--gpu", "t4", "--json", cli.report, "--", sys.executable, "-c", source)
     assert ("unknown_value", 5) in decisive(outcome)
     assert [caveat["line"] for caveat in outcome.caveats("unknown_float")] == [4]
     assert outcome.run["verdict"] == "unknown"
-    assert "would never end" in outcome.run["error"]
+    assert "keeps waiting" in outcome.run["error"]
     assert "<string>:6" in outcome.run["error"]
+
+
+@pytest.mark.slow
+def test_a_loop_with_no_source_is_stopped(cli):
+    loop = "while torch.empty((), device='cuda').item() > 0.1: pass"
+    outcome = cli.run(f"import torch\nexec(compile({loop!r}, '<stdin>', 'exec'))")
+    assert outcome.run["verdict"] == "unknown"
+    assert "keeps waiting" in outcome.run["error"]
 
 
 def test_training_with_early_stopping_and_generating_leave_the_headline_clean(cli):
@@ -36,8 +46,9 @@ def test_training_with_early_stopping_and_generating_leave_the_headline_clean(cl
             "out", max_steps=2, logging_steps=1, eval_strategy="steps", eval_steps=1, save_steps=1, fp16=True,
             load_best_model_at_end=True, report_to=[],
         )
-        callbacks = [transformers.EarlyStoppingCallback(5)]
-        transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks).train()
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+        trainer.add_callback(transformers.EarlyStoppingCallback(5))
+        trainer.train()
         prompt = torch.ones(2, 4, dtype=torch.int64, device="cuda")
         print(model.eval().generate(prompt, max_new_tokens=120, do_sample=True, top_p=0.9).shape[1])
     """)

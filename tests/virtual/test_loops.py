@@ -85,6 +85,33 @@ WAITING = {
             cache.append(unknown(1024))
             ids = torch.cat([ids, unknown(1, 100).argmax(-1, keepdim=True)], 1)
     """,
+    "a score that must rise": """
+        scores = [0.0]
+        while sum(scores[-10:]) / 10 < 195:  # ended
+            scores.append(unknown().item())
+    """,
+    "a key of a dictionary": """
+        def step(into):
+            into["error"] = unknown().item()
+        state = {"error": 9.0}
+        while state["error"] > 0.1:  # ended
+            step(state)
+    """,
+    "an exception that says when": """
+        class StopTraining(Exception):
+            pass
+        def check():
+            if unknown().item() < 0.1:
+                raise StopTraining
+        try:
+            while True:  # ended
+                check()
+        except StopTraining:
+            pass
+    """,
+}
+#: These take `LONG_PATIENCE` turns.
+LONG = {
     "a stream of tokens": """
         def stream():
             while True:  # ended
@@ -93,14 +120,30 @@ WAITING = {
                     return
         list(stream())
     """,
+    "batches without end": """
+        def batches():
+            while True:
+                yield unknown()
+        for batch in batches():  # cut short
+            if batch.item() < 0.1:
+                break
+    """,
+    "a long loop that grows, and so is left to end": """
+        cache = []
+        for _ in range(11_000):
+            cache.append(unknown(1))
+            if cache[-1].item() < 0.1:
+                break
+        assert len(cache) == 11_000
+    """,
 }
 
 
-@pytest.mark.parametrize("name", WAITING)
+@pytest.mark.parametrize("name", [*WAITING, *(pytest.param(name, marks=pytest.mark.slow) for name in LONG)])
 def test_a_loop_that_waits_for_a_placeholder_is_ended_and_named(name, program):
-    ran = program(WAITING[name])
-    assert ran.named("made to end") == ran.marked("ended", "growing"), ran.caveats
-    assert ran.named(decisive=[True]) == ran.marked("growing"), ran.caveats
+    ran = program({**WAITING, **LONG}[name])
+    assert ran.named("to end it") == ran.marked("ended", "growing", "cut short"), ran.caveats
+    assert ran.named(decisive=[True]) == ran.marked("growing", "cut short"), ran.caveats
     assert sys.gettrace() is None
 
 
@@ -203,7 +246,7 @@ FINITE = {
 @pytest.mark.parametrize("name", FINITE)
 def test_a_loop_with_an_end_of_its_own_runs_to_it(name, program):
     ran = program(FINITE[name])
-    assert (ran.variables["step"], ran.named("made to end"), ran.named(decisive=[True])) == (
+    assert (ran.variables["step"], ran.named("to end it"), ran.named(decisive=[True])) == (
         300,
         set(),
         set(),

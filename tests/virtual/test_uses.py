@@ -81,6 +81,10 @@ PROGRAMS = {
         stopper(unknown().item())  # named
         stopper.improved()
     """,
+    "the width of a layer": """
+        sizes = {"rank": round(unknown().item() * 64)}  # named
+        torch.nn.Linear(sizes["rank"], 8)  # decisive
+    """,
     "a scale factor": """
         scale = unknown().item()  # named
         torch.nn.functional.interpolate(unknown(1, 1, 8), scale_factor=scale)  # decisive
@@ -158,6 +162,17 @@ def test_a_count_at_its_largest_is_decisive_if_that_does_not_fit(program):
 def test_a_small_selection_beside_large_tensors_did_not_set_the_peak(program):
     ran = program("held = unknown(1 << 30)\n" + PAIRS.format(count=3000).replace("\n    ", "\n"))
     assert [message for _, message, _ in ran.caveats if "nonzero" not in message] == []
+
+
+def test_a_float_is_followed_into_another_of_the_users_files(program, tmp_path, monkeypatch):
+    (tmp_path / "durations.py").write_text("def to_frames(seconds):\n    return int(seconds * 100)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    ran = program("""
+        import durations
+        frames = durations.to_frames(unknown().item())
+        torch.empty(frames, 80, device="cuda")  # decisive
+    """)
+    assert ran.named(decisive=[True]) == ran.marked("decisive")
 
 
 def test_a_float_that_reaches_code_with_no_source_is_flagged(flagged):

@@ -176,6 +176,19 @@ def test_a_number_may_be_the_first_operand(flagged):
     assert not flagged()
 
 
+def test_a_number_may_be_searched_for(flagged):
+    edges = torch.tensor([0.1, 0.5, 0.9], device="cuda")
+    found = torch.searchsorted(edges, 0.6), torch.bucketize(0.5, edges, right=True), torch.bucketize(1, edges)
+    assert ([each.item() for each in found], flagged()) == ([2, 2, 3], set())
+
+
+def test_a_sparse_gradient_has_a_row_for_each_distinct_index(flagged):
+    embedding = torch.nn.Embedding(100, 8, sparse=True).cuda()
+    embedding(torch.tensor([5, 2, 2, 1], device="cuda")).sum().backward()
+    gradient = embedding.weight.grad.coalesce()
+    assert (gradient.indices().tolist(), gradient.values().shape, flagged()) == ([[1, 2, 5]], (3, 8), set())
+
+
 def test_a_mask_that_is_broadcast_over_a_large_tensor_selects_what_it_should(flagged):
     hidden = torch.empty(4, 2048, 4096, device="cuda", requires_grad=True)
     mask = (torch.arange(2048) < 100).cuda()[None, :, None].expand_as(hidden)

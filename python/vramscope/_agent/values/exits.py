@@ -12,7 +12,7 @@ from .flow import checks_health
 from .source import Source, last_name, operands
 
 #: The first line of a loop that may have no end. It saves parsing most files.
-OPEN_ENDED = re.compile(r"\s*(while\b|for\b.*\b(count|cycle)\()")
+OPEN_ENDED = re.compile(r"\s*(while\b|for\b.*\b(count|cycle|repeat)\()")
 
 #: A condition, and the outcome of it that leads out. None is a way out that has no condition.
 _Exit = tuple[ast.expr, bool] | None
@@ -34,13 +34,26 @@ class Term:
     aspect: Aspect
 
 
-def is_open_ended(loop: ast.While | ast.For) -> bool:
-    if isinstance(loop, ast.While):
-        return True
-    items = loop.iter
-    while isinstance(items, ast.Call) and last_name(items) in ("enumerate", "tqdm") and items.args:
-        items = items.args[0]
-    return isinstance(items, ast.Call) and last_name(items) in ("count", "cycle")
+def _is_endless(items: ast.expr) -> bool:
+    if not isinstance(items, ast.Call):
+        return False
+    name, count = last_name(items), len(items.args)
+    if name in ("enumerate", "tqdm") and count:
+        return _is_endless(items.args[0])
+    return name in ("count", "cycle") or (name, count) == ("repeat", 1)
+
+
+def _quits(node: ast.AST) -> bool:
+    """Whether a statement leaves every loop on purpose. An error does not: nothing says that it will come."""
+    if isinstance(node, ast.Raise) and node.exc:
+        return not last_name(node.exc).endswith(("Error", "Exception"))
+    return isinstance(node, ast.Call) and last_name(node) in ("exit", "_exit", "quit")
+
+
+def quits_if(test: ast.AST, source: Source) -> bool:
+    """Whether an expression is the test of a branch that leaves every loop."""
+    branch = source.parents[test]
+    return isinstance(branch, ast.If) and any(map(_quits, ast.walk(branch)))
 
 
 class Loop:
@@ -52,6 +65,7 @@ class Loop:
         self._inside = [each for each in ast.walk(node) if node in source.loops_around(each)]
         #: Whoever takes its items may stop at any time.
         self.yields = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in self._inside)
+        self.has_last_item = isinstance(node, ast.For) and not _is_endless(node.iter)
         self._exits = list(self._find_exits())
         #: The nodes of the conditions on which it ends.
         self.conditions = {each for way in self._exits if way for each in ast.walk(way[0])}
@@ -65,16 +79,20 @@ class Loop:
         """These expressions have been seen to depend on a placeholder."""
         self._dependent |= nodes
         tests = self._all_awaited(self._exits, frozenset())
-        self.terms = set(terms(self._with_definitions(tests))) if tests else None
+        self.terms = set(terms(self._with_definitions(tests or []))) if tests or not self._exits else None
+
+    @property
+    def has_exit(self) -> bool:
+        return self.has_last_item or bool(self._exits)
 
     def _find_exits(self) -> Iterator[_Exit]:
-        """Errors and Ctrl-C do not count: nothing says that they will come."""
+        """Ctrl-C does not count, nor does the last item of a `for`."""
         if isinstance(self.node, ast.While) and not isinstance(self.node.test, ast.Constant):
             yield self.node.test, False
         handlers = [
             each for outer in self.source.ancestors(self.node) for each in getattr(outer, "handlers", ())
         ]
-        if any(last_name(handler.type).startswith(("Stop", "EOF", "Empty")) for handler in handlers):
+        if any(last_name(handler.type) in ("StopIteration", "EOFError", "Empty") for handler in handlers):
             yield None
         for node in filter(self._leaves, self._inside):
             caught = [
@@ -84,14 +102,9 @@ class Loop:
                 yield self._guard(node)
 
     def _leaves(self, node: ast.AST) -> bool:
-        match node:
-            case ast.Break():
-                return next(self.source.loops_around(node)) is self.node
-            case ast.Raise(exc=ast.expr() as error):
-                return not last_name(error).endswith(("Error", "Exception"))
-            case ast.Call():
-                return last_name(node) in ("exit", "_exit", "quit")
-        return isinstance(node, ast.Return)
+        if isinstance(node, ast.Break):
+            return next(self.source.loops_around(node)) is self.node
+        return isinstance(node, ast.Return) or _quits(node)
 
     def _guard(self, node: ast.AST) -> _Exit:
         """The nearest condition on which a statement of the loop runs."""

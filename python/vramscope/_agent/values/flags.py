@@ -7,7 +7,8 @@ import functools
 from .. import probe
 from .flow import Kind, Use
 from .memory import PLAUSIBLE
-from .stack import Line, Read
+from .source import Line, is_users
+from .stack import Read
 
 _FLOATS = (
     "The program read floats that no kernel computed, such as a loss. They were placeholders, mostly 1.0."
@@ -18,7 +19,7 @@ _LOST = (
     "A float that no kernel computed reached code whose source is not at hand, and may decide anything there."
 )
 _ORIGIN = "A float that no kernel computed is read here, and decides something on another line."
-_LOOP = "A loop waits for a value that no kernel computed, so it was made to end{}."
+_LOOP = "A loop waits for a value that no kernel computed, so it was given others, to end it."
 
 #: The lines that were sized for a mask that selects everything, and what to say if memory runs out.
 _overestimates: dict[Line, str] = {}
@@ -32,7 +33,7 @@ def at_line(line: Line, message: str, decisive: bool = False) -> None:
 
 def _could_matter(use: Use, line: Line, kind: Kind, trust: int) -> bool:
     """Plausible values are tokens, routes and random draws, which libraries size things by all the time."""
-    is_users_number = line.is_users and kind is not Kind.SHAPE
+    is_users_number = is_users(line.file) and kind is not Kind.SHAPE
     if use is Use.SIZE:
         return trust < PLAUSIBLE or is_users_number
     return use is Use.BOUND and trust < PLAUSIBLE and is_users_number
@@ -70,6 +71,11 @@ def on_out_of_memory(_oom: object) -> None:
         at_line(*_overestimates.popitem(), decisive=True)
 
 
-def ended_loop(line: Line, is_growing: bool) -> None:
-    ending = ". Each turn held more memory, so a real run may need much more" if is_growing else ""
-    at_line(line, _LOOP.format(ending), decisive=is_growing)
+@functools.cache
+def ended_loop(line: Line, is_growing: bool, had_more_items: bool) -> None:
+    if is_growing:
+        at_line(line, f"{_LOOP} Each turn held more memory, so a real run may need much more.", decisive=True)
+    elif had_more_items:
+        at_line(line, f"{_LOOP} The rest of its items were not run.", decisive=True)
+    else:
+        at_line(line, _LOOP)

@@ -1,4 +1,4 @@
-"""Follows a value that reached the host through the source of one file, to see what it decides.
+"""Follows a value that reached the host through the program's source, to see what it decides.
 
 The program gets an ordinary number. A subclass of `float` could report its own uses, but would be lost in
 `float()` and NumPy, and would break YAML, `torch.load` and every check of an exact type.
@@ -11,7 +11,7 @@ import builtins
 from collections.abc import Iterable
 from enum import Enum, auto
 
-from .source import Source, last_name
+from .source import Function, Line, Source, defining, last_name
 
 
 class Kind(Enum):
@@ -42,11 +42,12 @@ _SIZING = {
     **dict.fromkeys(("full", "new_full"), slice(1)),
     **dict.fromkeys(("pad", "interpolate"), slice(1, 2)),
     **dict.fromkeys(("linspace", "logspace"), slice(2, 3)),
-    "randint": slice(-1, None),
+    **dict.fromkeys(("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "LSTM", "GRU"), slice(2)),
+    **dict.fromkeys(("randint", "narrow"), slice(-1, None)),
 }
 _SIZING_KEYWORDS = {
     *("size", "shape", "output_size", "scale_factor", "end", "steps", "repeats", "pad"),
-    *("batch_size", "max_length", "max_new_tokens"),
+    *("batch_size", "max_length", "max_new_tokens", "in_features", "out_features", "hidden_size"),
 }
 #: The only sizes that may be given as floats.
 _SIZED_BY_FLOATS = {"arange", "interpolate"}
@@ -61,6 +62,8 @@ _HEALTH_CHECKS = {"isnan", "isinf", "isfinite"}
 _STORING = {"append", "appendleft", "extend", "insert", "add", "update", "put"}
 #: The functions of these give results that follow from their arguments.
 _NUMERIC_MODULES = {"math", "statistics", "np", "numpy", "torch", "F"}
+#: The most files that a value is followed through, from one call to the next.
+MAX_FILES = 3
 
 
 def checks_health(test: ast.AST) -> bool:
@@ -92,13 +95,34 @@ def _is_size(call: ast.Call, argument: ast.AST | None) -> bool:
     return name in _SIZING and argument in call.args[_SIZING[name]]
 
 
+def _parameters(functions: list[Function], call: ast.Call, argument: ast.AST) -> list[ast.arg]:
+    """The parameters that an argument may be given to."""
+    found = []
+    for function in functions:
+        positional = [*function.args.posonlyargs, *function.args.args]
+        positional = [each for each in positional if each.arg not in ("self", "cls")]
+        if isinstance(argument, ast.keyword):
+            found += [each for each in positional + function.args.kwonlyargs if each.arg == argument.arg]
+        else:
+            found += [each for each, given in zip(positional, call.args, strict=False) if given is argument]
+    return found
+
+
 class Flow:
     """Where the value of the expressions `starts` goes. It errs towards finding too much."""
 
-    def __init__(self, source: Source, starts: Iterable[ast.expr], kinds: Iterable[Kind]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        starts: Iterable[ast.expr],
+        kinds: Iterable[Kind],
+        callers: tuple[Source, ...] = (),
+    ) -> None:
         self.source, self.starts = source, list(starts)
+        #: The files that it has come through.
+        self._files = (*callers, source)
         #: The lines on which it decides something.
-        self.uses: set[tuple[Use, int]] = set()
+        self.uses: set[tuple[Use, Line]] = set()
         #: How it leaves the function that it started in.
         self.returned: set[Kind] = set()
         self._functions = {source.function_of(start) for start in self.starts}
@@ -122,7 +146,7 @@ class Flow:
         self._pending += new
 
     def _use(self, use: Use, node: ast.AST) -> None:
-        self.uses.add((use, getattr(node, "lineno", 0)))
+        self.uses.add((use, Line(self.source.file, getattr(node, "lineno", 0))))
 
     def _start(self, node: ast.expr, kind: Kind) -> None:
         if isinstance(node, ast.Call):
@@ -190,6 +214,9 @@ class Flow:
                     self._reach(self.source.loads(target), kind)
                 case ast.Attribute(attr=name):
                     self._reach(self.source.attributes(name), kind)
+                case ast.Subscript(value=whole, slice=ast.Constant(value=str(key))):
+                    self._reach(self.source.attributes(key), kind)
+                    self._assign([whole], kind)
                 case ast.Subscript(value=whole) | ast.Starred(value=whole):
                     self._assign([whole], kind)
                 case ast.Tuple(elts=parts) | ast.List(elts=parts):
@@ -243,10 +270,27 @@ class Flow:
             self._result(call, part, kind)
         elif isinstance(call.func, ast.Attribute) and call.func.attr in _STORING:
             self._assign([call.func.value], kind)
+            self._enter(call, part, kind)
         else:
-            self._assign(self._parameters(call, part), kind)
+            self._enter(call, part, kind)
             if kind is Kind.SHAPE:
                 self._reach([call], kind)
+
+    def _enter(self, call: ast.Call, argument: ast.AST, kind: Kind) -> None:
+        """Follow an argument into the functions of the call's name: this file's, or else the user's."""
+        name, own = last_name(call), self.source.functions
+        self._assign(_parameters(own.get(name) or own.get("__call__", []), call, argument), kind)
+        if name in own or kind not in (Kind.FLOAT, Kind.INTEGER) or len(self._files) == MAX_FILES:
+            return
+        for other in defining(name):
+            parameters = _parameters(other.functions.get(name, []), call, argument)
+            if parameters and other not in self._files:
+                inner = Flow(
+                    other, [load for each in parameters for load in other.loads(each)], [kind], self._files
+                )
+                self.uses |= inner.uses
+                for returned in inner.returned:
+                    self._reach([call], returned)
 
     def _result(self, call: ast.Call, part: ast.AST | None, kind: Kind) -> None:
         name = last_name(call)
@@ -265,18 +309,3 @@ class Flow:
             self._reach([call], Kind.INTEGER)
         else:
             self._inspect(call, name, kind)
-
-    def _parameters(self, call: ast.Call, argument: ast.AST) -> list[ast.arg]:
-        """The parameters that an argument may be given to, among the functions of this file."""
-        functions = self.source.functions.get(last_name(call)) or self.source.functions.get("__call__", [])
-        found = []
-        for function in functions:
-            positional = [*function.args.posonlyargs, *function.args.args]
-            positional = [each for each in positional if each.arg not in ("self", "cls")]
-            if isinstance(argument, ast.keyword):
-                found += [each for each in positional + function.args.kwonlyargs if each.arg == argument.arg]
-            else:
-                found += [
-                    each for each, given in zip(positional, call.args, strict=False) if given is argument
-                ]
-        return found

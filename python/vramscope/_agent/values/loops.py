@@ -1,7 +1,7 @@
 """Ends the loops that wait for a value that no kernel computes, such as `while loss > tolerance`.
 
 `exits` finds the loops that have no other way out. Those are traced, to count their turns. When turn after
-turn changes nothing that the loop looks at, its reads get the other answer; if it still goes on, the process
+turn changes nothing that the loop looks at, its reads get other answers; if it still goes on, the process
 is stopped.
 """
 
@@ -9,22 +9,30 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 from collections.abc import Hashable
 from types import FrameType
+from typing import Any
 
 from .. import outcome
 from . import flags, memory, progress
-from .exits import Aspect, Loop
-from .stack import Line, Read, Wait
+from .exits import Loop
+from .source import Line
+from .stack import Read, Wait
 
-#: The turns that may change nothing: of a loop, of one that was ended before, and of one in a generator.
-PATIENCE, PATIENCE_AGAIN, PATIENCE_IF_YIELDING = 100, 2, 5000
-#: The turns that a loop gets to end in, while its reads get other answers.
-GRACE = 10
-#: The turns that such a loop may take even though something changes.
+#: The turns that may change nothing: of a loop, of one that was ended before, and of one that may end by
+#: itself, because its items run out or nobody takes more of them.
+PATIENCE, PATIENCE_AGAIN, LONG_PATIENCE = 100, 2, 10_000
+#: A turn may be a whole epoch. So `PATIENCE` also runs out after this many turns, if they took this long.
+SLOW_TURNS, SLOW_SECONDS = 4, 20
+#: What a float becomes, to end a loop that waits for an error to fall or for a score to rise.
+OTHER_FLOATS = (1e-30, 1e4)
+#: The turns that each of those is tried for.
+TRIES = 16
+#: The turns that a waiting loop may take even though something changes.
 MAX_TURNS = 100_000
 
-_STUCK = "a loop waits for a value that no kernel computed, and would never end"
+_STUCK = "a loop keeps waiting for a value that no kernel computed, so it was stopped"
 
 
 class _Watch:
@@ -33,41 +41,66 @@ class _Watch:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.patience = PATIENCE_AGAIN if loop.was_ended else PATIENCE
-        if loop.yields:
-            self.patience = PATIENCE_IF_YIELDING
-        self.turns = self.idle_turns = self.reads_in_turn = 0
-        #: One bit for each read of a turn that keeps its answer. Counting up tries every combination.
-        self.kept_answers = 0
+        if loop.yields or loop.has_last_item:
+            self.patience = LONG_PATIENCE
         self.is_new_turn = True
-        self.is_ending = self.has_direct_read = False
+        self.has_direct_read = False
+        self.turns = self.idle_turns = 0
+        self.idle_since = time.monotonic()
         self.states: set[int] = set()
         self.allocated_before = 0
+        #: Counts the ways of answering that have been tried. None while the loop is left alone.
+        self.attempt: int | None = None
+        self.reads_in_turn = self.most_reads = 0
 
-    def note_read(self, wait: Wait, state: Hashable) -> bool:
-        """Returns whether the read should get the other answer."""
+    def answer(self, wait: Wait, state: Hashable, value: Any) -> Any:
+        """What a read should give in place of `value`. None leaves it as it is."""
         self.has_direct_read |= wait.is_direct
-        if self.is_new_turn:
-            self.is_new_turn, self.reads_in_turn = False, 0
-            self.turns += 1
-            self.idle_turns += 1
-            if self.idle_turns == self.patience // 2:
-                self.allocated_before = memory.allocated()
         if hash(state) not in self.states:
             self.states.add(hash(state))
-            self.idle_turns = 0
-        if self.idle_turns > self.patience + GRACE or self.turns > MAX_TURNS:
-            outcome.give_up(_STUCK)
-        if self.idle_turns > self.patience and not self.is_ending:
-            self.is_ending = True
-            if not self.loop.was_ended:
-                is_growing = memory.allocated() > self.allocated_before
-                flags.ended_loop(Line(self.loop.source.file, self.loop.node.lineno), is_growing)
-                self.loop.was_ended = not is_growing
-        if not self.is_ending or wait.is_health_check or wait.is_direct != self.has_direct_read:
-            return False
-        self.kept_answers = max(self.kept_answers, self.idle_turns - self.patience - 1)
+            self.idle_turns, self.idle_since = 0, time.monotonic()
+        if self.is_new_turn:
+            self._begin_turn()
+        if wait.is_health_check or wait.is_direct != self.has_direct_read:
+            return None
         self.reads_in_turn += 1
-        return not self.kept_answers >> (self.reads_in_turn - 1) & 1
+        self.most_reads = max(self.most_reads, self.reads_in_turn)
+        if self.attempt is None:
+            return None
+        # One bit for each read of a turn that keeps its answer. Counting up tries each combination.
+        kept = self.attempt % TRIES % (2**self.most_reads - 1)
+        if kept >> (self.reads_in_turn - 1) & 1:
+            return None
+        return OTHER_FLOATS[self.attempt // TRIES] if isinstance(value, float) else type(value)(not value)
+
+    def _begin_turn(self) -> None:
+        self.is_new_turn, self.reads_in_turn = False, 0
+        self.turns += 1
+        self.idle_turns += 1
+        if self.attempt is not None:
+            # An attempt lasts for as long as it changes something.
+            self.attempt += self.idle_turns > 1
+        elif self._is_out_of_patience():
+            self._begin_to_end()
+        elif self.idle_turns == 2:
+            self.allocated_before = memory.allocated()
+        if self.attempt == TRIES * len(OTHER_FLOATS) or self.turns > MAX_TURNS:
+            outcome.give_up(_STUCK)
+
+    def _is_out_of_patience(self) -> bool:
+        is_slow = self.idle_turns > SLOW_TURNS and time.monotonic() - self.idle_since > SLOW_SECONDS
+        return self.idle_turns > self.patience or (is_slow and self.patience == PATIENCE)
+
+    def _begin_to_end(self) -> None:
+        is_growing = memory.allocated() > self.allocated_before
+        if is_growing and self.loop.has_last_item:
+            # Its last item or the card's size will end it, and that gives the true peak.
+            self.turns = self.idle_turns = 0
+            return
+        self.attempt = 0
+        line = Line(self.loop.source.file, self.loop.node.lineno)
+        flags.ended_loop(line, is_growing, self.loop.has_last_item)
+        self.loop.was_ended = not is_growing
 
 
 class _Tracers(threading.local):
@@ -110,12 +143,19 @@ class _Tracer:
             self._stop()
 
 
-def should_end(read: Read, frames: list[FrameType], value: object) -> bool:
-    """Count a read that gave `value`. Returns whether it should give another, to end a loop."""
-    verdict = False
+def other_answer(read: Read, frames: list[FrameType], value: Any) -> Any:
+    """Count a read that gave `value`. Returns what it should give instead to end a loop, or None."""
+    read.count += 1
+    if read.count > LONG_PATIENCE and read.is_in_unseen_loop:
+        outcome.give_up(_STUCK)
+    chosen = None
     for wait in read.waits:
+        # Tracing slows the program, and most `for` loops are short.
+        if wait.loop.terms is None or (wait.loop.has_last_item and read.count < PATIENCE):
+            continue
         # A debugger or a coverage tool keeps its own trace function.
-        if wait.loop.terms is None or sys.gettrace() not in (None, getattr):
+        if sys.gettrace() not in (None, getattr):
+            read.is_in_unseen_loop |= not wait.loop.has_last_item
             continue
         frame = frames[wait.depth]
         if not isinstance(tracer := frame.f_trace, _Tracer):
@@ -125,8 +165,9 @@ def should_end(read: Read, frames: list[FrameType], value: object) -> bool:
             tracer.watches[wait.loop] = _Watch(wait.loop)
         looked_at = {**wait.inner_terms, wait.depth: wait.loop.terms}
         state = (
-            progress.summary(value, Aspect.VALUE),
+            repr(value),
             *(progress.state(frames[at], terms) for at, terms in looked_at.items()),
         )
-        verdict |= tracer.watches[wait.loop].note_read(wait, state)
-    return verdict
+        answer = tracer.watches[wait.loop].answer(wait, state, value)
+        chosen = answer if chosen is None else chosen
+    return chosen

@@ -15,7 +15,7 @@ import torch
 from ..imports import when_imported
 from . import compute, memory, placeholders, reads, sizes
 from .memory import ASSUMED, KNOWN, PLAUSIBLE, UNKNOWN, signals
-from .signature import Arguments, Signature
+from .signature import Arguments, Signature, as_tensor, tensors
 
 _C: Any = torch._C
 _set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
@@ -24,6 +24,8 @@ _set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
 _NO_VALUES = {"resize_", "set_", "record_stream", "is_set_to", "_resize_output_", "is_pinned"}
 #: `2 ** x` and `isin(2, x)` hand these a number that is on the device, which PyTorch cannot pass to Python.
 _UNHOOKABLE = {"aten::pow.Tensor_Tensor_out", "aten::isin.Tensor_Tensor_out"}
+#: These take a number to search for.
+_SEARCHES = {f"aten::{name}.Scalar{out}" for name in ("searchsorted", "bucketize") for out in ("", "_out")}
 #: The only factories that write their results themselves.
 _WRITING_FACTORIES = ("aten::tril_indices", "aten::triu_indices")
 
@@ -53,7 +55,7 @@ class Hook:
         try:
             with _C.DisableTorchFunction():
                 below, on_cuda = _routes.get(keys.raw_repr()) or _route(keys)
-                if not on_cuda:
+                if not (on_cuda or (self.name == "aten::_coalesce" and args[0].is_cuda)):
                     return self.signature.call(below, args, kwargs)
                 signals.watched += 1
                 try:
@@ -70,6 +72,20 @@ class FactoryHook(Hook):
     def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         backend = _C._dispatch_key_for_device(getattr(kwargs.get("device"), "type", "cpu"))
         return super().__call__(keys.add(getattr(_C.DispatchKey, backend)), *args, **kwargs)
+
+
+class SearchHook(Hook):
+    """PyTorch would put the number on the device in a form that it cannot pass to the hooks."""
+
+    def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        (boundaries,) = tensors(args)
+        if not boundaries.is_cuda:
+            return super().__call__(keys, *args, **kwargs)
+        number = next(each for each in args if each is not boundaries)
+        on_device = as_tensor(number, boundaries).to(boundaries.device)
+        return getattr(torch, self.signature.name)(
+            *(each if each is boundaries else on_device for each in args), **kwargs
+        )
 
 
 def _on_cuda(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -123,13 +139,13 @@ def _hook(namespace: str, *others: str) -> Any:
     library = _C._dispatch_library("IMPL", namespace, "")
     for name in names:
         if name.startswith(f"{namespace}::") and _needs_hook(name):
-            library.impl(name, "BackendSelect", Hook(name), True)
+            library.impl(name, "BackendSelect", (SearchHook if name in _SEARCHES else Hook)(name), True)
     _libraries.append(library)
     return library
 
 
 def hook_all() -> None:
-    library = _hook("aten", "aten::copy_")
+    library = _hook("aten", "aten::copy_", "aten::_coalesce")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in _WRITING_FACTORIES:

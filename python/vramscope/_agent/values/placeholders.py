@@ -19,8 +19,6 @@ from .signature import Arguments, Signature
 
 #: What the host gets for a float that is not known: finite, positive, and safe to divide by.
 FLOAT = 1.0
-#: What it gets in a loop that waits for a float to become small.
-TINY = 1e-30
 
 #: The sizes of the masks that were taken to select everything. Such a count is as large as it can be.
 full_counts: set[int] = set()
@@ -93,11 +91,6 @@ def apply(rule: Rule, signature: Signature, arguments: Arguments, outputs: list[
                 # Any choice is one that a real card could make.
                 trust = memory.PLAUSIBLE if rule is _round_robin else memory.ASSUMED
                 memory.write(output, values.reshape(output.shape) if values.dim() else values, trust)
-
-
-def other_answer(value: Any) -> Any:
-    """What a loop is waiting for if `value` keeps it going: the opposite, nothing left, or convergence."""
-    return TINY if isinstance(value, float) else type(value)(not value)
 
 
 def is_needless_redraw() -> bool:

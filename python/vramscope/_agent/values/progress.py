@@ -28,11 +28,11 @@ def state(frame: FrameType, terms: Iterable[Term]) -> Hashable:
             if attribute not in _fields(value):
                 break
             value = _fields(value)[attribute]
-        found.append(summary(value, term.aspect))
+        found.append(_summary(value, term.aspect))
     return tuple(found)
 
 
-def summary(value: Any, aspect: Aspect) -> Hashable:
+def _summary(value: Any, aspect: Aspect) -> Hashable:
     if isinstance(value, Number):
         return repr(value)
     if (size := _size(value)) is None:
@@ -57,7 +57,7 @@ def _numbers(values: Iterable[object]) -> str:
 def _size(value: Any) -> int | None:
     if isinstance(value, Tensor):
         return value.numel()
-    if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
         return int(value.size)
     return len(value) if isinstance(value, list | tuple | set | deque | str) else None
 

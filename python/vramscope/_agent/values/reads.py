@@ -45,17 +45,17 @@ def _kind(dtype: torch.dtype) -> Kind:
     return Kind.TRUTH if dtype == torch.bool else Kind.INTEGER
 
 
-def _report(kind: Kind, trust: int, value: object, operator: str = "") -> tuple[stack.Read, bool]:
-    """Flag a read that gave the placeholder `value`. Says too whether a loop needs another answer to end."""
+def _report(kind: Kind, trust: int, value: object, operator: str = "") -> tuple[stack.Read, Any]:
+    """Flag a read that gave the placeholder `value`. If a loop needs another to end, returns that too."""
     frames = stack.frames()
     read = stack.describe(frames, kind)
     flags.flag(read, kind, trust, operator, type(value) is int and value in placeholders.full_counts)
-    return read, loops.should_end(read, frames, value)
+    return read, loops.other_answer(read, frames, value)
 
 
 def _answer(kind: Kind, trust: int, value: Any) -> Any:
-    _, ends_loop = _report(kind, trust, value)
-    return placeholders.other_answer(value) if ends_loop else value
+    _, other = _report(kind, trust, value)
+    return value if other is None else other
 
 
 def item(_signature: Signature, arguments: Arguments, run: Run) -> Any:
@@ -89,9 +89,10 @@ def copy_to_host(arguments: Arguments, run: Run) -> Any:
         # `torch.save` reads whole storages as bytes.
         is_storage = trust == UNKNOWN and source.dtype == torch.uint8 and source.dim() == 1
         kind = _kind(target.dtype if source.is_floating_point() else source.dtype)
-        _, ends_loop = _report(Kind.FLOAT if is_storage else kind, trust, target)
-        if ends_loop and has_values:
-            target.detach().fill_(placeholders.other_answer(target.flatten()[0].item()))
+        first = memory.view(source)[(0,) * source.dim()].item() if has_values else 0.0
+        _, other = _report(Kind.FLOAT if is_storage else kind, trust, first)
+        if other is not None and has_values:
+            target.detach().fill_(other)
     return result
 
 
@@ -128,8 +129,8 @@ def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
     if trust != KNOWN:
         if count == most:
             placeholders.full_counts.add(count)
-        read, ends_loop = _report(Kind.SHAPE, trust, count, name)
-        if ends_loop and name == "nonzero":
+        read, other = _report(Kind.SHAPE, trust, count, name)
+        if other is not None and name == "nonzero":
             count, values = 0 if count else most, None
     with _answering(count):
         result = run()
@@ -139,6 +140,21 @@ def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
         _report(Kind.SHAPE, UNKNOWN, count, name)
     if read is not None and trust < PLAUSIBLE and not read.is_for_printing:
         sizes.begin(sizes.Count(count, most, read.line), outputs)
+    return result
+
+
+def coalesce(_signature: Signature, arguments: Arguments, run: Run) -> Any:
+    """It counts a sparse tensor's distinct indices on the device, as for the gradient of an embedding."""
+    indices = arguments[0]._indices()
+    trust = memory.level(indices) if memory.is_small(indices) else UNKNOWN
+    distinct = memory.view(indices).unique(dim=1) if trust and indices.numel() else None
+    count = (indices if distinct is None else distinct).shape[1]
+    if trust != KNOWN:
+        _report(Kind.SHAPE, trust, count, "coalesce")
+    with _answering(count):
+        result = run()
+    compute.commit([result._indices()], None if distinct is None else [distinct], trust)
+    compute.forget([result._values()])
     return result
 
 
@@ -167,6 +183,7 @@ def _without_outputs(signature: Signature, arguments: Arguments) -> Arguments:
 HANDLERS: dict[str, Callable[[Signature, Arguments, Run], Any]] = {
     "_local_scalar_dense": item,
     "equal": equal,
+    "_coalesce": coalesce,
     **dict.fromkeys(("nonzero", "_unique", "_unique2", "unique_consecutive"), counted),
     **dict.fromkeys(("unique_dim", "unique_dim_consecutive"), counted),
 }

@@ -87,16 +87,16 @@ class Signature:
         operands = [args[position] for position in self.operands if position < len(args)]
         partner = next((each for each in reversed(operands) if isinstance(each, Tensor)), None)
         wrapped = [
-            _as_tensor(value, partner) if position in self.operands else value
+            as_tensor(value, partner)
+            if position in self.operands and isinstance(value, int | float | complex)
+            else value
             for position, value in enumerate(args)
         ]
         return self.op._handle.redispatch_boxed(keys, *wrapped, **kwargs)
 
 
-def _as_tensor(value: object, partner: Tensor | None) -> object:
+def as_tensor(value: complex, partner: Tensor | None) -> Tensor:
     """A number as a tensor: exact if that leaves the result's dtype as the number would."""
-    if not isinstance(value, int | float | complex):
-        return value
     widest = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}[
         type(value)
     ]

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import probe
 from . import flags, memory
 from .signature import Arguments, tensors
-from .stack import Line
+from .source import Line
 
 #: Less than this is not worth a word, whatever its share of the peak.
 NOTABLE_BYTES = 16 << 20

@@ -6,19 +6,35 @@ import ast
 import dis
 import functools
 import linecache
+import os
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from types import FrameType
+from dataclasses import dataclass
+from types import CodeType, FrameType, ModuleType
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Scope = Function | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp | ast.Module
+
+AGENT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 #: Instructions that take the truth of what the instruction before them left.
 _TRUTH_TESTS = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 #: Python 3.10 knows only the line. Of several calls on it, one of these is taken to be the read.
 _READING_CALLS = {"item", "tolist", "cpu", "numpy", "float"}
+
+
+@dataclass(frozen=True, order=True)
+class Line:
+    file: str
+    number: int
+
+
+def is_users(file: str) -> bool:
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not is_installed and not file.startswith((AGENT, _STANDARD_LIBRARY))
 
 
 def last_name(node: ast.AST | None) -> str:
@@ -50,10 +66,11 @@ class Source:
         self.file = file
         self.parents: dict[ast.AST, ast.AST] = {}
         self.functions: dict[str, list[Function]] = defaultdict(list)
-        self._attributes: dict[str, list[ast.Attribute]] = defaultdict(list)
+        self._attributes: dict[str, list[ast.expr]] = defaultdict(list)
         self._names: dict[str, list[ast.Name | ast.arg]] = defaultdict(list)
         self._ending_on: dict[int | None, list[ast.expr]] = defaultdict(list)
         self._scopes = functools.cache(self._find_scopes)
+        self.running = functools.cache(self._find_running)
         nodes: list[ast.AST] = [tree]
         for node in nodes:
             for child in ast.iter_child_nodes(node):
@@ -69,6 +86,8 @@ class Source:
                 self._names[name].append(node)
             case ast.Attribute(attr=name, ctx=ast.Load()):
                 self._attributes[name].append(node)
+            case ast.Subscript(slice=ast.Constant(value=str(key)), ctx=ast.Load()):
+                self._attributes[key].append(node)
             case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
                 owner = self.parents[node]
                 is_constructor = name == "__init__" and isinstance(owner, ast.ClassDef)
@@ -95,7 +114,8 @@ class Source:
         bare = [each for each in self._names.get(name, ()) if isinstance(each, ast.Name)]
         return [*bare, *self.attributes(name)]
 
-    def attributes(self, name: str) -> list[ast.Attribute]:
+    def attributes(self, name: str) -> list[ast.expr]:
+        """Wherever `anything.name` or `anything["name"]` is read."""
         return self._attributes.get(name, [])
 
     def loads(self, variable: ast.Name | ast.arg) -> Iterator[ast.Name]:
@@ -129,10 +149,9 @@ class Source:
             or not {*self.loops_around(later)}.isdisjoint(self.loops_around(earlier))
         )
 
-    def running(self, frame: FrameType) -> list[ast.expr]:
-        """The expression that a frame is calling or testing; several if that cannot be told."""
-        done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
-        done = [each for each in done if each.opname != "EXTENDED_ARG"]
+    def _find_running(self, code: CodeType, offset: int, line: int) -> list[ast.expr]:
+        """The expression that an instruction calls or tests; several if that cannot be told."""
+        done = [each for each in _instructions(code) if each.offset <= offset]
         is_test = done[-1].opname.startswith(_TRUTH_TESTS)
         if span := getattr(done[-2] if is_test else done[-1], "positions", None):
             ending = [
@@ -146,7 +165,7 @@ class Source:
             # A method call that spans lines is said to begin at the method's name.
             if found := exact or [each for each in ending if isinstance(each, ast.Call)]:
                 return found[-1:]
-        return self._on_line(frame.f_lineno, is_test)
+        return self._on_line(line, is_test)
 
     def _on_line(self, line: int, is_test: bool) -> list[ast.expr]:
         near = [each for end, nodes in self._ending_on.items() if end and end >= line for each in nodes]
@@ -156,6 +175,37 @@ class Source:
             return [operand for test in tests for operand in operands(test)]
         calls: list[ast.expr] = [each for each in near if isinstance(each, ast.Call)]
         return [each for each in calls if last_name(each) in _READING_CALLS] or calls
+
+
+@functools.cache
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+def is_in_while(frame: FrameType) -> bool:
+    """Whether a frame is in a `while` loop, going by its bytecode alone."""
+    code = _instructions(frame.f_code)
+    fors = {each.offset for each in code if each.opname == "FOR_ITER"}
+    jumps = [each for each in code if each.opcode in dis.hasjrel + dis.hasjabs]
+    back = [each for each in jumps if each.argval <= frame.f_lasti <= each.offset]
+    # A jump to a long loop's `FOR_ITER` lands on the `EXTENDED_ARG` before it.
+    return any(fors.isdisjoint((each.argval, each.argval + 2)) for each in back)
+
+
+def defining(name: str) -> list[Source]:
+    """The user's imported files that have a function or a class of this name."""
+    heads = (f"def {name}(", f"class {name}(", f"class {name}:")
+    texts = _users_modules(len(sys.modules))
+    files = [file for file, text in texts.items() if any(head in text for head in heads)]
+    return list(filter(None, map(parse, files)))
+
+
+@functools.lru_cache(maxsize=1)
+def _users_modules(_count: int) -> dict[str, str]:
+    """The text of each, by its file. Looking at a lazy module's attributes could import it."""
+    modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+    files = [str(vars(each).get("__file__")) for each in modules]
+    return {file: "".join(text_of(file)) for file in files if file.endswith(".py") and is_users(file)}
 
 
 def text_of(file: str) -> list[str]:

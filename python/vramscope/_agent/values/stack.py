@@ -17,21 +17,11 @@ import torch
 from . import exits, source
 from .exits import Loop, Term
 from .flow import Flow, Kind, Use, checks_health
+from .source import Line
 
-_AGENT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 #: These loops end at `max_length`, by way of tensors that also hold placeholders.
 _BOUNDED = f"{os.sep}transformers{os.sep}generation{os.sep}"
-
-
-@dataclass(frozen=True, order=True)
-class Line:
-    file: str
-    number: int
-
-    @property
-    def is_users(self) -> bool:
-        return "site-packages" not in self.file and "dist-packages" not in self.file
 
 
 @dataclass(frozen=True)
@@ -59,12 +49,16 @@ class Read:
     is_for_printing: bool = False
     #: Whether it went into code that has no source.
     is_lost: bool = False
+    #: Whether a loop that cannot be watched may be waiting for it.
+    is_in_unseen_loop: bool = False
+    #: How often it has given a placeholder.
+    count: int = 0
     uses: set[tuple[Use, Line]] = field(default_factory=set)
     waits: list[Wait] = field(default_factory=list)
 
 
 _reads: dict[tuple[object, ...], Read] = {}
-_loop = functools.cache(Loop)
+_flow, _loop = functools.cache(Flow), functools.cache(Loop)
 
 
 def frames() -> list[FrameType]:
@@ -72,7 +66,7 @@ def frames() -> list[FrameType]:
     found = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_AGENT):
+        if not frame.f_code.co_filename.startswith(source.AGENT):
             found.append(frame)
         frame = frame.f_back
     return found
@@ -109,38 +103,49 @@ def _analyse(stack: list[FrameType], kind: Kind) -> Read:
     flows: dict[int, Flow] = {}
     kinds = {kind}
     for depth, frame in enumerate(stack):
-        file, may_loop = frame.f_code.co_filename, _may_loop(frame)
+        file, may_loop = frame.f_code.co_filename, _may_loop(frame.f_code, frame.f_lineno)
         # PyTorch's own functions are taken to hand the value on.
         hands_on = file.startswith(_TORCH)
         if not (may_loop or (kinds and not hands_on)):
             continue
         if (parsed := source.parse(file)) is None:
-            read.is_lost = True
+            read.is_lost, read.is_in_unseen_loop = True, source.is_in_while(frame)
             break
-        flow = flows[depth] = Flow(parsed, parsed.running(frame), kinds)
+        starts = parsed.running(frame.f_code, frame.f_lasti, frame.f_lineno)
+        flow = flows[depth] = _flow(parsed, tuple(starts), frozenset(kinds))
         if not hands_on:
-            read.uses |= {(use, Line(file, number)) for use, number in flow.uses}
-        if may_loop:
+            read.uses |= flow.uses
+        if may_loop or source.is_users(file):
             read.waits += _waits(flows, depth)
         kinds = flow.returned
     return read
 
 
-def _may_loop(frame: FrameType) -> bool:
-    code = frame.f_code
-    lines = source.text_of(code.co_filename)[code.co_firstlineno - 1 : frame.f_lineno]
+@functools.cache
+def _may_loop(code: CodeType, line: int) -> bool:
+    lines = source.text_of(code.co_filename)[code.co_firstlineno - 1 : line]
     return _BOUNDED not in code.co_filename and any(map(exits.OPEN_ENDED.match, lines))
 
 
 def _waits(flows: dict[int, Flow], depth: int) -> list[Wait]:
     """The loops of the frame at `depth` that wait for the read."""
     flow, waits = flows[depth], []
-    dependent = {node for each in flows.values() for node in each.nodes}
-    inner_terms = {place: _compared(each) for place, each in flows.items() if place < depth and each.returned}
-    is_health_check = any(checks_health(start) for each in flows.values() for start in each.starts)
     around = {node for start in flow.starts for node in flow.source.loops_around(start)}
-    for loop in (_loop(flow.source, node) for node in around if exits.is_open_ended(node)):
-        if not loop.conditions.isdisjoint(dependent):
+    if not around:
+        return []
+    dependent = {node for each in flows.values() for node in each.nodes}
+    inner = {place: each for place, each in flows.items() if place < depth}
+    quitting = [
+        each for each in inner.values() if any(exits.quits_if(node, each.source) for node in each.nodes)
+    ]
+    inner_terms = {
+        place: _compared(each) for place, each in inner.items() if each.returned or each in quitting
+    }
+    is_health_check = any(checks_health(start) for each in flows.values() for start in each.starts)
+    for loop in (_loop(flow.source, node) for node in around):
+        if loop.has_last_item and (is_health_check or not source.is_users(flow.source.file)):
+            continue
+        if not loop.conditions.isdisjoint(dependent) or (quitting and not loop.has_exit):
             loop.note_placeholders(dependent)
             is_direct = not loop.conditions.isdisjoint(flow.starts)
             waits.append(Wait(loop, depth, is_direct, is_health_check, inner_terms))
