@@ -34,6 +34,7 @@ def test_a_loop_with_no_source_is_stopped(cli):
     assert "keeps waiting" in outcome.run["error"]
 
 
+@pytest.mark.slow
 def test_training_with_early_stopping_and_generating_leave_the_headline_clean(cli):
     outcome = cli.run("""
         import torch, transformers
