@@ -105,10 +105,10 @@ def test_a_setting_that_is_on_is_not_advised(cli):
             del big, half
     """
     settings = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:128,expandable_segments:True"}
-    cli.run(source, "--snapshot", "run.pickle", gpu="t4", env=settings)
-    advice = " ".join(cli("explain", "run.pickle").stdout.split())
-    assert "Drop max_split_size_mb," in advice
-    assert "PYTORCH_CUDA_ALLOC_CONF=expandable_segments" not in advice
+    ran = cli.run(source, "--snapshot", "run.pickle", gpu="t4", env=settings)
+    for advice in (ran.stderr, cli("explain", "run.pickle").stdout):
+        assert "Drop max_split_size_mb," in " ".join(advice.split())
+        assert "PYTORCH_CUDA_ALLOC_CONF=expandable_segments" not in advice
 
 
 @slow

@@ -1,6 +1,6 @@
 //! Causes in plain words, and what to do about them.
 
-use vramscope_report::{Bytes, Cause, Device, Oom, Report, Run, Source, Verdict};
+use vramscope_report::{Bytes, Cause, Device, Fragmentation, Oom, Report, Run, Source, Verdict};
 
 use crate::grid::need;
 
@@ -107,22 +107,33 @@ pub fn faults(device: &Device, settings: Option<&str>, only_leaks: bool) -> Vec<
         format!("What {} allocates piles up step after step, to {}. {KEEPS}", leak.place(), leak.bytes)
     });
     let fragmentation = (found.fragmentation.is_serious && !only_leaks).then(|| {
-        let advice = against_fragmentation(settings);
         match found.fragmentation.reserved_beyond_peak {
             Some(beyond) => {
                 let proof = cure(settings).map(|_| " `--what-if SETTINGS` shows what that changes.");
-                format!(
-                    "There is fragmentation: the allocator reserved {beyond} more than tensors ever needed. {advice}{}",
-                    proof.unwrap_or_default()
-                )
+                reserved_beyond(beyond, settings) + proof.unwrap_or_default()
             }
             None => format!(
-                "There is fragmentation: {} is free in segments that cannot be given back. {advice}",
-                found.fragmentation.unusable
+                "There is fragmentation: {} is free in segments that cannot be given back. {}",
+                found.fragmentation.unusable,
+                against_fragmentation(settings)
             ),
         }
     });
     leaks.chain(fragmentation).collect()
+}
+
+/// What to do if it is the allocator's waste that makes a run tight.
+pub fn waste(run: &Run, settings: Option<&str>) -> Option<String> {
+    let device = run.fullest().filter(|_| run.verdict == Verdict::Tight)?;
+    let beyond = device.peak_reserved?.saturating_sub(device.peak());
+    let mut found = Fragmentation { reserved_beyond_peak: Some(beyond), ..Fragmentation::default() };
+    found.judge(Bytes::ZERO, device.peak_reserved);
+    found.is_serious.then(|| reserved_beyond(beyond, settings))
+}
+
+fn reserved_beyond(beyond: Bytes, settings: Option<&str>) -> String {
+    let advice = against_fragmentation(settings);
+    format!("There is fragmentation: the allocator reserved {beyond} more than tensors ever needed. {advice}")
 }
 
 /// The answer for a file that was read.

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use vramscope_report::{Assumption, Guard, Report, Run, Source};
 
+use crate::headline;
+
 /// The most places that are named for one caveat. The JSON has them all.
 const PLACES: usize = 4;
 
-/// Each message once, with the lines or the cells that it is about.
+/// Each message once, with the lines or the cells that it is about, unless the headline has said just that.
 pub fn caveats(report: &Report) -> Vec<String> {
     let mut all: Vec<_> =
         report.runs.iter().flat_map(|run| run.caveats.iter().map(move |c| (run, c))).collect();
@@ -30,7 +32,8 @@ pub fn caveats(report: &Report) -> Vec<String> {
         1..=PLACES => format!("{message} ({})", places.join(", ")),
         many => format!("{message} ({} and {} more)", places[..PLACES].join(", "), many - PLACES),
     };
-    groups.iter().map(line).collect()
+    let headline = headline::answers(report);
+    groups.iter().map(line).filter(|line| !headline.iter().any(|(_, said)| said == line)).collect()
 }
 
 /// A cell as `8×512`, with its card in front if there are several.

@@ -25,7 +25,7 @@ pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
     // Fragmentation is beside the point once something else is known to have filled the card.
     let is_settled = !causes.is_empty() && !causes.contains(&Cause::Fragmentation);
     let faults = run.devices.iter().flat_map(|device| advice::faults(device, settings, is_settled));
-    blocks.extend(faults.map(Block::Paragraph));
+    blocks.extend(faults.chain(advice::waste(run, settings)).map(Block::Paragraph));
 
     let mut tables = vec![errors(run), every_device(run)];
     if let Some(device) = run.boundless.as_ref().or(run.fullest()) {
