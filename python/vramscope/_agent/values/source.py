@@ -70,6 +70,7 @@ class Source:
         self._names: dict[str, list[ast.Name | ast.arg]] = defaultdict(list)
         self._ending_on: dict[int | None, list[ast.expr]] = defaultdict(list)
         self._scopes = functools.cache(self._find_scopes)
+        self._owners = functools.cache(self._find_owners)
         self.running = functools.cache(self._find_running)
         nodes: list[ast.AST] = [tree]
         for node in nodes:
@@ -120,16 +121,19 @@ class Source:
 
     def loads(self, variable: ast.Name | ast.arg) -> Iterator[ast.Name]:
         """The places that may read what is assigned to a variable here."""
-        namesakes = self._names[variable.id if isinstance(variable, ast.Name) else variable.arg]
-        binding = {self._scopes(each)[0] for each in namesakes if self._binds(each)}
-
-        def owner(node: ast.AST) -> ast.AST | None:
-            return next((scope for scope in self._scopes(node) if scope in binding), None)
-
-        for each in namesakes:
-            is_load = isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
-            if is_load and owner(each) is owner(variable) and self._may_follow(each, variable):
+        owners = self._owners(variable.id if isinstance(variable, ast.Name) else variable.arg)
+        for each, owner in owners.items():
+            is_load = owner is owners[variable] and isinstance(getattr(each, "ctx", None), ast.Load)
+            if is_load and self._may_follow(each, variable):
                 yield each  # type: ignore[misc]
+
+    def _find_owners(self, name: str) -> dict[ast.Name | ast.arg, ast.AST | None]:
+        """The scope whose variable is meant, at each use of a name."""
+        binding = {self._scopes(each)[0] for each in self._names[name] if self._binds(each)}
+        return {
+            each: next((scope for scope in self._scopes(each) if scope in binding), None)
+            for each in self._names[name]
+        }
 
     def _find_scopes(self, node: ast.AST) -> list[ast.AST]:
         return [each for each in self.ancestors(node) if isinstance(each, _Scope)]
