@@ -70,7 +70,7 @@ RUNNING_OUT = {
         "import unittest\nclass Case(unittest.TestCase):\n"
         "    def test_a(self): too_much()\n    def test_b(self): held + 1\nunittest.main()"
     ),
-    "again and again": "while torch.cuda.max_memory_allocated() < 1 << 30: caught(too_much, torch.cuda.empty_cache)",
+    "again and again": "while torch.cuda.max_memory_allocated() < 1 << 30: caught(too_much, print)",
 }
 
 

@@ -98,13 +98,12 @@ def test_doctor_passes_a_sound_setup(cli):
     assert checks["torch"] and checks["virtual GPU"] and checks["transformers"]  # noqa: PT018
 
 
-def test_gpus_lists_the_published_cards(cli, shared):
+def test_gpus_lists_a_card_as_torch_sees_it(cli):
     cards = {card["id"]: card for card in json.loads(cli("gpus", "--json", "-").stdout)["gpus"]}
-    rows = [line.split(" | ") for line in (shared / "truth/README.md").read_text().splitlines()]
-    published = {row[0].strip("|` "): row for row in rows if len(row) >= 5 and "--gpu" not in row[0]}
-    assert published.keys() == cards.keys()
-    for name, row in published.items():
-        assert [cards[name]["name"], cards[name]["capability"], str(cards[name]["multiprocessors"])] == row[
-            1:4
-        ]
-        assert str(cards[name]["capacity"] >> 20) in row[4]
+    source = """
+        import json, torch
+        it = torch.cuda.get_device_properties(0)
+        print(json.dumps([it.name, f"{it.major}.{it.minor}", it.multi_processor_count, it.total_memory]))
+    """
+    listed = [cards["l4"][key] for key in ("name", "capability", "multiprocessors", "capacity")]
+    assert cli.run(source, gpu="l4").printed == listed

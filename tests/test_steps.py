@@ -141,7 +141,7 @@ finally:
 
 
 LOADERS = {
-    "workers and shuffling": "torch.manual_seed(1); train(load(shuffle=True, num_workers=2, pin_memory=True))",
+    "shuffling workers": "torch.manual_seed(1); train(load(shuffle=True, num_workers=2, pin_memory=True))",
     "a stream": "train(load(Stream()))",
     "accumulation": "train(load(), every=2)",
     "accelerate": (
@@ -182,7 +182,7 @@ def test_a_trainer_behind_tee_has_the_same_verdict_with_steps_as_without(cli):
     source = """
         import torch, transformers
         from torch.nn.utils.rnn import pad_sequence
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained("model"))
+        model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained("model"))
         rows = [{"input_ids": torch.ones(8000 if index == 50 else 100 + index).long()} for index in range(64)]
         def collate(batch):
             ids = pad_sequence([row["input_ids"] for row in batch], batch_first=True)
@@ -190,7 +190,7 @@ def test_a_trainer_behind_tee_has_the_same_verdict_with_steps_as_without(cli):
         class InOrder(transformers.Trainer):
             def _get_train_sampler(self, *_): return torch.utils.data.SequentialSampler(rows)
         arguments = transformers.TrainingArguments(
-            "out", per_device_train_batch_size=4, gradient_accumulation_steps=2, num_train_epochs=1, report_to=[]
+            "out", per_device_train_batch_size=4, gradient_accumulation_steps=2, num_train_epochs=1
         )
         InOrder(model, arguments, collate, rows).train()
     """

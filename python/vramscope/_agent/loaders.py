@@ -66,7 +66,8 @@ class Feed:
             started, iterator, loader = time.monotonic(), self.iterator(), self.loader()
             try:
                 # `next(iter(loader))` drops each iterator at once.
-                iterator = iter(loader) if iterator is None and not self.is_exhausted else iterator
+                if iterator is None and loader is not None and not self.is_exhausted:
+                    iterator = iter(loader)
                 while not self.is_exhausted and not self.obstacle:
                     if time.monotonic() - started >= (seconds if self.is_worth_longer else seconds / 4):
                         return False
