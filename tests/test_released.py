@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-
 import vramscope
 
 RELEASES = sorted(Path(__file__).with_name("released").iterdir())

@@ -175,6 +175,49 @@ def test_a_look_ahead_that_runs_out_of_time_is_in_the_headline(cli):
     assert "3 of 16 batches" in outcome.headline
 
 
+ODD_LOOPS = {
+    "a batch with no size": (
+        "for batch in DataLoader(rows, 4, collate_fn=iter): step(pad_sequence(list(batch), True))",
+        ("fits", "no size to go by"),
+    ),
+    "long batches are skipped": (
+        "for ids in load():\n    if ids.shape[1] < 1000: step(ids)",
+        ("fits", "may have skipped it"),
+    ),
+    "batches are trimmed to their lengths": (
+        "padded = list(zip(pad_sequence(rows, True), map(len, rows)))\n"
+        "for ids, lengths in DataLoader(padded, 4): step(ids[:, : lengths.max()])",
+        ("oom", "batch 13 early"),
+    ),
+    "two loaders go together": (
+        "for ids, labels in zip(load(), DataLoader(range(64), 4)):\n"
+        "    assert ids.shape[1] == max(len(rows[index]) for index in labels)\n    step(ids)",
+        ("oom", "batch 13 early"),
+    ),
+    "it evaluates on its training data": (
+        "loader = load()\nfor ids in loader:\n    step(ids)\n"
+        "    with torch.no_grad(): sum(len(each) for each in loader)",
+        ("oom", "batch 13 early"),
+    ),
+    "it counts on the order": (
+        "for index, ids in enumerate(load()):\n"
+        "    assert (ids.shape[1] > 1000) == (index == 12)\n    step(ids)",
+        ("unknown", "--look-ahead 0"),
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize(("loop", "expected"), ODD_LOOPS.values(), ids=ODD_LOOPS)
+def test_the_look_ahead_suits_the_loop_or_says_that_it_does_not(cli, loop, expected):
+    step = (
+        "model.cuda()\ndef step(ids): loss(ids.cuda()).backward(); optimizer.step(); optimizer.zero_grad()\n"
+    )
+    outcome = cli.run(LONG_ROW + step + loop, "--steps", 3, gpu="l4")
+    assert outcome.run["verdict"] == expected[0]
+    assert expected[1] in outcome.headline
+
+
 @slow
 def test_a_trainer_behind_tee_has_the_same_verdict_with_steps_as_without(cli):
     config = {**TINY_LLAMA, "vocab_size": 128_000, "max_position_embeddings": 8192}

@@ -64,7 +64,8 @@ pub fn failure(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
         ),
         Cause::Growth => {
             let pile = oom.growth.as_ref().map(|site| format!(" {} holds {} of it.", site.place(), site.bytes));
-            format!("That is growth: memory piles up with each turn of a loop.{} {KEEPS}", pile.unwrap_or_default())
+            let meant = "If it is meant to grow, as a KV cache is, use fewer turns or a smaller batch.";
+            format!("That is growth: memory piles up with each turn of a loop.{} {KEEPS} {meant}", pile.unwrap_or_default())
         }
         Cause::OtherProcesses if run.source == Source::Virtual => format!(
             "The program's other processes and the CUDA contexts held {} of the same card.",

@@ -76,7 +76,9 @@ impl Run {
 
     /// The caveats that could turn its verdict. That more was left to run cannot help work that has run out.
     pub fn doubts(&self) -> impl Iterator<Item = &Caveat> {
-        let could_excuse = |kind| matches!(kind, CaveatKind::UnknownValue | CaveatKind::OtherProcesses);
+        let could_excuse = |kind| {
+            matches!(kind, CaveatKind::UnknownValue | CaveatKind::OtherProcesses | CaveatKind::Environment)
+        };
         let matters = move |caveat: &&Caveat| self.verdict.finished() || could_excuse(caveat.kind);
         self.caveats.iter().filter(|caveat| caveat.decisive).filter(matters)
     }

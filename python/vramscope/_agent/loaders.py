@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from . import failures
@@ -21,20 +22,14 @@ from .shapes import Size
 MOST_CANDIDATES = 3
 
 
-@dataclass
-class Candidate:
-    number: int
-    size: Size
-    batch: Any
-
-
 class Feed:
-    """One loader, over all its epochs."""
+    """One loader, over all its epochs. Its batches are numbered from 1."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = weakref.ref(loader)
         self.iterator: Callable[[], Any] = lambda: None
         self.is_exhausted = False
+        self.feeds_training = False
         self.lock = threading.RLock()
         #: The size of each batch that has been seen, and how many of them the program has been given.
         self.sizes: list[Size] = []
@@ -42,42 +37,58 @@ class Feed:
         self.varies = False
         #: What `given` was at the end of each iteration.
         self.marks: list[int] = []
-        self.largest: dict[str, Candidate] = {}
+        #: The batch that leads in each measure, and copies of those and of the first.
+        self.leaders: dict[str, int] = {}
+        self.copies: dict[int, Any] = {}
         #: Why its batches cannot be kept or looked through.
         self.obstacle: str | None = None
         self.has_failed = False
-        #: What the program gets in place of the loader's next batches, and after those.
-        self.planned: deque[Any] = deque()
-        self.ordinary: Candidate | None = None
-        self.has_taken_over = False
+        #: The batches that the program gets next, in place of the loader's.
+        self.planned: deque[int] = deque()
+        #: The iterator that was looked through, and how many batches were taken from it.
+        self.debtor: Callable[[], Any] = lambda: None
+        self.owed = 0
+        self.was_looked_through = False
 
     def next(self, iterator: Any) -> Any:
+        global given_early
+        self.feeds_training |= torch.is_grad_enabled()
+        if self.feeds_training and not torch.is_grad_enabled() and iterator is not self.iterator():
+            # It is evaluating on its training data.
+            return _next(iterator)
         with self.lock:
-            if self.has_taken_over and self.ordinary:
-                self.given += 1
-                return self.planned.popleft() if self.planned else copy.deepcopy(self.ordinary.batch)
-            batch = self._take(iterator)
+            is_debtor = iterator is self.debtor()
+            if self.planned:
+                number = self.planned.popleft()
+                given_early = number if number > 1 else given_early
+                batch = copy.deepcopy(self.copies.get(number, self.copies[1]))
+            elif is_debtor and self.owed > 0:
+                batch = copy.deepcopy(self.copies[1])
+            else:
+                batch, is_debtor = self._take(iterator), False
+                if not self.was_looked_through:
+                    self.drop_copies(self.leaders.values())
             self.given += 1
+            self.owed -= is_debtor
             return batch
 
-    def look_ahead(self, seconds: float) -> bool:
-        """See the rest of the epoch. Returns whether there was time for all of it."""
-        with self.lock:
-            started, iterator, loader = time.monotonic(), self.iterator(), self.loader()
-            try:
-                # `next(iter(loader))` drops each iterator at once.
-                if iterator is None and loader is not None and not self.is_exhausted:
-                    iterator = iter(loader)
-                while not self.is_exhausted and not self.obstacle:
-                    if time.monotonic() - started >= (seconds if self.is_worth_longer else seconds / 4):
-                        return False
-                    self._take(iterator)
-            except StopIteration:
-                pass
-            except Exception as error:
-                self.obstacle = f"batch {len(self.sizes) + 1} failed with {failures.summary(error)}"
-                self.has_failed = True
-            return not self.obstacle
+    def peek(self, iterator: Any) -> Any:
+        """Take a batch that the program has not asked for."""
+        batch = self._take(iterator)
+        self.debtor, self.owed = self.iterator, self.owed + 1
+        self.was_looked_through = True
+        return batch
+
+    def keep(self, batch: Any) -> None:
+        """Copy the latest batch, since the program may change the one that it is given."""
+        try:
+            self.copies[len(self.sizes)] = copy.deepcopy(batch)
+        except Exception as error:
+            self.obstacle = f"its batches cannot be copied ({failures.summary(error)})"
+
+    def drop_copies(self, but: Iterable[int]) -> None:
+        wanted = {1, *but, *self.planned}
+        self.copies = {number: batch for number, batch in self.copies.items() if number in wanted}
 
     @property
     def is_worth_longer(self) -> bool:
@@ -91,23 +102,21 @@ class Feed:
         except TypeError:
             return None
 
-    def candidates(self, already_run: list[Size]) -> list[Candidate]:
+    def candidates(self, already_run: list[Size]) -> list[int]:
         """The batches that are larger, in some way, than all those that have been run."""
-        chosen: list[Candidate] = []
-        for measure, candidate in self.largest.items():
-            rivals = [*already_run, *(each.size for each in chosen)]
-            if all(candidate.size.exceeds(rival, measure) for rival in rivals):
-                chosen.append(candidate)
+        chosen: list[int] = []
+        for measure, number in self.leaders.items():
+            rivals = [*already_run, *(self.sizes[each - 1] for each in chosen)]
+            if all(self.sizes[number - 1].exceeds(rival, measure) for rival in rivals):
+                chosen.append(number)
         return chosen[:MOST_CANDIDATES]
 
-    def take_over(self, candidates: list[Candidate], stride: int) -> None:
-        """Give each candidate as the last batch of an iteration, when the gradients are there beside it."""
+    def plan(self, numbers: list[int], stride: int) -> None:
+        """Give each as the last batch of an iteration, when the gradients are there beside it."""
         with self.lock:
-            for candidate in candidates:
-                while self.ordinary and (self.given + len(self.planned) + 1) % stride:
-                    self.planned.append(copy.deepcopy(self.ordinary.batch))
-                self.planned.append(candidate.batch)
-            self.has_taken_over = True
+            for number in numbers:
+                self.planned.extend([1] * (-(self.given + len(self.planned) + 1) % stride))
+                self.planned.append(number)
 
     def _take(self, iterator: Any) -> Any:
         self.iterator = weakref.ref(iterator)
@@ -117,30 +126,64 @@ class Feed:
             self.is_exhausted = True
             raise
         self.is_exhausted = False
-        try:
-            self._see(batch)
-        except Exception as error:
-            self.obstacle = f"its batches cannot be copied ({failures.summary(error)})"
+        self._see(batch)
         return batch
 
     def _see(self, batch: Any) -> None:
-        size = Size.of(batch)
+        try:
+            size = Size.of(batch)
+        except Exception:
+            size = Size.of(None)
         self.sizes.append(size)
-        # An epoch's last batch may be short, which is nothing to fear.
-        self.varies |= size.shape[1:] != self.sizes[0].shape[1:] or size.exceeds(self.sizes[0], "packed")
+        self.varies |= size.differs_from(self.sizes[0])
         if size.is_on_gpu:
             self.obstacle = "its batches are made on the GPU"
+        elif not size.shape and len(self.sizes) == 1:
+            self.obstacle, self.varies = f"a batch is a {type(batch).__name__}, with no size to go by", True
         leads = [name for name in size.measures if size.exceeds(self._leader(name), name)]
         if leads and not self.obstacle:
-            # The program may change the batch that it is given.
-            candidate = Candidate(len(self.sizes), size, copy.deepcopy(batch))
-            self.largest.update(dict.fromkeys(leads, candidate))
-            self.ordinary = self.ordinary or candidate
+            self.leaders.update(dict.fromkeys(leads, len(self.sizes)))
+            self.keep(batch)
 
     def _leader(self, measure: str) -> Size | None:
-        return self.largest[measure].size if measure in self.largest else None
+        return self.sizes[self.leaders[measure] - 1] if measure in self.leaders else None
 
 
+def look_ahead(group: list[Feed], seconds: float) -> bool:
+    """See the rest of an epoch, in step, as `zip` would. Returns whether there was time for all of it."""
+    started = time.monotonic()
+    with contextlib.ExitStack() as locks:
+        for feed in group:
+            locks.enter_context(feed.lock)
+        # `next(iter(loader))` drops each iterator at once.
+        iterators = {feed: _iterator(feed) for feed in group if not feed.is_exhausted and not feed.obstacle}
+        while going := [feed for feed in iterators if not feed.is_exhausted and not feed.obstacle]:
+            if time.monotonic() - started >= seconds / (1 if any(it.is_worth_longer for it in going) else 4):
+                return False
+            batches = {}
+            for feed in going:
+                try:
+                    batches[feed] = feed.peek(iterators[feed])
+                except StopIteration:
+                    pass
+                except Exception as error:
+                    feed.obstacle = f"batch {len(feed.sizes) + 1} failed with {failures.summary(error)}"
+                    feed.has_failed = True
+            leading = {number for feed in group for number in feed.leaders.values()}
+            for feed, batch in batches.items():
+                if len(feed.sizes) in leading - feed.copies.keys():
+                    feed.keep(batch)
+                feed.drop_copies(leading)
+    return True
+
+
+def _iterator(feed: Feed) -> Any:
+    iterator, loader = feed.iterator(), feed.loader()
+    return iter(loader) if iterator is None and loader is not None else iterator
+
+
+#: The batch that the program was last given before its turn.
+given_early: int | None = None
 _init, _next = _BaseDataLoaderIter.__init__, _BaseDataLoaderIter.__next__
 _by_iterator: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
 #: The feed of each loader that is alive.

@@ -65,7 +65,13 @@ def finish(error: BaseException | None) -> None:
         return
     _finished = os.getpid()
     if error is not None:
-        probe.tell("failed", **failures.describe(error))
+        failure = failures.describe(error)
+        if early := _batch_given_early():
+            failure["message"] = (
+                f"{failure['message'].rstrip('.')}. --steps had given it batch {early} before its turn; "
+                "--look-ahead 0 does not"
+            )
+        probe.tell("failed", **failure)
     elif _last_error and _is_last_error_fresh():
         probe.tell("last_error", **_last_error[0])
     elif _owner != os.getpid():
@@ -114,6 +120,10 @@ def _is_last_error_fresh() -> bool:
     return _last_error is not None and _last_error[1] == _moment()
 
 
+def _batch_given_early() -> int | None:
+    return getattr(sys.modules.get(f"{__package__}.loaders"), "given_early", None)
+
+
 def _tell_process() -> None:
     multiprocessing = sys.modules.get("multiprocessing.process")
     probe.tell(
@@ -132,6 +142,11 @@ def _on_out_of_memory(oom: dict[str, Any]) -> None:
 
     labels.label_everything()
     probe.tell("oom", oom=oom)
+    if early := _batch_given_early():
+        message = (
+            f"--steps had given it batch {early} early, as the largest. A run that ends before that may fit."
+        )
+        probe.caveat("environment", message, decisive=True)
     _failures.append((oom["requested"], oom["allocated"], labels.iterations()))
     if _failures.count(_failures[0]) == MOST_RETRIES and "VRAMSCOPE_GPU" in os.environ:
         message = f"It was ended, having run out at the same point {MOST_RETRIES} times in a row."

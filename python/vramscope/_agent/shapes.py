@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 #: How far into containers and objects to look.
 DEPTH = 6
+_INTEGERS = (torch.bool, torch.int32, torch.int64)
 
 Shape = tuple[int, ...]
 
@@ -24,12 +28,15 @@ class Size:
     @classmethod
     def of(cls, batch: object) -> Size:
         fields: dict[str, list[Shape]] = {}
+        filled: dict[str, int] = {}
         is_on_gpu = False
         for name, field in _fields(batch):
             leaves = list(_leaves(field, DEPTH))
             is_on_gpu |= any(on_gpu for _, on_gpu in leaves)
             if leaves:
                 fields[name] = [shape for shape, _ in leaves]
+            if isinstance(field, torch.Tensor) and _may_give_lengths(field):
+                filled[f"filled {name}"] = int(field.max() if field.ndim == 1 else field.count_nonzero())
         padded = {name: _padded(shapes) for name, shapes in fields.items()}
         measures = {
             "padded": sum(map(math.prod, padded.values())),
@@ -37,14 +44,25 @@ class Size:
             "squared": sum(math.prod(shape) * max(shape[1:], default=1) for shape in padded.values()),
             "packed": sum(math.prod(shape) for shapes in fields.values() for shape in shapes),
             **{f"field {name}": math.prod(shape) for name, shape in padded.items()},
+            **filled,
         }
         return cls(measures, max(padded.values(), key=math.prod, default=()), is_on_gpu)
 
     def exceeds(self, other: Size | None, measure: str) -> bool:
         return self.measures.get(measure, 0) > (other.measures.get(measure, 0) if other else 0)
 
+    def differs_from(self, first: Size) -> bool:
+        """An epoch's short last batch is nothing to fear, and nor is a longer file name."""
+        return self.shape[1:] != first.shape[1:] or self.measures["packed"] > first.measures["packed"] * 1.01
+
     def __str__(self) -> str:
         return " \N{MULTIPLICATION SIGN} ".join(map(str, self.shape))
+
+
+def _may_give_lengths(field: torch.Tensor) -> bool:
+    """Whether it could be lengths, a mask or padded tokens, by which a program trims its batch."""
+    is_plain = field.is_cpu and field.layout is torch.strided and not field.is_nested
+    return is_plain and field.dtype in _INTEGERS and field.ndim in (1, 2) and field.numel() > 0
 
 
 def _fields(batch: object) -> list[tuple[str, object]]:
@@ -68,9 +86,18 @@ def _leaves(value: Any, depth: int) -> Iterator[tuple[Shape, bool]]:
     elif isinstance(value, list | tuple) and value and isinstance(value[0], int | float):
         yield (len(value),), False
     elif depth:
-        fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for inner in value if isinstance(value, list | tuple) else fields.values():
+        for inner in _contents(value):
             yield from _leaves(inner, depth - 1)
+
+
+def _contents(value: object) -> Iterable[object]:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return list(getattr(value, "__dict__", {}).values())
 
 
 def _padded(shapes: list[Shape]) -> Shape:

@@ -118,7 +118,7 @@ class Steps:
             _leave()
         self.is_stopping = True
         if self.worst_batch:
-            self.worst_batch.on_end()
+            self.worst_batch.on_stop(self.iterations)
         if doubt := self._state_to_come():
             probe.caveat("incomplete", doubt, decisive=True)
         probe.tell("stopped")

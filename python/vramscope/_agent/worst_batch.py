@@ -23,26 +23,30 @@ class WorstBatch:
         self.iterations = 0
         #: The allocations so far and their bytes, at the end of each iteration.
         self.totals: list[tuple[int, int]] = []
-        #: The feeds whose largest batch is still to be run.
-        self.pending: list[Feed] = []
+        #: The feeds that were looked through.
+        self.feeds: list[Feed] = []
+        #: Whether a batch is to be run that is far larger than those before it.
+        self.expects_more = False
 
     def on_iteration(self) -> None:
         self.iterations += 1
         for feed in list(loaders.feeds.values()):
             feed.marks.append(feed.given)
         if torch.cuda.is_initialized():
-            stats = torch.cuda.memory_stats_as_nested_dict()
-            self.totals.append(
-                (stats["allocation"]["all"]["allocated"], stats["requested_bytes"]["all"]["allocated"])
-            )
+            self.totals.append(_totals())
 
     def arrange(self) -> int:
         """Find the largest batches, and return how many more iterations it takes to run them."""
-        feeds = [feed for feed in list(loaders.feeds.values()) if self._stride(feed)]
-        more = [self._arrange(feed, SECONDS / len(feeds)) for feed in feeds]
-        if not any(feed.varies for feed in feeds) and self._has_varied():
+        groups: dict[int, list[Feed]] = {}
+        for feed in list(loaders.feeds.values()):
+            if stride := self._stride(feed):
+                groups.setdefault(stride, []).append(feed)
+                self.feeds.append(feed)
+        is_explained = any(it.varies or len({size.shape for size in it.sizes}) > 1 for it in self.feeds)
+        more = [self._arrange(group, stride, SECONDS / len(groups)) for stride, group in groups.items()]
+        if not is_explained and not any(feed.varies for feed in self.feeds) and self._has_varied():
             _doubt("no DataLoader's batches show what is to come")
-        atexit.register(self.on_end)
+        atexit.register(self.on_exit)
         return _most_of_any_rank(max(more, default=0))
 
     def _stride(self, feed: Feed) -> int:
@@ -54,28 +58,24 @@ class WorstBatch:
         is_whole_epoch = feed.is_exhausted and self.iterations > 1 and stride >= (feed.length or math.inf) > 1
         return 0 if is_whole_epoch and strides.count(stride) == 1 else stride
 
-    def _arrange(self, feed: Feed, seconds: float) -> int:
-        stride, given = self._stride(feed), feed.given
-        is_whole = feed.look_ahead(seconds)
-        # The first iteration ran without the optimizer's state, so it does not count.
-        done = min(given, stride * self.iterations)
-        candidates = [] if feed.obstacle else feed.candidates(feed.sizes[stride:done] or feed.sizes[:1])
-        if feed.has_failed:
-            probe.caveat("incomplete", f"The loader's {feed.obstacle}".rstrip(".") + ".", decisive=True)
-        elif feed.varies and not is_whole:
-            seen = f"{len(feed.sizes)} of {feed.length}" if feed.length else f"the first {len(feed.sizes)}"
-            _doubt(feed.obstacle or f"--look-ahead gave time to see only {seen} batches")
-        elif feed.varies and "VRAMSCOPE_WORLD_SIZE" in os.environ:
-            _doubt("only rank 0's batches were seen")
-        if not feed.obstacle:
-            probe.caveat("incomplete", _account(feed, is_whole, candidates))
-
-        if len(feed.sizes) > given or candidates:
-            feed.take_over(candidates, stride)
-        if not candidates:
+    def _arrange(self, group: list[Feed], stride: int, seconds: float) -> int:
+        had_time = loaders.look_ahead(group, seconds)
+        done = {feed: min(feed.given, stride * self.iterations) for feed in group}
+        numbers: dict[int, None] = {}
+        for feed in group:
+            # The first iteration ran without the optimizer's state, so it does not count.
+            already_run = feed.sizes[stride : done[feed]] or feed.sizes[:1]
+            candidates = feed.candidates(already_run) if seconds and not feed.obstacle else []
+            _give_account(feed, had_time, candidates)
+            numbers.update(dict.fromkeys(candidates))
+            most = max(size.measures["padded"] for size in already_run)
+            self.expects_more |= any(feed.sizes[it - 1].measures["padded"] > 2 * most for it in candidates)
+        if not numbers:
             return 0
-        self.pending.append(feed)
-        return math.ceil((given - done + len(feed.planned)) / stride)
+        for feed in group:
+            if not feed.obstacle:
+                feed.plan(list(numbers), stride)
+        return max(math.ceil((feed.given - done[feed] + len(feed.planned)) / stride) for feed in group)
 
     def _has_varied(self) -> bool:
         """Whether two iterations made the same allocations in different sizes."""
@@ -85,24 +85,51 @@ class WorstBatch:
             for one, other in itertools.combinations(steps, 2)
         )
 
-    def on_end(self) -> None:
-        if any(feed.planned for feed in self.pending):
+    def on_stop(self, iterations: int) -> None:
+        """`iterations` includes those that ran the largest batches."""
+        atexit.unregister(self.on_exit)
+        if any(feed.planned for feed in self.feeds):
+            _doubt("the program did not take the largest")
+        elif self.expects_more and len(self.totals) > 1 and iterations > self.iterations:
+            usual = max(after[1] - before[1] for before, after in itertools.pairwise(self.totals))
+            if _totals()[1] - self.totals[-1][1] < usual * (iterations - self.iterations) * 1.01:
+                _doubt("the largest took no more memory than the others, so the program may have skipped it")
+
+    def on_exit(self) -> None:
+        """The program has ended before it could be stopped."""
+        if any(feed.planned for feed in self.feeds):
             _doubt("the program ended before it took the largest")
+        elif any(feed.was_looked_through for feed in self.feeds):
+            message = "It ended by itself, and --steps had changed its last batches."
+            probe.caveat("incomplete", message, decisive=True)
+
+
+def _totals() -> tuple[int, int]:
+    stats = torch.cuda.memory_stats_as_nested_dict()
+    return stats["allocation"]["all"]["allocated"], stats["requested_bytes"]["all"]["allocated"]
 
 
 def _doubt(reason: str) -> None:
-    message = f"Its batches vary in size, and a later one may need more: {reason}."
+    message = f"Its batches may vary in size, and a later one may need more: {reason}."
     probe.caveat("incomplete", message, decisive=True)
 
 
-def _account(feed: Feed, is_whole: bool, candidates: list[loaders.Candidate]) -> str:
-    seen = "The rest of the epoch was" if is_whole else f"The first {len(feed.sizes)} batches were"
-    if not candidates:
-        return f"{seen} looked through, and no batch is larger than those that were run."
-    first = candidates[0]
-    return (
-        f"{seen} looked through, and the largest batch was run too: number {first.number}, of {first.size}."
-    )
+def _give_account(feed: Feed, had_time: bool, candidates: list[int]) -> None:
+    count, is_whole = len(feed.sizes), had_time or feed.is_exhausted
+    if feed.has_failed:
+        probe.caveat("incomplete", f"The loader's {feed.obstacle}".rstrip(".") + ".", decisive=True)
+    elif feed.varies and (feed.obstacle or not is_whole):
+        seen = f"{count} of {feed.length}" if feed.length else f"the first {count}"
+        _doubt(feed.obstacle or f"--look-ahead gave time to see only {seen} batches")
+    elif feed.varies and "VRAMSCOPE_WORLD_SIZE" in os.environ:
+        _doubt("only rank 0's batches were seen")
+    if not feed.obstacle:
+        seen = "The rest of the epoch was" if is_whole else f"The first {count} batches were"
+        found = "no batch has larger tensors than those that were run"
+        if candidates:
+            first = candidates[0]
+            found = f"the largest batch was run too: number {first}, of {feed.sizes[first - 1]}"
+        probe.caveat("incomplete", f"{seen} looked through, and {found}.")
 
 
 def _most_of_any_rank(iterations: int) -> int:

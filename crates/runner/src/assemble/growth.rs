@@ -6,8 +6,8 @@ use vramscope_diagnose::{Climb, Pile};
 use vramscope_record::{Gauge, Origin};
 use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Site};
 
-/// A slower climb takes tens of thousands of steps to matter, as a list of losses does.
-const LEAST_FOR_EACH_STEP: u64 = 256 << 10;
+/// A slower climb takes hundreds of thousands of steps to matter, as a list of losses does.
+const LEAST_FOR_EACH_STEP: u64 = 32 << 10;
 /// In a run that got to its end, a smaller share of the peak is not worth a warning.
 const LEAST_SHARE: f64 = 0.25;
 const LEAST_PILE: Bytes = Bytes::mib(64);

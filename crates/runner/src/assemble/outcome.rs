@@ -51,6 +51,8 @@ enum Blame {
 
 struct Fault {
     blame: Blame,
+    /// When its process began and ended.
+    began: u64,
     at: u64,
     out_of_memory: bool,
     message: String,
@@ -83,7 +85,13 @@ pub fn decide(processes: &[Process], ending: &Ending) -> Outcome {
     }
     let root = |faults: Vec<Fault>| faults.into_iter().min_by_key(|fault| (fault.blame, fault.at));
     if let Some(fault) = root(decisive).or(root(passing).filter(|_| has_failed || on_gpu.is_empty())) {
-        return Outcome::Failed(fault.message);
+        let follows_a_stop = processes.iter().any(|it| it.stopped && it.life.end < fault.began);
+        let hint = ". --steps had stopped an earlier process, before it could save anything";
+        return Outcome::Failed(if follows_a_stop {
+            trimmed(&fault.message).to_owned() + hint
+        } else {
+            fault.message
+        });
     } else if has_failed {
         return Outcome::Unexplained;
     }
@@ -103,6 +111,8 @@ pub fn decide(processes: &[Process], ending: &Ending) -> Outcome {
     });
     // One process may only prepare what the next one runs.
     let undone = on_gpu.iter().max_by_key(|process| process.life.end).and_then(|last| last.undone.clone());
+    let undone =
+        undone.map(|work| if on_gpu.len() > 1 { format!("In its last process: {work}") } else { work });
     Outcome::Finished(early.chain(given_up).chain(undone).collect())
 }
 
@@ -112,9 +122,10 @@ fn fault(process: &Process, is_alone: bool, ending: &Ending) -> Option<Fault> {
         Some(rank) => format!("rank {rank}"),
         None => "one of its processes".into(),
     };
-    let at = process.life.end;
+    let (began, at) = (process.life.start, process.life.end);
     let from_error = |Failure { message, out_of_memory, follows, .. }: &Failure| Fault {
         blame: if *follows { Blame::Consequence } else { Blame::Error },
+        began,
         at,
         out_of_memory: *out_of_memory,
         message: if is_alone { message.clone() } else { format!("in {who}, {message}") },
@@ -136,7 +147,7 @@ fn fault(process: &Process, is_alone: bool, ending: &Ending) -> Option<Fault> {
         End::Missing => (Blame::Kill, format!("{who} was killed, or crashed in native code")),
     };
     // A program may catch the error, and then exit with a status of its own or abort.
-    Some(Fault { blame, at, out_of_memory: process.ran_out && blame < Blame::Consequence, message })
+    Some(Fault { blame, began, at, out_of_memory: process.ran_out && blame < Blame::Consequence, message })
 }
 
 fn trimmed(message: &str) -> &str {
