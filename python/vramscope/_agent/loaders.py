@@ -141,7 +141,7 @@ class Feed:
         elif not size.shape and len(self.sizes) == 1:
             self.obstacle, self.varies = f"a batch is a {type(batch).__name__}, with no size to go by", True
         leads = [name for name in size.measures if size.exceeds(self._leader(name), name)]
-        if leads and not self.obstacle:
+        if (leads or not self.copies) and not self.obstacle:
             self.leaders.update(dict.fromkeys(leads, len(self.sizes)))
             self.keep(batch)
 
