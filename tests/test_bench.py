@@ -91,7 +91,7 @@ def test_the_default_sweep_is_saved_and_earlier_results_are_kept(cli):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "LlamaForCausalLM"),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", "LlamaForCausalLM", marks=pytest.mark.slow),
         ("sentence-transformers/all-MiniLM-L6-v2", "BertModel"),
     ],
 )
@@ -106,6 +106,7 @@ def test_real_weights_run_on_real_text_of_the_exact_length(cli, hub, name, expec
     assert [(run["length"], run["verdict"]) for run in outcome.report["runs"]] == [(1, "fits"), (37, "fits")]
 
 
+@pytest.mark.slow
 def test_the_flags_reach_the_model_and_each_cell_has_its_own_process(cli):
     flags = ("--batch", 3, "--length", "5,6", "--warmup", 2, "--iterations", 4, "--threads", 3)
     outcome, calls = spy(cli, *flags, body="time.sleep(0.02)")
@@ -131,6 +132,7 @@ def test_generating_gives_the_first_token_and_decoding_apart(cli):
     )
 
 
+@pytest.mark.slow
 def test_a_cell_that_dies_keeps_its_row(cli):
     body = "if input_ids.shape[1] == 2: os.kill(os.getpid(), 9)"
     outcome, _ = spy(cli, *QUICK, "--batch", 1, "--length", "2,3", body=body)
@@ -153,7 +155,9 @@ def test_ctrl_c_loses_no_finished_cell(cli):
     assert shown.startswith(f"{len(runs)} of {len(runs)} ran")
 
 
-@pytest.mark.parametrize("mode", ["forward", "train", "generate"])
+@pytest.mark.parametrize(
+    "mode", ["forward", *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("train", "generate"))]
+)
 def test_on_the_virtual_gpu_memory_equals_fits_and_there_is_no_timing(cli, mode):
     flags = (
         "--mode",

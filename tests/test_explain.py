@@ -285,6 +285,7 @@ def test_diff_says_which_line_and_which_category_grew(cli):
     assert "did not change" in cli("diff", before, before).stdout
 
 
+@pytest.mark.slow
 def test_saved_reports_open_whole_and_are_compared_cell_by_cell(cli):
     config = cli.write("config.json", json.dumps({**TINY_LLAMA, "vocab_size": 100, "torch_dtype": "float32"}))
     flags = ("--random-weights", "--no-save", "--iterations", 2, "--batch", 1)

@@ -12,7 +12,7 @@ FINISHED = ("fits", "tight")
 TRAINING = ("--capacity", "2GiB", "--mode", "train")
 
 
-@pytest.mark.parametrize("axis", ["batch", "length"])
+@pytest.mark.parametrize("axis", ["batch", pytest.param("length", marks=pytest.mark.slow)])
 def test_the_largest_fits_and_the_next_does_not(cli, axis):
     found = cli.fit(TINY_LLAMA, *TRAINING, "--max", axis)
     largest, (maximum,) = found.report[f"max_{axis}"], found.report["maxima"]
@@ -83,8 +83,10 @@ WIDE = {**TINY_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidde
     ("config", "flags", "first"),
     [
         (WIDE, "--mode train --capacity 5GiB --batch 16", "--checkpointing"),
-        (WIDE, "--mode train --capacity 2GiB --length 64", "--optimizer"),
-        (WIDE, "--capacity 1200MiB --length 64 --batch 2 --dtype fp32", "--dtype"),
+        pytest.param(WIDE, "--mode train --capacity 2GiB --length 64", "--optimizer", marks=pytest.mark.slow),
+        pytest.param(
+            WIDE, "--capacity 1200MiB --length 64 --batch 2 --dtype fp32", "--dtype", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_every_suggestion_fits_when_appended(cli, config, flags, first):
