@@ -241,4 +241,6 @@ def test_a_trainer_behind_tee_has_the_same_verdict_with_steps_as_without(cli):
     cli.write("train.sh", "python train.py 2>&1 | tee train.log\necho done")
     short, whole = (cli.shell("sh train.sh", *flags, gpu="l4").run for flags in (["--steps", 3], []))
     assert (short["verdict"], whole["verdict"]) == ("oom", "oom")
-    assert short["needed_at_least"] == pytest.approx(whole["needed_at_least"], rel=0.01)
+    # The whole run meets the row first in its step. Cut short, it comes last, beside the gradients.
+    weights = whole["boundless"]["load_allocated"]
+    assert short["needed_at_least"] - whole["needed_at_least"] == pytest.approx(weights, rel=0.05)

@@ -48,6 +48,10 @@ pub fn add_need(run: &mut Run, boundless: Option<Run>) {
         };
         run.caveats.push(Caveat::new(CaveatKind::Incomplete, message + " It may need much more than this."));
     }
+    if finished {
+        // Which rank was refused its memory is a matter of chance. Here they all got it.
+        run.caveats.retain(|caveat| caveat.kind != CaveatKind::OtherProcesses);
+    }
     // What the second run says of its own ending is no news, and nor is what the first has said of its cause.
     let said: Vec<_> = run.caveats.iter().map(|caveat| caveat.kind).collect();
     let is_news = |caveat: &Caveat| match caveat.kind {

@@ -279,7 +279,9 @@ class Flow:
     def _enter(self, call: ast.Call, argument: ast.AST, kind: Kind) -> None:
         """Follow an argument into the functions of the call's name: this file's, or else the user's."""
         name, own = last_name(call), self.source.functions
-        self._assign(_parameters(own.get(name) or own.get("__call__", []), call, argument), kind)
+        # An unknown name may be an object of one of this file's classes, but hardly of the one that calls it.
+        objects = [each for each in own.get("__call__", []) if each is not self.source.function_of(call)]
+        self._assign(_parameters(own.get(name) or objects, call, argument), kind)
         if name in own or kind not in (Kind.FLOAT, Kind.INTEGER) or len(self._files) == MAX_FILES:
             return
         for other in defining(name):
