@@ -126,10 +126,9 @@ pub fn faults(device: &Device, settings: Option<&str>, only_leaks: bool) -> Vec<
 /// What to do if it is the allocator's waste that makes a run tight.
 pub fn waste(run: &Run, settings: Option<&str>) -> Option<String> {
     let device = run.fullest().filter(|_| run.verdict == Verdict::Tight)?;
-    let beyond = device.peak_reserved?.saturating_sub(device.peak());
-    let mut found = Fragmentation { reserved_beyond_peak: Some(beyond), ..Fragmentation::default() };
-    found.judge(Bytes::ZERO, device.peak_reserved);
-    found.is_serious.then(|| reserved_beyond(beyond, settings))
+    let reserved = device.peak_reserved?;
+    let beyond = reserved.saturating_sub(device.peak());
+    Fragmentation::is_serious_loss(beyond, reserved).then(|| reserved_beyond(beyond, settings))
 }
 
 fn reserved_beyond(beyond: Bytes, settings: Option<&str>) -> String {

@@ -40,9 +40,13 @@ pub struct Fragmentation {
 
 impl Fragmentation {
     /// Every allocator wastes some. It is serious from a quarter of what is reserved, and 128 MiB.
+    pub fn is_serious_loss(lost: Bytes, reserved: Bytes) -> bool {
+        lost >= Bytes::mib(128) && lost.share_of(reserved) >= 0.25
+    }
+
     pub fn judge(&mut self, reserved: Bytes, peak_reserved: Option<Bytes>) {
         let (lost, of) = self.reserved_beyond_peak.zip(peak_reserved).unwrap_or((self.unusable, reserved));
-        self.is_serious = lost >= Bytes::mib(128) && lost.share_of(of) >= 0.25;
+        self.is_serious = Self::is_serious_loss(lost, of);
     }
 }
 

@@ -18,7 +18,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from . import probe
+from . import optimizers, probe
 from .imports import when_imported
 from .probe import Category
 from .steps import Steps
@@ -78,7 +78,7 @@ class Labeller:
             return
         self.label_modules(self.modules.values())
         for optimizer in list(self.optimizers.values()):
-            label_parameters([each for group in optimizer.param_groups for each in group["params"]])
+            label_parameters(optimizers.parameters(optimizer))
             states = [list(state.values()) for state in optimizer.state.values() if isinstance(state, dict)]
             label(states, Category.OPTIMIZER)
 

@@ -42,7 +42,8 @@ class WorstBatch:
             if stride := self._stride(feed):
                 groups.setdefault(stride, []).append(feed)
                 self.feeds.append(feed)
-        is_explained = any(it.varies or len({size.shape for size in it.sizes}) > 1 for it in self.feeds)
+        # Asked before the look-ahead, which adds batches that have not been run.
+        is_explained = any(len({size.shape for size in feed.sizes}) > 1 for feed in self.feeds)
         more = [self._arrange(group, stride, SECONDS / len(groups)) for stride, group in groups.items()]
         if not is_explained and not any(feed.varies for feed in self.feeds) and self._has_varied():
             _doubt("no DataLoader's batches show what is to come")
