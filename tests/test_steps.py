@@ -180,6 +180,11 @@ ODD_LOOPS = {
         "for batch in DataLoader(rows, 4, collate_fn=iter): step(pad_sequence(list(batch), True))",
         ("fits", "no size to go by"),
     ),
+    "a later batch cannot be measured": (
+        "class Ragged:\n    @property\n    def shape(self): raise ValueError('ragged')\n"
+        "for ids in DataLoader([*(row[None] for row in rows[:9]), Ragged()], None): step(ids)",
+        ("fits", "batch 10 cannot be measured"),
+    ),
     "long batches are skipped": (
         "for ids in load():\n    if ids.shape[1] < 1000: step(ids)",
         ("fits", "may have skipped it"),

@@ -132,8 +132,9 @@ class Feed:
     def _see(self, batch: Any) -> None:
         try:
             size = Size.of(batch)
-        except Exception:
-            size = Size.of(None)
+        except Exception as error:
+            size, self.varies = Size.of(None), True
+            self.obstacle = f"batch {len(self.sizes) + 1} cannot be measured ({failures.summary(error)})"
         self.sizes.append(size)
         self.varies |= size.differs_from(self.sizes[0])
         if size.is_on_gpu:
