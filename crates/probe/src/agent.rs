@@ -1,6 +1,9 @@
 //! The functions that the Python agent and the virtual GPU call.
 
-use std::ffi::{CStr, c_char};
+use std::{
+    ffi::{CStr, c_char},
+    slice,
+};
 
 use vramscope_record::CardUsage;
 use vramscope_report::Category;
@@ -10,6 +13,7 @@ use crate::{
     frames::{Build, Interpreter},
     origins::Origins,
     probe,
+    tape::Change,
 };
 
 /// Turns on source lines. `internal_folders` is a JSON list of the folders whose files are never shown.
@@ -64,7 +68,7 @@ unsafe extern "C" fn vramscope_probe_tell(entry: *const c_char) -> bool {
 /// Says what the live block at an address is for.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_probe_label(address: usize, category: u16) {
-    probe::with(|probe| probe.label(address, Category::from_code(category)));
+    probe::with(|probe| probe.note(Change::Label { address, category: Category::from_code(category) }));
 }
 
 /// Says what the process now holds on a virtual card.
@@ -101,4 +105,27 @@ extern "C" fn vramscope_probe_sum_up() {
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_probe_allocations() -> u64 {
     probe::with(probe::Probe::allocations).unwrap_or(0)
+}
+
+/// Ends the step of a generation that is being recorded, and begins another in `slot` unless that is negative.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_cut_tape(slot: i32) {
+    probe::with(|probe| probe.tape.cut(slot.try_into().ok()));
+}
+
+/// Says that the step in `slot` is about to be replayed on a device, but for the blocks that are left out.
+/// Returns false if the step did not have that many blocks.
+///
+/// # Safety
+/// `is_left_out` must point to `blocks` bytes, each 0 or 1.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramscope_probe_play_tape(
+    slot: u32,
+    device: u16,
+    is_left_out: *const bool,
+    blocks: usize,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let is_left_out = unsafe { slice::from_raw_parts(is_left_out, blocks) };
+    probe::with(|probe| probe.play(slot, device, is_left_out)).unwrap_or(false)
 }

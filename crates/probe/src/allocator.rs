@@ -9,7 +9,7 @@ use std::{
 use vramscope_record::Totals;
 use vramscope_report::Bytes;
 
-use crate::{probe, real_cards};
+use crate::{probe, real_cards, tape::Change};
 
 /// `c10::Device`.
 #[repr(C)]
@@ -54,7 +54,11 @@ static FORGET: LazyLock<Option<Forget>> = LazyLock::new(|| {
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_probe_block(device: u16, address: usize, size: i64, totals: Totals) {
     probe::with(|probe| {
-        if size < 0 { probe.free(address, totals) } else { probe.allocate(device, address, size, totals) }
+        if size < 0 {
+            probe.note(Change::Free { device, address, totals })
+        } else {
+            probe.allocate(device, address, size, totals)
+        }
     });
 }
 

@@ -20,3 +20,4 @@ mod oversized;
 mod probe;
 mod python_path;
 mod real_cards;
+mod tape;

@@ -24,6 +24,7 @@ use crate::{
     holdings::{Holder, Holdings},
     host, lifetime,
     origins::{Origins, Position},
+    tape::{Change, Playback, Tape},
 };
 
 /// A loop can repeat a caveat or an out-of-memory error without end. Past this many they are dropped.
@@ -34,6 +35,8 @@ pub struct Probe {
     holdings: Holdings,
     growth: Growth,
     pub origins: Option<Origins>,
+    pub tape: Tape,
+    playback: Option<Playback>,
     /// What a new block is taken to be for, until it is labelled.
     phase: Category,
     /// The line that began the phase. Autograd's threads have no Python stack of their own.
@@ -67,6 +70,8 @@ static PROBE: LazyLock<Option<Mutex<Probe>>> = LazyLock::new(|| {
         holdings: Holdings::default(),
         growth: Growth::default(),
         origins: None,
+        tape: Tape::default(),
+        playback: None,
         phase: Category::Other,
         phase_origin: 0,
         caveats: FxHashSet::default(),
@@ -98,24 +103,58 @@ fn abort(error: impl Display) -> ! {
 
 impl Probe {
     pub fn allocate(&mut self, device: u16, address: usize, size: i64, totals: Totals) {
-        if usize::from(device) >= MAX_DEVICES {
-            return;
+        if usize::from(device) < MAX_DEVICES {
+            let position = self.position();
+            self.note(Change::Allocate { device, address, size, position, totals });
         }
-        let position = self.position();
-        // The optimizer's state grows by design.
-        if let Some(position) = position
-            && self.phase != Category::OptimizerTemporaries
-        {
-            self.growth.allocate(device, address, size as u64, position);
-        }
-        let origin = position.map_or(self.phase_origin, |position| position.origin);
-        let holder = Holder { device, category: self.phase, origin };
-        self.holdings.allocate(self.writer.counters(), address, size, holder, totals);
     }
 
-    pub fn free(&mut self, address: usize, totals: Totals) {
-        self.holdings.free(self.writer.counters(), address, totals);
-        self.growth.free(address, || self.origins.as_ref().is_some_and(Origins::is_native));
+    pub fn note(&mut self, change: Change) {
+        self.tape.record(change);
+        let change = self.playback.as_mut().map_or(change, |playback| playback.follow(change));
+        self.count(change);
+        self.catch_up();
+    }
+
+    /// Follows the worker as it replays the step in `slot`. Returns false if that is not the step described.
+    pub fn play(&mut self, slot: u32, device: u16, is_left_out: &[bool]) -> bool {
+        let Some(now) = self.writer.counters().summary.devices.get(usize::from(device)) else { return false };
+        let totals = Totals { allocated: now.allocated, reserved: now.reserved };
+        self.playback = self.tape.play(slot, device, is_left_out, totals);
+        let has_begun = self.playback.is_some();
+        self.catch_up();
+        has_begun
+    }
+
+    fn catch_up(&mut self) {
+        while let Some(change) = self.playback.as_mut().and_then(Playback::advance) {
+            self.count(change);
+        }
+        self.playback.take_if(|playback| playback.is_over());
+    }
+
+    fn count(&mut self, change: Change) {
+        match change {
+            Change::Allocate { device, address, size, position, totals } => {
+                // The optimizer's state grows by design.
+                if let Some(position) = position
+                    && self.phase != Category::OptimizerTemporaries
+                {
+                    self.growth.allocate(device, address, size as u64, position);
+                }
+                let origin = position.map_or(self.phase_origin, |position| position.origin);
+                let holder = Holder { device, category: self.phase, origin };
+                self.holdings.allocate(self.writer.counters(), address, size, holder, totals);
+            }
+            Change::Free { address, totals, .. } => {
+                self.holdings.free(self.writer.counters(), address, totals);
+                self.growth.free(address, || self.origins.as_ref().is_some_and(Origins::is_native));
+            }
+            Change::Label { address, category } => {
+                self.holdings.label(self.writer.counters(), address, category);
+                self.growth.exempt(address);
+            }
+        }
     }
 
     pub fn note_host(&mut self, usage: HostUsage) {
@@ -127,11 +166,6 @@ impl Probe {
         if let Some(device) = self.writer.counters().summary.devices.get_mut(device) {
             device.ledger_peaks = device.ledger_peaks.max(usage);
         }
-    }
-
-    pub fn label(&mut self, address: usize, category: Category) {
-        self.holdings.label(self.writer.counters(), address, category);
-        self.growth.exempt(address);
     }
 
     pub fn mark_loaded(&mut self) {
@@ -202,6 +236,9 @@ impl Probe {
     }
 
     fn position(&mut self) -> Option<Position> {
+        if let Some(playback) = &self.playback {
+            return playback.position();
+        }
         let (position, definition) = self.origins.as_mut()?.current()?;
         if let Some(definition) = definition {
             self.append(&definition);

@@ -32,6 +32,10 @@ count_step = _library.vramscope_probe_count_step
 sum_up = _library.vramscope_probe_sum_up
 allocations = _library.vramscope_probe_allocations
 allocations.restype = ctypes.c_uint64
+cut_tape = _library.vramscope_probe_cut_tape
+play_tape = _library.vramscope_probe_play_tape
+play_tape.argtypes = (ctypes.c_uint32, ctypes.c_uint16, ctypes.c_char_p, ctypes.c_size_t)
+play_tape.restype = ctypes.c_bool
 
 
 def record(entry: Entry) -> None:
