@@ -3,6 +3,7 @@
 
 pub mod allocator;
 mod cards;
+pub mod cgroup;
 mod driver;
 pub mod host;
 mod jump_slot;
