@@ -1,6 +1,7 @@
 """The largest size that fits, lists of cards, suggestions, and `fit` from Python."""
 
 import csv
+import os
 import subprocess
 import sys
 
@@ -105,6 +106,40 @@ def test_every_suggestion_fits_when_appended(cli, config, flags, first):
         assert (
             max(device["peak_allocated"] for device in again.run["devices"]) == suggestion["peak_allocated"]
         )
+
+
+def test_a_suggestion_whose_run_fails_is_reported(cli, installation):
+    source = """
+        from .causal import Causal
+
+        class Picky(Causal):
+            def feed(self, plan, model):
+                if plan.job.dtype == "bfloat16":
+                    raise RuntimeError("this model needs float32")
+                return super().feed(plan, model)
+
+        FAMILY = Picky()
+    """
+    installation.add_family("picky", source)
+    # Its weights are in a table, which quantization leaves as it is.
+    config = {**TINY_LLAMA, "vocab_size": 1 << 18, "tie_word_embeddings": True}
+    flags = ("--task", "picky", "--dtype", "fp32", "--length", 1, "--capacity", "900MiB")
+    outcome = cli.fit(config, *flags, program=installation.program)
+    (caveat,) = [each["message"] for each in outcome.caveats("environment") if "bfloat16" in each["message"]]
+    assert caveat.startswith("With --dtype bfloat16 the run failed")
+    assert "this model needs float32" in caveat
+    assert "None of the usual changes" not in outcome.stdout
+
+
+@pytest.mark.slow
+def test_the_answer_does_not_depend_on_the_cores_and_no_cell_runs_twice(cli):
+    work = (WIDE, "--mode", "train", "--capacity", "5GiB", "--batch", "16,32", "--verbose")
+    alone = cli.fit(*work, launcher=["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))])
+    together = cli.fit(*work)
+    assert "up to 1 cells" in alone.stderr
+    assert together.report == alone.report
+    # Each cell, each again with no limit, and each candidate.
+    assert alone.stderr.count('"type": "Done"') == 4 + alone.stderr.count(" s  with --")
 
 
 @pytest.mark.slow

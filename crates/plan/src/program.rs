@@ -7,7 +7,7 @@ use vramscope_protocol::job::Axis;
 use vramscope_report::{Report, Run};
 
 use crate::{
-    search::{Attempt, LIMIT, Search},
+    search::{LIMIT, Search},
     sizes,
 };
 
@@ -33,7 +33,7 @@ pub fn search_program(
             "the command has no {placeholder}. Put it where the number goes, as in --batch-size {placeholder}"
         )));
     }
-    let at = |Attempt { value, gpu }| {
+    let at = |value: u64, gpu| {
         let fill = |word: &OsString| match word.to_str() {
             Some(text) => text.replace(&placeholder, &value.to_string()).into(),
             None => word.clone(),
@@ -48,7 +48,7 @@ pub fn search_program(
     let mut waiting = VecDeque::from(search.next());
     while let Some(attempt) = waiting.pop_front() {
         progress(Progress::Trying(attempt.value));
-        let Some(run) = runner.run_hidden(&at(attempt), report)? else { break };
+        let Some(run) = runner.run_hidden(&at(attempt.value, attempt.gpu), report)? else { break };
         search.record(attempt, run);
         waiting.retain(|attempt| search.wants(*attempt));
         if waiting.is_empty() {
@@ -62,7 +62,7 @@ pub fn search_program(
         sizes::note_answer(axis, report);
     }
     for (value, run) in runs {
-        let run = runner.complete(&at(Attempt { value, gpu }), run, progress)?;
+        let run = runner.complete(&at(value, gpu), run, progress)?;
         let along = |wanted| (axis == Some(wanted)).then_some(value);
         report.runs.push(Run { batch: along(Axis::Batch), length: along(Axis::Length), ..run });
     }

@@ -61,6 +61,8 @@ variables! {
     LOOK_AHEAD;
     /// `off` runs without the values layer.
     VALUES;
+    /// `off` has `fit` run every step of a generation.
+    SKIP_TOKENS;
     /// Set by the user: the versions of flash-attn that the real machine has, or `off` for no stubs.
     FLASH_ATTN;
 

@@ -3,7 +3,7 @@
 //! | Role | Request | Replies |
 //! |---|---|---|
 //! | `fit` | `Build`, once | `Ready` |
-//! | | `RunCells` | for each cell, any number of `Tokens` and then `Done` |
+//! | | `RunCells` | any number of `Tokens` and `Irregular`, and then one `Done` |
 //! | `bench` | `Load`, once | `Ready` |
 //! | | `DescribeHardware` | `Hardware`, `Done` |
 //! | | `Trial` | `Settled` |
@@ -44,7 +44,7 @@ pub enum Request {
         job: Job,
         packages: Vec<String>,
     },
-    /// Run these side by side, each in a forked process.
+    /// Start each of these in a forked process, and wait until any cell that is running has ended.
     RunCells {
         cells: Vec<Cell>,
     },
@@ -78,6 +78,11 @@ pub enum Reply {
     Tokens {
         id: usize,
         done: u64,
+    },
+    /// A cell has skipped steps from this token on, and a real step then differed. Its record is void.
+    Irregular {
+        id: usize,
+        token: u64,
     },
     /// A cell, trial or replay has ended. The `id` is 0 for all but a cell.
     Done {
@@ -114,6 +119,8 @@ pub struct Cell {
     pub packages: Vec<String>,
     pub batch: u64,
     pub length: Option<u64>,
+    /// The tokens that earlier tries of this cell found `Irregular`.
+    pub mistakes: Vec<u64>,
     /// The variables that give the cell its own card and record.
     pub environment: BTreeMap<String, PathBuf>,
 }

@@ -22,6 +22,7 @@ class Cell:
     packages: list[str]
     batch: int
     length: int | None
+    mistakes: list[int]
     environment: dict[str, str]
 
 
@@ -89,6 +90,12 @@ class Ready:
 class Tokens:
     id: int
     done: int
+
+
+@dataclass(frozen=True)
+class Irregular:
+    id: int
+    token: int
 
 
 @dataclass(frozen=True)
@@ -183,6 +190,7 @@ class Crashed:
 Reply = (
     Ready
     | Tokens
+    | Irregular
     | Done
     | Hardware
     | Settled

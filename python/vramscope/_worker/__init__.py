@@ -10,3 +10,13 @@ Like the agent, it runs in the user's interpreter and imports vramscope's files 
 
 class Refusal(Exception):
     """The user's input is wrong. The message names the cause and the fix."""
+
+
+class Misprediction(BaseException):
+    """The steps that were skipped from `token` on were not as predicted, so this process's figures are void.
+
+    It is no `Exception`, since it has to pass through a model's code uncaught.
+    """
+
+    def __init__(self, token: int) -> None:
+        self.token = token

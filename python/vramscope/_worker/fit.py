@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-import itertools
 import os
 import sys
 import time
@@ -16,8 +15,8 @@ from functools import partial
 from .._agent import environment, outcome
 from .._protocol import variables
 from .._protocol.job import Job
-from .._protocol.worker import Build, Cell, Done, Ready, RunCells, Tokens
-from . import families, forking, source
+from .._protocol.worker import Build, Cell, Done, Irregular, Ready, RunCells, Tokens
+from . import Misprediction, families, forking, source
 from .channel import Channel
 from .subject import Subject, kind_of
 
@@ -30,8 +29,15 @@ def serve(channel: Channel) -> int:
         subject = _set_up(build.job, build.packages)
         # A caveat may hold for one size and not another, so each cell records its own.
         channel.send(Ready(dataclasses.replace(subject.describe(), caveats=[])))
+    running: dict[int, Cell] = {}
     while isinstance(request := channel.receive(), RunCells):
-        _run_side_by_side(subject, request.cells, channel)
+        for cell in request.cells:
+            running[_start(subject, cell, channel)] = cell
+        child, status = os.wait()
+        # A library may have left a child of its own.
+        while child not in running:
+            child, status = os.wait()
+        channel.send(Done(running.pop(child).id, forking.exit_code(status)))
     return 0
 
 
@@ -59,26 +65,20 @@ def _import(packages: list[str]) -> None:
         importlib.import_module("torch._inductor.compile_fx" if package == "bitsandbytes" else package)
 
 
-def _run_side_by_side(subject: Subject, waiting: list[Cell], channel: Channel) -> None:
-    cores = len(os.sched_getaffinity(0))
-    running: dict[int, Cell] = {}
-    while waiting or running:
-        if waiting and len(running) < cores:
-            cell = waiting.pop(0)
-            # If this fails, the child will fail in the same way, and say why.
-            with forking.importing(), contextlib.suppress(Exception):
-                _import(cell.packages)
-            work = partial(_run_cell, subject, cell, channel)
-            running[forking.fork(channel, work, [RunCells([cell])], cell.environment)] = cell
-            continue
-        child, status = os.wait()
-        if child in running:
-            channel.send(Done(running.pop(child).id, forking.exit_code(status)))
+def _start(subject: Subject, cell: Cell, channel: Channel) -> int:
+    # If this fails, the child will fail in the same way, and say why.
+    with forking.importing(), contextlib.suppress(Exception):
+        _import(cell.packages)
+    work = partial(_run_cell, subject, cell, channel)
+    return forking.fork(channel, work, [RunCells([cell])], cell.environment)
 
 
 def _run_cell(subject: Subject, cell: Cell, channel: Channel) -> int:
     try:
         _work(subject if cell.job == subject.job else subject.for_job(cell.job), cell, channel)
+    except Misprediction as mistake:
+        channel.send(Irregular(cell.id, mistake.token))
+        return 1
     except Exception as error:
         traceback.print_exc()
         outcome.finish(error)
@@ -102,8 +102,8 @@ def _work(subject: Subject, cell: Cell, channel: Channel) -> None:
     has_finished = False
     try:
         _place(subject)
-        subject.on_token(_counting_tokens(lambda done: channel.send(Tokens(cell.id, done))))
-        subject.reach_peaks(subject.prepare(subject.inputs(cell.batch, cell.length, "cuda")))
+        with subject.skipping_tokens(cell.mistakes, on_token=_progress(cell, channel)):
+            subject.reach_peaks(subject.prepare(subject.inputs(cell.batch, cell.length, "cuda")))
         has_finished = True
     finally:
         doubts.record(subject.doubts, has_finished)
@@ -119,14 +119,13 @@ def _place(subject: Subject) -> None:
             labels.note_moved(module)
 
 
-def _counting_tokens(report: Callable[[int], None]) -> Callable[..., None]:
-    tokens, due = itertools.count(1), 0.0
+def _progress(cell: Cell, channel: Channel) -> Callable[[int], None]:
+    due = 0.0
 
-    def count(*_: object) -> None:
+    def report(token: int) -> None:
         nonlocal due
-        done = next(tokens)
         if time.monotonic() > due:
-            report(done)
+            channel.send(Tokens(cell.id, done=token + 1))
             due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
 
-    return count
+    return report

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from .._protocol.job import Job, Resolved
@@ -71,8 +72,11 @@ class Subject(ABC):
         for _ in range(TRAINING_STEPS):
             once(passes=min(self.job.accumulate or 1, TRAINING_STEPS))
 
-    def on_token(self, count: Callable[..., None]) -> None:  # noqa: B027
-        """Have `count` called for each token that is generated, if any are."""
+    def skipping_tokens(
+        self, mistakes: list[int], on_token: Callable[[int], None]
+    ) -> AbstractContextManager[None]:
+        """Within this, a generation on the virtual GPU is `skipping.shortened`."""
+        return nullcontext()
 
 
 def kind_of(source: Source) -> type[Subject]:

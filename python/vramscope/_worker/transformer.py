@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .._agent import environment
@@ -129,6 +130,12 @@ class Transformer(Subject):
         loading.unpack_if_pending(self.model)
         return work.prepare(self.plan, self.model, inputs)
 
-    def on_token(self, count: Callable[..., None]) -> None:
-        if self.plan.mode == "generate" and not self.job.compile:
-            self.model.register_forward_hook(count)
+    def skipping_tokens(
+        self, mistakes: list[int], on_token: Callable[[int], None]
+    ) -> AbstractContextManager[None]:
+        # A hook would be compiled with the model.
+        if self.plan.mode != "generate" or self.job.compile:
+            return nullcontext()
+        from . import skipping
+
+        return skipping.shortened(self.model, self.plan.new_tokens or 0, mistakes, on_token)

@@ -1,5 +1,6 @@
 //! Runs a model's workload on virtual cards: over sizes of input, or in search of the largest.
 
+mod bounds;
 mod remedies;
 mod server;
 mod suggest;
@@ -10,15 +11,15 @@ use vramscope_diagnose::tidy_caveats;
 use vramscope_gpus::VirtualGpu;
 use vramscope_launch::{Progress, Result, Stage, Worker, find_needs, guard, stand_for_ranks};
 use vramscope_protocol::{
-    job::{Axis, Choice, Job},
+    job::{Axis, Choice, Job, Resolved},
     worker::{Request, Role},
 };
 use vramscope_report::{Gpu, Guard, Maximum, Media, Report, Run, Verdict};
 
-use self::server::{Cell, Server};
+use self::server::{Cell, Order, Server};
 use crate::{
     job::Prepared,
-    search::{self, Search},
+    search::{self, Attempt, Search},
     sizes::{self, Shape, Sizes},
 };
 
@@ -60,11 +61,10 @@ impl Fit {
             workload.media = varying.chain(self.max).fold(workload.media, sizes::without);
         }
 
-        let (setup, new_tokens) = (Report::default(), prepared.resolved.new_tokens.unwrap_or(0));
-        let mut server = Server { worker, stage: &stage, progress, setup, new_tokens, served: 0 };
+        let mut server = Server::new(worker, &stage, progress, prepared.resolved.new_tokens.unwrap_or(0));
         let mut results = match self.max {
             Some(axis) => self.search(axis, &cells, &prepared, &mut server, report)?,
-            None => sweep(cells, &mut server)?,
+            None => sweep(cells, &prepared.resolved, &mut server)?,
         };
         add_needs(&mut results, &mut server)?;
         if self.suggest && self.gpus.len() == 1 && results.iter().all(|(_, run)| run.verdict == Verdict::Oom)
@@ -161,11 +161,13 @@ impl Fit {
                 .flat_map(|(index, search)| search.next().into_iter().map(move |each| (index, each)))
                 .collect();
             let Some(value) = attempts.first().map(|(_, each)| scale.value(each.value)) else { break };
-            let cells: Vec<_> =
-                attempts.iter().map(|(index, each)| at(&starts[*index], each.value, each.gpu)).collect();
-            for ((index, attempt), run) in
-                attempts.into_iter().zip(server.run(&cells, |_| Progress::Trying(value))?)
-            {
+            let order = |&(index, attempt): &(usize, Attempt)| {
+                let cell = at(&starts[index], attempt.value, attempt.gpu);
+                Order { if_out_of_memory: attempt.may_be_shown.then(|| cell.without_limit()), cell }
+            };
+            let runs =
+                server.run(&Vec::from_iter(attempts.iter().map(order)), |_| Progress::Trying(value))?;
+            for ((index, attempt), run) in attempts.into_iter().zip(runs) {
                 run.into_iter().for_each(|run| searches[index].record(attempt, run));
             }
         }
@@ -191,8 +193,14 @@ impl Fit {
     }
 }
 
-fn sweep(cells: Vec<Cell>, server: &mut Server) -> Result<Vec<(Cell, Run)>> {
-    let runs = server.run(&cells, |done| Progress::Cells { done, total: cells.len() })?;
+fn sweep(cells: Vec<Cell>, resolved: &Resolved, server: &mut Server) -> Result<Vec<(Cell, Run)>> {
+    let order = |cell: &Cell| Order { cell: cell.clone(), if_out_of_memory: Some(cell.without_limit()) };
+    let mut orders: Vec<_> = cells.iter().map(order).collect();
+    // These need not wait to hear that they will be wanted.
+    let doomed = cells.iter().filter(|cell| bounds::model(&cell.job, resolved) > bounds::room(cell));
+    orders.extend(doomed.map(|cell| Order::of(cell.without_limit())));
+
+    let runs = server.run(&orders, |done| Progress::Cells { done, total: orders.len() })?;
     let or_unfinished = |(cell, run): (Cell, Option<Run>)| {
         let (Shape { batch, length }, error) = (cell.shape, Some("it was interrupted".into()));
         (cell, run.unwrap_or(Run { batch: Some(batch), length, error, ..Run::default() }))
@@ -201,18 +209,20 @@ fn sweep(cells: Vec<Cell>, server: &mut Server) -> Result<Vec<(Cell, Run)>> {
 }
 
 fn add_needs(results: &mut [(Cell, Run)], server: &mut Server) -> Result<()> {
-    let mut whole_runs = Vec::new();
+    let mut loaded: Vec<Vec<_>> = Vec::new();
     find_needs(results, |cells| {
-        let unlimited = |cell: &&Cell| Cell { gpu: cell.gpu.without_limit(), ..(*cell).clone() };
-        whole_runs = server.run(&Vec::from_iter(cells.iter().map(unlimited)), |_| Progress::FindingNeed)?;
-        Ok(whole_runs.clone())
+        let orders: Vec<_> = cells.iter().map(|cell| Order::of(cell.without_limit())).collect();
+        let runs = server.run(&orders, |_| Progress::FindingNeed)?;
+        for run in &runs {
+            loaded
+                .push(run.iter().flat_map(|run| &run.devices).map(|device| device.load_allocated).collect());
+        }
+        Ok(runs)
     })?;
     // The model may not even have loaded on the true card.
     let ran_out = results.iter_mut().map(|(_, run)| run).filter(|run| run.verdict == Verdict::Oom);
-    for (run, whole) in ran_out.zip(&whole_runs) {
-        for (device, whole) in run.devices.iter_mut().zip(whole.iter().flat_map(|run| &run.devices)) {
-            device.load_allocated = whole.load_allocated;
-        }
+    for (run, loaded) in ran_out.zip(loaded) {
+        run.devices.iter_mut().zip(loaded).for_each(|(device, loaded)| device.load_allocated = loaded);
     }
     Ok(())
 }

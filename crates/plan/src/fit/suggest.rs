@@ -3,12 +3,13 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use vramscope_launch::{Progress, Result, absent_ranks_caveat};
-use vramscope_protocol::job::{Optimizer, Quantization, Resolved, Weights};
-use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Run, Strategy, Suggestion, Verdict};
+use vramscope_protocol::job::Resolved;
+use vramscope_report::{Caveat, CaveatKind, Device, Run, Suggestion, Verdict};
 
 use super::{
+    bounds,
     remedies::{self, Change},
-    server::{Cell, Server},
+    server::{Cell, Order, Server},
 };
 use crate::job::conflict;
 
@@ -62,15 +63,31 @@ impl Candidate {
     }
 }
 
+/// A candidate whose run ended for another reason than memory.
+struct Failure {
+    flags: String,
+    error: String,
+}
+
+impl Failure {
+    fn caveat(&self) -> Caveat {
+        let Self { flags, error } = self;
+        let message =
+            format!("With {flags} the run failed, so that may yet fit: {}.", error.trim_end_matches('.'));
+        Caveat::new(CaveatKind::Environment, message)
+    }
+}
+
 /// Gives suggestions to a `run` of `cell` that ran out of memory.
 pub fn add(cell: &Cell, run: &mut Run, resolved: &Resolved, server: &mut Server) -> Result<()> {
-    let room = cell.gpu.capacity.saturating_sub(cell.gpu.card.context());
     let mut missing = BTreeSet::new();
     let mut is_worth_running = |candidate: &Candidate| {
-        if conflict(&candidate.cell.job).is_some() || lower_bound(candidate, cell, run, resolved) > room {
+        let job = &candidate.cell.job;
+        let least = bounds::model(job, resolved).max(bounds::repeated(&candidate.changes, cell, run));
+        if conflict(job).is_some() || least > bounds::room(cell) {
             return false;
         }
-        let mut absent = candidate.cell.job.packages();
+        let mut absent = job.packages();
         absent.retain(|package| resolved.missing.contains(package));
         missing.extend(absent.iter().cloned());
         absent.is_empty()
@@ -81,16 +98,19 @@ pub fn add(cell: &Cell, run: &mut Run, resolved: &Resolved, server: &mut Server)
         ideas.push(candidates.filter(&mut is_worth_running).collect());
     }
 
-    for (candidate, proof) in try_ideas(ideas, server)? {
+    let mut failures = Vec::new();
+    for (candidate, proof) in try_ideas(ideas, &mut failures, server)? {
         run.suggestions.push(candidate.proven_by(&proof));
         run.caveats.extend(candidate.new_caveats(proof, &run.caveats));
     }
+    let have_all_run = failures.is_empty() && !server.is_interrupted();
+    run.caveats.extend(failures.iter().map(Failure::caveat));
     if !missing.is_empty() && run.suggestions.len() < MAX_SUGGESTIONS {
         let packages = Vec::from_iter(missing).join(" ").replace('_', "-");
         let message =
             format!("Some changes could not be tried, for want of a package: `pip install {packages}`.");
         run.caveats.push(Caveat::new(CaveatKind::Environment, message));
-    } else if run.suggestions.is_empty() && !server.is_interrupted() {
+    } else if run.suggestions.is_empty() && have_all_run {
         let message = "None of the usual changes made it fit. Try a shorter input, or a larger card.";
         run.caveats.push(Caveat::new(CaveatKind::Environment, message));
     }
@@ -98,7 +118,11 @@ pub fn add(cell: &Cell, run: &mut Run, resolved: &Resolved, server: &mut Server)
 }
 
 /// Runs the mildest candidates of the first few ideas side by side, until enough have fitted.
-fn try_ideas(mut ideas: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result<Vec<(Candidate, Run)>> {
+fn try_ideas(
+    mut ideas: Vec<VecDeque<Candidate>>,
+    failures: &mut Vec<Failure>,
+    server: &mut Server,
+) -> Result<Vec<(Candidate, Run)>> {
     let mut found: Vec<(usize, Candidate, Run)> = Vec::new();
     let mut tries = vec![0; ideas.len()];
     while !server.is_interrupted() {
@@ -111,9 +135,12 @@ fn try_ideas(mut ideas: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result
             [(index, _)] => round.extend(ideas[index].pop_front().map(|stronger| (index, stronger))),
             _ => {}
         }
-        let cells: Vec<_> = round.iter().map(|(_, candidate)| candidate.cell.clone()).collect();
-        for ((index, candidate), run) in round.into_iter().zip(server.run(&cells, |_| Progress::Suggesting)?)
-        {
+        let order = |(index, candidate): &(usize, Candidate)| Order {
+            cell: candidate.cell.clone(),
+            if_out_of_memory: ideas[*index].front().map(|stronger| stronger.cell.clone()),
+        };
+        let runs = server.run(&Vec::from_iter(round.iter().map(order)), |_| Progress::Suggesting)?;
+        for ((index, candidate), run) in round.into_iter().zip(runs) {
             log::info!(
                 "with {}: {}",
                 candidate.flags.join(" "),
@@ -128,8 +155,13 @@ fn try_ideas(mut ideas: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result
                 }
                 Some(run) if run.verdict == Verdict::Oom && tries[index] < MAX_TRIES => {}
                 // The model or the card does not take this change.
-                _ => ideas[index]
-                    .retain(|other| tries[index] < MAX_TRIES && other.changes[0] != candidate.changes[0]),
+                _ => {
+                    ideas[index]
+                        .retain(|other| tries[index] < MAX_TRIES && other.changes[0] != candidate.changes[0]);
+                    let error = run.filter(|run| run.verdict != Verdict::Oom).and_then(|run| run.error);
+                    let new = error.filter(|error| failures.iter().all(|known| known.error != *error));
+                    failures.extend(new.map(|error| Failure { flags: candidate.flags.join(" "), error }));
+                }
             }
         }
         // What holds all of a suggestion, and more, is no better than it.
@@ -139,51 +171,4 @@ fn try_ideas(mut ideas: Vec<VecDeque<Candidate>>, server: &mut Server) -> Result
         }
     }
     Ok(found.into_iter().map(|(_, candidate, run)| (candidate, run)).collect())
-}
-
-/// A size that a candidate is sure to need. It only spares runs that cannot fit, and is never shown.
-fn lower_bound(
-    Candidate { changes, cell, .. }: &Candidate,
-    base: &Cell,
-    run: &Run,
-    resolved: &Resolved,
-) -> Bytes {
-    let job = &cell.job;
-    if job.offload.is_some() {
-        return Bytes::ZERO;
-    }
-    let Weights { plain, quantizable, experts, packed } = resolved.weights;
-    let takes_experts = matches!(job.quantize, Some(Quantization::Fp8 | Quantization::Nf4Experts));
-    let (all, quantizable) = (plain as f64, (quantizable + if takes_experts { experts } else { 0 }) as f64);
-    // Adapters may change the default dtype from float32 to the config's.
-    let is_wide =
-        job.dtype.as_ref().unwrap_or(&resolved.dtype) == "float32" && !changes.contains(&Change::Lora);
-    let width = if is_wide { 4.0 } else { 2.0 };
-    let weights = match job.quantize {
-        Some(Quantization::Nf4 | Quantization::Nf4Experts) => (all - quantizable) * width + quantizable / 2.0,
-        Some(Quantization::Int8 | Quantization::Fp8) => (all - quantizable) * width + quantizable,
-        None => all * width,
-    };
-    let is_trained = job.trains() && job.lora.is_none();
-    let gradients_and_state = match job.optimizer.or(resolved.optimizer).filter(|_| is_trained) {
-        None => 0.0,
-        Some(Optimizer::Adamw) => 4.0 * weights,
-        Some(Optimizer::AdamwFused) => 3.0 * weights,
-        Some(Optimizer::Adamw8bit) => weights + 2.0 * all,
-        Some(Optimizer::Adafactor | Optimizer::Sgd) => weights,
-    };
-    let shares = if job.strategy == Some(Strategy::Ddp) { 1 } else { job.cards };
-    let model = (weights + packed.0 as f64 + gradients_and_state) / f64::from(shares);
-
-    // The moment of the peak comes again in a run that changes only the batch or the allocator.
-    let peak = run.boundless.as_ref().and_then(|device| Some((device.peak().0 as f64, device.at_peak?)));
-    let again = match (&changes[..], peak) {
-        ([Change::ExpandableSegments], Some((peak, _))) => peak * 0.95,
-        ([Change::Batch(batch)], Some((peak, split))) => {
-            let fixed = (split.parameters + split.gradients + split.optimizer).0 as f64;
-            0.95 * (fixed + (peak - fixed) * *batch as f64 / base.shape.batch as f64)
-        }
-        _ => 0.0,
-    };
-    Bytes(model.max(again) as u64)
 }

@@ -17,6 +17,8 @@ pub const LIMIT: u64 = 1 << 24;
 pub struct Attempt {
     pub value: u64,
     pub gpu: VirtualGpu,
+    /// Whether, if it fails, it is likely to be the first value that does.
+    pub may_be_shown: bool,
 }
 
 pub struct Search {
@@ -44,13 +46,15 @@ impl Search {
     pub fn next(&mut self) -> Vec<Attempt> {
         let values = self.bracket.next();
         if !values.is_empty() {
-            return values.into_iter().map(|value| Attempt { value, gpu: self.gpu }).collect();
+            let follows = |value: u64| value == self.bracket.largest() + 1 || values.contains(&(value - 1));
+            let attempt = |&value: &u64| Attempt { value, gpu: self.gpu, may_be_shown: follows(value) };
+            return values.iter().map(attempt).collect();
         }
         let gpu = VirtualGpu { capacity: self.gpu.capacity.saturating_sub(self.margin), ..self.gpu };
         let open = self.careful_candidates().take_while(|value| self.leaves_margin(*value) != Some(true));
         open.filter(|value| self.leaves_margin(*value).is_none())
             .take(2)
-            .map(|value| Attempt { value, gpu })
+            .map(|value| Attempt { value, gpu, may_be_shown: false })
             .collect()
     }
 

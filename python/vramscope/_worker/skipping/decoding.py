@@ -1,0 +1,149 @@
+"""Follows a generation token by token, and skips the steps that it can predict."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..._protocol import variables
+from .. import Misprediction
+from .landmarks import Landmarks
+from .requests import Block, Recorder, Script
+from .state import State
+from .trend import PERIODS, Step, Trend
+
+#: How many real steps a trend has to predict before it is used: enough to tell the periods apart.
+_CHECKS = max(PERIODS)
+#: The first step of a skip frees the program's blocks, and the last gives it new ones.
+_SHORTEST_SKIP = 2
+#: The last tokens are always run.
+_FINAL_STEPS = 3
+#: Watching a step takes time too. It ends after this many in a row with no trend.
+_PATIENCE = 64
+#: After this many false predictions, nothing is skipped.
+_MOST_MISTAKES = 3
+
+
+@contextmanager
+def shortened(
+    model: torch.nn.Module, new_tokens: int, mistakes: Collection[int], on_token: Callable[[int], None]
+) -> Iterator[None]:
+    """Shorten the one call of `generate` within.
+
+    `on_token` is called after each forward pass that is really run, with the index of its token.
+    `mistakes` has the tokens of the `Misprediction`s of earlier tries.
+    """
+    decoding = _Decoding(model, new_tokens, mistakes)
+    with (
+        model.register_forward_pre_hook(decoding.before_pass, with_kwargs=True),
+        model.register_forward_hook(lambda *_: on_token(decoding.token)),
+    ):
+        yield
+    if decoding.unchecked is not None:
+        raise Misprediction(decoding.unchecked)
+
+
+class _Decoding:
+    def __init__(self, model: Any, new_tokens: int, mistakes: Collection[int]) -> None:
+        #: The index of the token whose pass is running. The prompt's pass gives token 0.
+        self.token = -1
+        #: The first token of the last skip, until a real step has borne it out.
+        self.unchecked: int | None = None
+        self._final_steps = new_tokens - _FINAL_STEPS
+        self._mistakes = mistakes
+        self._landmarks = Landmarks(model.config.to_dict())
+        self._recorder = Recorder()
+        self._is_watching = (
+            os.environ.get(variables.SKIP_TOKENS) != "off"
+            and len(mistakes) < _MOST_MISTAKES
+            and self._final_steps > _CHECKS + _SHORTEST_SKIP
+            and torch.cuda.get_allocator_backend() == "native"
+        )
+        #: The latest real steps, with none skipped or irregular among them.
+        self._steps: deque[Step] = deque(maxlen=2 * max(PERIODS) + _CHECKS)
+        self._trend: Trend | None = None
+        #: The periods that the next trend may have, and how many steps it has to predict.
+        self._periods: tuple[int, ...] = PERIODS
+        self._checks = _CHECKS
+        self._last_regular = 0
+        #: The length of the sequence less the index of its token, once it has been seen to grow.
+        self._prompt: int | None = None
+
+    def before_pass(self, _model: object, _arguments: object, arguments: dict[str, Any]) -> None:
+        self.token += 1
+        if not self._is_watching or self.token == 0:
+            return
+        if self.token > 1:
+            requests = self._recorder.end()
+            state = State(self._recorder.addresses, arguments)
+            self._learn(Step(self.token - 1, requests, state.numbers) if requests else None, state)
+            if self._trend and (count := self._skippable(state)) >= _SHORTEST_SKIP:
+                self._skip(count, self._trend, state)
+        has_hope = self.token < self._final_steps and self.token - self._last_regular < _PATIENCE
+        self._is_watching = has_hope or self.unchecked is not None
+        if self._is_watching:
+            self._recorder.begin(_slot(self.token))
+
+    def _learn(self, step: Step | None, state: State) -> None:
+        """Hold the step that has just ended against the trend, or look for a new one."""
+        if self._trend and not (step and self._trend.follows(step)):
+            if self.unchecked is not None:
+                raise Misprediction(self.unchecked)
+            # A new tile changes some buffers, and nothing else.
+            is_slight = self._landmarks.is_only_a_new_tile((self._prompt or 0) + self.token - 1)
+            self._periods, self._checks = ((self._trend.period,), 1) if is_slight else (PERIODS, _CHECKS)
+            self._trend = None
+            self._steps.clear()
+        self.unchecked = None
+        if step is None or self._recorder.has_emptied_cache:
+            self._trend, self._periods, self._checks = None, PERIODS, _CHECKS
+            self._steps.clear()
+            return
+        if self._steps and self._steps[-1].numbers.keys() == step.numbers.keys():
+            length = state.length(self._steps[-1].numbers)
+            self._prompt = length and length - self.token
+        self._steps.append(step)
+        for period in self._periods:
+            self._trend = self._trend or Trend.find(list(self._steps), period, self._checks)
+        if self._trend:
+            self._last_regular = self.token
+
+    def _skippable(self, state: State) -> int:
+        if self._prompt is None or not state.is_whole:
+            return 0
+        count = min(self._landmarks.plain_steps(self._prompt + self.token), self._final_steps - self.token)
+        # The stretch in which a prediction failed is run.
+        is_suspect = any(
+            0 <= self.token - token < self._landmarks.plain_steps(self._prompt + token)
+            for token in self._mistakes
+        )
+        return 0 if is_suspect else count
+
+    def _skip(self, count: int, trend: Trend, state: State) -> None:
+        first, last = self.token, self.token + count - 1
+        scripts: dict[int, list[Script]] = {}
+        blocks: list[list[Block]] = [list(each) for each in state.storages]
+        state.save_values()
+        for token in range(first, last + 1):
+            base, slopes, times = trend.base(token)
+            if base.token not in scripts:
+                cards = enumerate(zip(base.requests, slopes.sizes, strict=True))
+                scripts[base.token] = [Script(card, _slot(base.token), *each) for card, each in cards]
+            for card, script in enumerate(scripts[base.token]):
+                blocks[card] = script.replay(
+                    times, blocks[card], state.storages[card] if token == last else ()
+                )
+        state.move_to(trend.predict(last).numbers)
+        self._recorder.addresses = [[each.data_ptr() for each in on_card] for on_card in state.storages]
+        self._steps.clear()
+        self.token, self.unchecked = last + 1, first
+
+
+def _slot(token: int) -> int:
+    """Where the probe keeps a token's step. It stays there for as long as a trend can be based on it."""
+    return token % max(PERIODS)
