@@ -109,6 +109,8 @@ impl Bench {
             max: None,
             suggest: false,
             offline: false,
+            trace: false,
+            tf32: self.method.tf32,
         };
         let mut report = Report::new();
         fit.run(&mut report, &mut |_| progress(Progress::Predicting))?;

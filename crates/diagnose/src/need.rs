@@ -17,6 +17,7 @@ pub fn add_need(run: &mut Run, unlimited: Option<Run>) {
     run.needed_at_least = if finished.is_some() { reached } else { reached.max(asked) };
 
     if let Some(finished) = finished {
+        run.seconds_with_no_limit = finished.estimated_timing.as_ref().map(|timing| timing.time.seconds);
         drop_disproved_growth(run, finished);
         // Which rank was refused its memory is a matter of chance. With no limit, they all got it.
         run.caveats.retain(|caveat| caveat.kind != CaveatKind::OtherProcesses);

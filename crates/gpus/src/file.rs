@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use serde_json::Value;
 use vramscope_report::Bytes;
 
-use crate::{Card, VirtualGpu};
+use crate::{Card, Rates, VirtualGpu};
 
 const MAX_FILE: Bytes = Bytes(64 << 10);
 /// NVML's buffer for a name, less the final zero.
@@ -102,9 +102,18 @@ impl Card {
             format!("`l2` must be from 64 KiB to {MAX_L2}. Give a size with its unit, such as \"6 MiB\"")
         } else if self.memory_clock_mhz == Some(0) || self.memory_bus_bits == Some(0) {
             "`memory_clock_mhz` and `memory_bus_bits` must be above 0, or left out".into()
+        } else if self.rates.is_some_and(|rates| !rates.are_possible()) {
+            "each of `rates` must be from 0.01 to 1000000".into()
         } else {
             return None;
         })
+    }
+}
+
+impl Rates {
+    fn are_possible(self) -> bool {
+        let all = [self.float32_tflops, self.half_tflops, self.memory_gb_per_s, self.host_gb_per_s];
+        all.iter().all(|rate| (0.01..=1e6).contains(rate))
     }
 }
 
@@ -186,6 +195,12 @@ mod tests {
             ("context", json!(500), "only 500 B"),
             ("l2", json!("2 GiB"), "`l2` must be"),
             ("memory_bus_bits", json!(0), "above 0"),
+            ("rates", json!({"half_tflops": 1}), "missing field `float32_tflops`"),
+            (
+                "rates",
+                json!({"float32_tflops": 1, "half_tflops": 0, "memory_gb_per_s": 1, "host_gb_per_s": 1}),
+                "each of `rates`",
+            ),
         ] {
             let message = with(field, value).unwrap_err().to_string();
             assert!(message.contains(words), "{message}");

@@ -47,12 +47,26 @@ pub struct Card {
     /// Whether several such cards are normally joined by NVLink.
     #[serde(default)]
     pub nvlink: bool,
+    /// What `gpus --measure` read. Without them, times are estimated from a datasheet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rates: Option<Rates>,
     /// Whether the reading was taken for this card by its size alone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unconfirmed: bool,
     /// Where the capacity was read.
     #[serde(default)]
     pub source: String,
+}
+
+/// What large kernels reach on a card.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rates {
+    pub float32_tflops: f64,
+    pub half_tflops: f64,
+    pub memory_gb_per_s: f64,
+    /// Of a copy from pinned memory.
+    pub host_gb_per_s: f64,
 }
 
 /// The limits of one multiprocessor. PyTorch reads them to choose kernels and their scratch space.

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use vramscope_gpus::{Card, VirtualGpu};
+use vramscope_gpus::{Card, Rates, VirtualGpu};
 use vramscope_protocol::worker::{CardReading, Reply, Request, Role};
 use vramscope_report::Bytes;
 
@@ -41,18 +41,36 @@ pub fn measure_card(python: &Path) -> Result<Measured> {
         }
         Err(error) => return Err(error),
     };
-    first.close()?;
     second.close()?;
+    let (rates, no_rates) = match read_rates(&mut first) {
+        Ok(rates) => (Some(rates), None),
+        Err(Error::Setup(why)) => {
+            (None, Some(format!("Its rates could not be read, and are left out: {why}")))
+        }
+        Err(error) => return Err(error),
+    };
+    first.close()?;
     let shares_ram = "This card shares the host's RAM, so a program has less than its capacity. Lower `capacity` \
                       to what the system leaves free.";
-    let doubts = doubt.into_iter().chain(alone.is_integrated.then(|| shares_ram.into())).collect();
-    Ok(Measured { card: describe(alone, context), doubts })
+    let doubts =
+        doubt.into_iter().chain(no_rates).chain(alone.is_integrated.then(|| shares_ram.into())).collect();
+    Ok(Measured { card: Card { rates, ..describe(alone, context) }, doubts })
 }
 
 fn read(worker: &mut Worker) -> Result<CardReading> {
     worker.send(&Request::ReadCard)?;
     match worker.receive()? {
         Reply::CardReading(reading) => Ok(reading),
+        other => Err(worker.unexpected(&other)),
+    }
+}
+
+fn read_rates(worker: &mut Worker) -> Result<Rates> {
+    worker.send(&Request::ReadRates)?;
+    match worker.receive()? {
+        Reply::CardRates { float32_tflops, half_tflops, memory_gb_per_s, host_gb_per_s } => {
+            Ok(Rates { float32_tflops, half_tflops, memory_gb_per_s, host_gb_per_s })
+        }
         other => Err(worker.unexpected(&other)),
     }
 }

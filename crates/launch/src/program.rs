@@ -51,6 +51,8 @@ pub struct Program {
     pub no_weights: bool,
     /// Let the program reach nothing but its own processes.
     pub offline: bool,
+    /// Keep the estimated timeline.
+    pub trace: bool,
 }
 
 impl Program {
@@ -72,6 +74,7 @@ impl Program {
     fn stage(&self) -> Result<Stage> {
         let mut stage = Stage::new(self.gpu)?;
         stage.offline = self.offline;
+        stage.keep_timeline(self.trace);
         stage.set(variables::STEPS, self.steps.unwrap_or(0).to_string());
         stage.set(variables::LOOK_AHEAD, self.look_ahead.to_string());
         if let Some(size) = self.world_size {

@@ -123,6 +123,13 @@ impl Stage {
         settings.into_iter().flat_map(allocator_variables).for_each(|(name, value)| self.set(name, value));
     }
 
+    /// Has the virtual clock keep every kernel, if `is_wanted`.
+    pub fn keep_timeline(&mut self, is_wanted: bool) {
+        if is_wanted {
+            self.set(variables::CLOCK, "timeline");
+        }
+    }
+
     pub(crate) fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
         self.variables.iter().cloned()
     }

@@ -101,6 +101,14 @@ extern "C" fn vramscope_probe_sum_up() {
     probe::with(probe::Probe::record_growth);
 }
 
+/// Returns this thread's origin, and writes its place in a model if it is in one.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_source(place: &mut u64) -> u32 {
+    let (origin, found) = probe::with(probe::Probe::source).unwrap_or_default();
+    *place = found.unwrap_or(0);
+    origin
+}
+
 /// The number of allocations so far, on all devices.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_probe_allocations() -> u64 {

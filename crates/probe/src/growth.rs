@@ -20,7 +20,7 @@ pub struct Growth {
 
 impl Growth {
     pub fn allocate(&mut self, device: u16, address: usize, size: u64, position: Position) {
-        let Position { origin, call, place } = position;
+        let Position { origin, call, place, .. } = position;
         let tag = self.tracker(device).allocate(Allocation { line: origin, call, place, size });
         self.blocks.insert(address, Block { device, tag, size });
     }

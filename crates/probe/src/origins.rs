@@ -20,6 +20,8 @@ pub struct Position {
     /// A hash of the origin, of the modules that are running, and of the line in compiled code. It differs
     /// between two layers that run the same source.
     pub place: u64,
+    /// The same, without the lines outside the model, so that it is the same wherever that is called from.
+    pub in_model: Option<u64>,
 }
 
 /// An [`Origin`] whose files are given by number.
@@ -47,6 +49,8 @@ struct Stack {
     /// The line that called the outermost module.
     caller: Option<LineId>,
     place: FxHasher,
+    /// The lines within the innermost module.
+    in_module: Option<Lines>,
 }
 
 pub struct Origins {
@@ -67,7 +71,7 @@ impl Origins {
 
     /// Where this thread is, if it has a line to show. For a new origin, also the entry that defines it.
     pub fn current(&mut self) -> Option<(Position, Option<Entry>)> {
-        let Stack { lines, caller, mut place } = self.walk();
+        let Stack { lines, caller, mut place, in_module } = self.walk();
         lines.user.or(lines.library)?;
 
         let next_id = self.ids.len() as u32 + 1;
@@ -78,9 +82,10 @@ impl Origins {
             Entry::Origin { id, origin: Origin { user, library } }
         });
 
+        let in_model = in_module.map(|lines| FxBuildHasher.hash_one((place.finish(), lines)));
         place.write_u32(id);
         let call = caller.map_or(id.into(), |line| FxBuildHasher.hash_one(line));
-        Some((Position { origin: id, call, place: place.finish() }, definition))
+        Some((Position { origin: id, call, place: place.finish(), in_model }, definition))
     }
 
     fn walk(&mut self) -> Stack {
@@ -105,6 +110,7 @@ impl Origins {
             // Calling a module takes several frames. Only the outermost has the module itself as its first
             // local; the others hold it in a cell, which is new for each call.
             if self.files.get(file).calls_modules {
+                stack.in_module.get_or_insert(stack.lines);
                 module = Some(frame.first_local());
                 needs_caller = true;
                 continue;

@@ -235,6 +235,11 @@ impl Probe {
         }
     }
 
+    /// This thread's origin, and its place in a model.
+    pub fn source(&mut self) -> (u32, Option<u64>) {
+        self.position().map_or((self.phase_origin, None), |position| (position.origin, position.in_model))
+    }
+
     fn position(&mut self) -> Option<Position> {
         if let Some(playback) = &self.playback {
             return playback.position();

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use vramscope_diagnose::growth::{Climb, Pile};
 use vramscope_report::{Bytes, CaveatKind, Line, Oom, Outsider};
 
+use crate::clock::Reading;
+
 /// Where in Python something happened.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Origin {
@@ -157,6 +159,8 @@ pub enum Entry {
     ConvolutionWorkspace {
         bytes: Bytes,
     },
+    /// What the virtual clock made of the whole process.
+    Clock(Box<Reading>),
     /// PyTorch's own peaks, for when the probe saw no allocation.
     Peaks {
         index: u32,

@@ -4,8 +4,10 @@
 //! Python's side, file for file, and `tests/agreement.rs` fails if the two differ. Both sides ship in one
 //! wheel, so none of this is a stored format.
 
+pub mod clock;
 pub mod files;
 pub mod job;
 pub mod journal;
 pub mod variables;
+pub mod work;
 pub mod worker;

@@ -63,6 +63,8 @@ variables! {
     VALUES;
     /// `off` has `fit` run every step of a generation.
     SKIP_TOKENS;
+    /// `off` runs without the virtual clock, and `timeline` has it keep every kernel, for `--trace`.
+    CLOCK;
     /// Set by the user: the versions of flash-attn that the real machine has, or `off` for no stubs.
     FLASH_ATTN;
 

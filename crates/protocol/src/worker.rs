@@ -11,6 +11,7 @@
 //! | `replay` | `Replay`, once | `Done` |
 //! | `doctor` | none | a `Check` for each package |
 //! | `card` | `ReadCard` | `CardReading` |
+//! | | `ReadRates` | `CardRates` |
 //!
 //! A trial may break off with `TrialFailed` and `Done`, and a worker with `Refused`, `Unusable` or `Crashed`.
 
@@ -66,6 +67,8 @@ pub enum Request {
     },
     /// Run a small model on the first card, and keep its context.
     ReadCard,
+    /// Time a few large kernels on it.
+    ReadRates,
 }
 
 #[derive(Debug, Serialize, Deserialize, VariantNames)]
@@ -97,6 +100,12 @@ pub enum Reply {
     TrialFailed(TrialFailed),
     Check(Check),
     CardReading(CardReading),
+    CardRates {
+        float32_tflops: f64,
+        half_tflops: f64,
+        memory_gb_per_s: f64,
+        host_gb_per_s: f64,
+    },
     /// The user's input is wrong. The message gives the fix.
     Refused {
         message: String,

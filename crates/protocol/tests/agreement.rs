@@ -6,10 +6,12 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use strum::VariantNames;
 use vramscope_protocol::{
+    clock::Mark,
     files::{self, LoginChange},
     job::{Amp, Axis, Choice, Offload, Optimizer, Quantization, Technique},
     journal::Entry,
     variables,
+    work::{Backend, Pattern, Precision, Work},
     worker::{Reply, Request, Role},
 };
 use vramscope_report::{Category, CaveatKind, Mode, Strategy};
@@ -40,6 +42,8 @@ fn read_back<T: Serialize + DeserializeOwned>(examples: &str, rust_only: &[&str]
 fn both_sides_have_the_same_messages_with_the_same_fields() {
     assert_eq!(read_back::<Request>("requests", &[]), Request::VARIANTS.iter().copied().collect());
     assert_eq!(read_back::<Reply>("replies", &[]), Reply::VARIANTS.iter().copied().collect());
+    assert_eq!(read_back::<Mark>("marks", &[]), Mark::VARIANTS.iter().copied().collect());
+    assert_eq!(read_back::<Work>("work", &[]), Work::VARIANTS.iter().copied().collect());
     assert_eq!(read_back::<LoginChange>("login", &[]), ["LoginChange"].into());
 }
 
@@ -61,6 +65,9 @@ fn both_sides_offer_the_same_choices() {
     assert_eq!(choices["Offload"], json!(Offload::ALL));
     assert_eq!(choices["Axis"], json!(Axis::ALL));
     assert_eq!(choices["Technique"], json!(Technique::ALL));
+    assert_eq!(choices["Precision"], json!(Precision::VARIANTS));
+    assert_eq!(choices["Backend"], json!(Backend::VARIANTS));
+    assert_eq!(choices["Pattern"], json!(Pattern::VARIANTS));
     assert_eq!(choices["Role"], json!(Role::VARIANTS));
 }
 

@@ -8,7 +8,7 @@ import typing
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[3] / "python" / "vramscope"))
-from _protocol import codec, files, job, journal, variables, worker
+from _protocol import clock, codec, files, job, journal, variables, work, worker
 
 EXAMPLES = {int: 7, float: 0.5, str: "text", bool: True}
 
@@ -45,11 +45,13 @@ def constants(module):
 
 requests = messages(*typing.get_args(worker.Request))
 assert [codec.decode(codec.encode(each), worker.Request) for each in requests] == requests
-choices = {**vars(job), **vars(journal), **vars(worker)}
+choices = {**vars(job), **vars(journal), **vars(work), **vars(worker)}
 side = {
     "requests": encoded(requests),
     "replies": encoded(messages(*typing.get_args(worker.Reply))),
     "entries": encoded(messages(*typing.get_args(journal.Entry))),
+    "marks": encoded(messages(*typing.get_args(clock.Mark))),
+    "work": encoded(messages(*typing.get_args(work.Work))),
     "login": encoded(messages(files.LoginChange)),
     "choices": {
         name: typing.get_args(each)

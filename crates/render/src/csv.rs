@@ -1,6 +1,8 @@
 //! One row for each device of each run. Sizes are bytes, times are seconds, and what is not known is empty.
 
-use vramscope_report::{Bytes, Device, HostPeaks, Latency, Media, Report, Run, Split, Timing};
+use vramscope_report::{
+    Bytes, Device, EstimatedTiming, HostPeaks, Latency, Media, Report, Run, Split, Timing,
+};
 
 struct Row<'a> {
     report: &'a Report,
@@ -21,6 +23,14 @@ impl Row<'_> {
 
     fn predicted(&self) -> Option<&Device> {
         self.run.predicted.as_ref().filter(|run| run.verdict.finished())?.fullest()
+    }
+
+    fn estimate(&self) -> Option<&EstimatedTiming> {
+        estimate_of(self.run)
+    }
+
+    fn estimated(&self, field: impl Fn(&EstimatedTiming) -> Option<f64>) -> Option<String> {
+        Some(field(self.estimate()?)?.to_string())
     }
 
     fn on_host(&self) -> Option<HostPeaks> {
@@ -88,13 +98,32 @@ const OUTSIDE: &[Column] = &[
     ("host_peak_pinned", |row| Some(row.on_host()?.peak_pinned.0.to_string())),
 ];
 
-/// These come last, and only for a model that has any of them.
+/// These come next, and only for a model that has any of them.
 const MEDIA: &[Column] = &[
     ("image_size", |row| row.media(|media| media.image_size)),
     ("image_height", |row| row.media(|media| media.image_height.or(media.image_size))),
     ("frames", |row| row.media(|media| media.frames)),
     ("audio_seconds", |row| row.media(|media| media.audio_seconds)),
 ];
+
+/// These follow, if any run has an estimate.
+const ESTIMATE: &[Column] = &[
+    ("estimated_seconds", |row| row.estimated(|timing| Some(timing.time.seconds))),
+    ("estimated_low", |row| row.estimated(|timing| Some(timing.time.low))),
+    ("estimated_high", |row| row.estimated(|timing| Some(timing.time.high))),
+    ("estimated_bound", |row| Some(serde_json::to_value(row.estimate()?.bound).ok()?.as_str()?.into())),
+    ("estimated_cuda_graph_seconds", |row| row.estimated(|timing| Some(timing.cuda_graph_seconds))),
+    ("estimated_tokens_per_s", |row| row.estimated(|timing| timing.tokens_per_s)),
+    ("estimated_first_token", |row| row.estimated(|timing| Some(timing.first_token?.seconds))),
+    ("estimated_per_token", |row| row.estimated(|timing| Some(timing.per_token?.seconds))),
+    ("cost_per_thousand_steps", |row| row.estimated(|timing| Some(timing.cost?.per_thousand_steps))),
+    ("cost_per_million_tokens", |row| row.estimated(|timing| timing.cost?.per_million_tokens)),
+];
+
+/// A benchmark's estimate is that of its prediction.
+fn estimate_of(run: &Run) -> Option<&EstimatedTiming> {
+    run.predicted.as_deref().unwrap_or(run).estimated_timing.as_ref()
+}
 
 type Figure = (&'static str, fn(Latency) -> Option<f64>);
 
@@ -122,8 +151,10 @@ pub fn csv(report: &Report) -> String {
         ["", "graph_"].into_iter().flat_map(|way| times.iter().map(move |(name, _)| format!("{way}{name}")));
     let mut sizes = report.runs.iter().map(|run| run.media).chain(report.workload.iter().map(|it| it.media));
     let media = if sizes.any(|media| media != Media::default()) { MEDIA } else { &[] };
+    let estimate = if report.runs.iter().any(|run| estimate_of(run).is_some()) { ESTIMATE } else { &[] };
     let names = |columns: &'static [Column]| columns.iter().map(|(name, _)| name.to_string());
-    let head = names(COLUMNS).chain(time_names).chain(names(OUTSIDE)).chain(names(media));
+    let head =
+        names(COLUMNS).chain(time_names).chain(names(OUTSIDE)).chain(names(media)).chain(names(estimate));
     let mut records = vec![head.collect::<Vec<_>>()];
     for run in &report.runs {
         let Timing { eager, cuda_graph } = run.timing.clone().unwrap_or_default();
@@ -133,7 +164,7 @@ pub fn csv(report: &Report) -> String {
         for row in devices.map(|device| Row { report, run, device }) {
             let read = |columns: &'static [Column]| columns.iter().map(|(_, cell)| cell(&row));
             let cells = read(COLUMNS).chain(figures(eager)).chain(figures(cuda_graph));
-            let cells = cells.chain(read(OUTSIDE)).chain(read(media));
+            let cells = cells.chain(read(OUTSIDE)).chain(read(media)).chain(read(estimate));
             records.push(cells.map(Option::unwrap_or_default).collect());
         }
     }

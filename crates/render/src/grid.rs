@@ -2,7 +2,7 @@
 
 use vramscope_report::{Bytes, CaveatKind, Device, Latency, Report, Run, Timing, Verdict};
 
-use crate::text::{duration, rate};
+use crate::text::{duration, estimate, rate};
 
 pub struct Column {
     pub head: String,
@@ -25,15 +25,19 @@ pub struct Group {
 type Figure = (&'static str, fn(Latency) -> Option<String>);
 type Way = (&'static str, fn(&Timing) -> Option<Latency>);
 
-struct Builder<'a> {
-    runs: &'a [Run],
-    columns: Vec<Column>,
+pub struct Builder<'a> {
+    runs: &'a [&'a Run],
+    pub columns: Vec<Column>,
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
+    pub fn new(runs: &'a [&'a Run]) -> Self {
+        Self { runs, columns: Vec::new() }
+    }
+
     /// Adds a column, unless it would be empty.
-    fn add(mut self, head: &str, cell: impl Fn(&Run) -> Option<String>) -> Self {
-        let cells: Vec<_> = self.runs.iter().map(cell).collect();
+    pub fn add(mut self, head: &str, cell: impl Fn(&Run) -> Option<String>) -> Self {
+        let cells: Vec<_> = self.runs.iter().copied().map(cell).collect();
         if cells.iter().any(Option::is_some) {
             self.columns.push(Column { head: head.into(), cells });
         }
@@ -63,8 +67,11 @@ pub fn finished(run: &Run) -> Option<&Device> {
 
 /// The columns that say which cell a row is.
 pub fn keys(report: &Report) -> Vec<Column> {
-    let builder = Builder { runs: &report.runs, columns: Vec::new() };
-    builder
+    keys_of(&Vec::from_iter(&report.runs))
+}
+
+pub fn keys_of(runs: &[&Run]) -> Vec<Column> {
+    Builder::new(runs)
         .add("card", |run| run.gpu.as_ref()?.id.clone())
         .size("capacity", |run| Some(run.gpu.as_ref()?.capacity))
         .add("batch", |run| Some(run.batch?.to_string()))
@@ -76,7 +83,8 @@ pub fn keys(report: &Report) -> Vec<Column> {
 }
 
 pub fn groups(report: &Report) -> Vec<Group> {
-    let new = || Builder { runs: &report.runs, columns: Vec::new() };
+    let runs = Vec::from_iter(&report.runs);
+    let new = || Builder::new(&runs);
     let latency = new().both_ways(&[
         ("median", |times| Some(duration(times.median))),
         ("mean", |times| Some(duration(times.mean))),
@@ -100,7 +108,18 @@ pub fn groups(report: &Report) -> Vec<Group> {
     };
     let check = new()
         .add("predicted allocated", predicted(|device| device.peak_allocated))
-        .add("predicted reserved", predicted(|device| device.peak_reserved));
+        .add("predicted reserved", predicted(|device| device.peak_reserved))
+        .add("estimated time", |run| {
+            let time = run.predicted.as_ref()?.estimated_timing.as_ref()?.time;
+            Some(estimate(time) + &error(time.seconds, run.timing.as_ref().and_then(|timing| timing.eager)))
+        })
+        .add("estimated as a graph", |run| {
+            run.cuda_graph.as_ref()?.peak_allocated?;
+            let seconds = run.predicted.as_ref()?.estimated_timing.as_ref()?.cuda_graph_seconds;
+            Some(
+                duration(seconds) + &error(seconds, run.timing.as_ref().and_then(|timing| timing.cuda_graph)),
+            )
+        });
     [
         ("Latency", latency),
         ("Throughput", throughput),
@@ -138,6 +157,11 @@ fn compare(measured: &Run, predicted: &Run, field: fn(&Device) -> Option<Bytes>)
         (Some(size), Some(real)) if size == real => format!("{size} (exact)"),
         (Some(size), Some(real)) => format!("{size} ({:+.2}%)", 100.0 * (size.share_of(real) - 1.0)),
     }
+}
+
+/// How far an estimate is from the median, if that was measured.
+fn error(seconds: f64, measured: Option<Latency>) -> String {
+    measured.map(|times| format!(", {:+.0}%", 100.0 * (seconds / times.median - 1.0))).unwrap_or_default()
 }
 
 /// The remark at the end of a row: how much is left, or why it has no figures.

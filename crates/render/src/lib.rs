@@ -10,10 +10,11 @@ mod notes;
 mod subject;
 mod terminal;
 pub mod text;
+mod trace;
 
 use vramscope_report::Report;
 
-pub use self::{csv::csv, html::html, markdown::markdown, terminal::terminal};
+pub use self::{csv::csv, html::html, markdown::markdown, terminal::terminal, trace::trace};
 
 pub fn json(report: &Report) -> String {
     serde_json::to_string_pretty(report).expect("a report has only string keys") + "\n"

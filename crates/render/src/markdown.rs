@@ -44,8 +44,10 @@ pub fn markdown(report: &Report) -> String {
             Block::Heading(text) => sections.push(format!("### {}", escape(&text))),
             Block::Paragraph(text) => sections.push(escape(&text)),
             Block::Table(content) => {
-                sections
-                    .extend([escape(&content.title), table(&content.head, content.alignment, &content.rows)]);
+                sections.extend([
+                    escape(&content.title),
+                    table(&content.head, &content.alignment, &content.rows),
+                ]);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Small pieces of text that several renderers need.
 
 use comfy_table::{CellAlignment, Table, presets};
-use vramscope_report::Bytes;
+use vramscope_report::{Bytes, Estimate};
 
 /// Prose is wrapped at this many columns.
 const WIDTH: usize = 100;
@@ -48,12 +48,30 @@ pub fn growth(bytes: i128) -> String {
 
 /// Seconds, in the unit that suits them.
 pub fn duration(seconds: f64) -> String {
-    let (scaled, unit) = match seconds {
-        ..0.000_999_5 => (seconds * 1e6, "µs"),
-        ..0.9995 => (seconds * 1e3, "ms"),
-        _ => (seconds, "s"),
-    };
-    format!("{} {unit}", rate(scaled))
+    let (scale, unit) = unit_for(seconds);
+    format!("{} {unit}", rate(seconds * scale))
+}
+
+/// A time with its range, such as `412 ms (375 to 453)`.
+pub fn estimate(Estimate { seconds, low, high }: Estimate) -> String {
+    let (scale, _) = unit_for(seconds);
+    format!("{} ({} to {})", duration(seconds), rate(low * scale), rate(high * scale))
+}
+
+fn unit_for(seconds: f64) -> (f64, &'static str) {
+    match seconds {
+        ..0.000_999_5 => (1e6, "µs"),
+        ..0.9995 => (1e3, "ms"),
+        _ => (1.0, "s"),
+    }
+}
+
+/// Such as `a, b and c`.
+pub fn list(items: &[String]) -> String {
+    match items {
+        [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
+        _ => items.concat(),
+    }
 }
 
 /// A number with at least three figures.

@@ -10,6 +10,7 @@ mod caveat;
 mod comparison;
 mod detail;
 mod device;
+mod estimate;
 mod host;
 mod lines;
 mod media;
@@ -30,6 +31,10 @@ pub use caveat::{Caveat, CaveatKind};
 pub use comparison::{Change, Comparison, Pair};
 pub use detail::{Detail, Flame, Point, SegmentMap, Span, Timeline};
 pub use device::{Device, Neighbours, OtherParts, Split};
+pub use estimate::{
+    Bottleneck, Cost, Estimate, EstimatedTiming, KernelKind, KindTime, LineTime, Timed, TimelineEvent, Timer,
+    Unpriced,
+};
 pub use host::{Host, HostPeaks, RankOnHost};
 pub use lines::{Line, Site};
 pub use media::Media;

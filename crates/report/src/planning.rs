@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Gpu, Media, Verdict};
+use crate::{Bytes, Estimate, Gpu, Media, Verdict};
 
 /// The largest value of one quantity that fits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,4 +75,10 @@ pub struct Suggestion {
     pub verdict: Verdict,
     pub peak_allocated: Bytes,
     pub peak_reserved: Option<Bytes>,
+    /// Of a step or a call with the change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_time: Option<Estimate>,
+    /// Its time for the same data, over that of the work as it was given, on a card with no limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slowdown: Option<f64>,
 }

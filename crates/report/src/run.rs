@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Caveat, Device, Gpu, Graph, Host, Media, Site, Suggestion, Timing};
+use crate::{
+    Bytes, Caveat, Device, EstimatedTiming, Gpu, Graph, Host, Media, Site, Suggestion, TimelineEvent, Timing,
+};
 
 /// One cell of a sweep, or one run of a program.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,9 +46,18 @@ pub struct Run {
     pub host: Option<Host>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub phases: Vec<Phase>,
-    /// A virtual run has none: its clock means nothing.
+    /// What a benchmark measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timing: Option<Timing>,
+    /// For a dry run that got to its end. Of several ranks, it is the slowest one's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_timing: Option<EstimatedTiming>,
+    /// After running out of memory: the estimated time of the same work on a card with no limit.
+    #[serde(skip)]
+    pub seconds_with_no_limit: Option<f64>,
+    /// For `--trace`: the kernels of each rank.
+    #[serde(skip)]
+    pub timelines: Vec<(u32, Vec<TimelineEvent>)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cuda_graph: Option<Graph>,
     /// The same work on the virtual GPU, to check a measurement against.

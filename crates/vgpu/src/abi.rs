@@ -150,6 +150,17 @@ macro_rules! kernels {
     ($($names:tt)+) => { ignoring_arguments!($crate::machine::launch; $($names)+); };
 }
 
+/// Functions that set the stream of a library's handle.
+macro_rules! stream_setters {
+    ($($name:ident)+) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(_handle: usize, stream: usize) -> std::ffi::c_int {
+            $crate::timing::LIBRARY_STREAM.set(stream);
+            $crate::constants::CUDA_SUCCESS
+        }
+    )+};
+}
+
 /// Functions that print their name and fail. `$status` gives the library's error code.
 macro_rules! unsupported {
     ($status:path; $($names:tt)+) => {

@@ -45,6 +45,7 @@ pub struct Call {
     pub count: usize,
     pub data_type: c_int,
     pub communicator: Handle,
+    pub stream: Handle,
 }
 
 #[derive(Clone)]
@@ -201,7 +202,7 @@ pub fn run(calls: &[Call]) -> Result {
 
 impl Call {
     /// The bytes of `count` elements.
-    fn chunk_bytes(&self) -> usize {
+    pub fn chunk_bytes(&self) -> usize {
         self.count * reduction::width(self.data_type)
     }
 

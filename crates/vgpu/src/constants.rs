@@ -16,6 +16,7 @@ pub const CUDA_ERROR_INVALID_DEVICE: c_int = 101;
 pub const CUDA_ERROR_INVALID_HANDLE: c_int = 400;
 pub const CUDA_ERROR_ILLEGAL_STATE: c_int = 401;
 pub const CUDA_ERROR_NOT_FOUND: c_int = 500;
+pub const CUDA_ERROR_NOT_READY: c_int = 600;
 pub const CUDA_ERROR_NOT_SUPPORTED: c_int = 801;
 pub const CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: c_int = 900;
 pub const CUDA_ERROR_STREAM_CAPTURE_INVALIDATED: c_int = 901;

@@ -11,6 +11,8 @@ pub enum Error {
     InvalidHandle = CUDA_ERROR_INVALID_HANDLE,
     IllegalState = CUDA_ERROR_ILLEGAL_STATE,
     NotFound = CUDA_ERROR_NOT_FOUND,
+    /// The answer to a query, and no failure.
+    NotReady = CUDA_ERROR_NOT_READY,
     NotSupported = CUDA_ERROR_NOT_SUPPORTED,
     CaptureUnsupported = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CaptureInvalidated = CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,

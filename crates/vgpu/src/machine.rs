@@ -18,6 +18,7 @@ use vramscope_protocol::journal::Entry;
 use vramscope_report::Bytes;
 
 use crate::{
+    abi::Handle,
     arena::Arena,
     config,
     constants::CUDA_SUCCESS,
@@ -25,6 +26,7 @@ use crate::{
     ledger::{CardSize, Holder, Level, LevelMap, Memory, NoOtherProcesses, OtherProcesses, Streams},
     probe,
     shared_usage::SharedUsage,
+    timing,
 };
 
 pub struct Machine {
@@ -111,8 +113,21 @@ fn exit_with(message: String) -> ! {
     unsafe { libc::_exit(1) }
 }
 
-/// Called in place of every kernel.
+/// The graph that a stream is capturing, if any.
+pub fn graph_in_capture(stream: Handle) -> Option<Handle> {
+    let machine = (SIGNALS.capturing.load(Relaxed) != 0).then(lock_if_started)??;
+    Some(machine.streams.status(stream).1).filter(|graph| *graph != 0)
+}
+
+/// Called in place of a library's function that would run a kernel.
 pub fn launch(_name: &str) -> c_int {
+    launch_on(timing::LIBRARY_STREAM.get());
+    CUDA_SUCCESS
+}
+
+/// Called in place of every kernel.
+pub fn launch_on(stream: Handle) {
+    timing::launch(stream);
     if SIGNALS.capturing.load(Relaxed) != 0
         && let Some(mut machine) = lock_if_started()
     {
@@ -123,7 +138,6 @@ pub fn launch(_name: &str) -> c_int {
     {
         machine.run_unhooked_kernel();
     }
-    CUDA_SUCCESS
 }
 
 impl Machine {

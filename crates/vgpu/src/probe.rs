@@ -12,7 +12,10 @@ use vramscope_protocol::journal::{Entry, Failure};
 use vramscope_record::{CardUsage, Totals};
 use vramscope_report::{Bytes, Category, CaveatKind};
 
-use crate::error::{Error, Result};
+use crate::{
+    clock::Source,
+    error::{Error, Result},
+};
 
 /// Declares the probe's functions, each as `None` if no probe is loaded.
 macro_rules! imports {
@@ -30,6 +33,7 @@ imports! {
     LABEL: extern "C" fn(usize, u16) = c"vramscope_probe_label";
     CARD_USAGE: extern "C" fn(usize, &CardUsage) = c"vramscope_probe_card_usage";
     BLOCK: extern "C" fn(u16, usize, i64, Totals) = c"vramscope_probe_block";
+    SOURCE: extern "C" fn(&mut u64) -> u32 = c"vramscope_probe_source";
     PIN: extern "C" fn(i64, bool) = c"vramscope_probe_pin";
 }
 
@@ -92,6 +96,13 @@ pub fn pinned(size: i64, is_registered: bool) {
     if let Some(pin) = *PIN {
         pin(size, is_registered);
     }
+}
+
+/// Where this thread is in Python.
+pub fn source() -> Source {
+    let mut place = 0;
+    let origin = SOURCE.map_or(0, |source| source(&mut place));
+    Source { origin, place: Some(place).filter(|place| *place != 0) }
 }
 
 pub fn label_workspace(address: usize) {

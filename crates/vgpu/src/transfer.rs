@@ -2,13 +2,16 @@
 
 use std::{cell::Cell, ops::Range, ptr};
 
+use vramscope_cost::Route;
 use vramscope_report::CaveatKind;
 
 use crate::{
+    abi::Handle,
     arena,
+    clock::Engine,
     error::{Error, Result},
     ledger::Level,
-    machine, probe,
+    machine, probe, timing,
 };
 
 /// A larger transfer to the device leaves its bytes unknown, or loading a model would fill the RAM.
@@ -58,6 +61,23 @@ pub unsafe fn copy(to: usize, from: usize, size: usize) -> Result {
     }
     if level != Level::Known && AGENT_ANSWER.get().is_none() {
         probe::caveat(CaveatKind::UnknownValue, "Native code read device memory that no kernel computed.");
+    }
+    Ok(())
+}
+
+/// Gives a copy its time on the clock. Its addresses say which way it goes.
+pub fn time_copy(to: usize, from: usize, size: usize, stream: Handle) -> Result {
+    let machine = machine::lock()?;
+    let [to_card, from_card] = [to, from].map(|address| machine.memory.find(address).map(|(card, _)| card));
+    let from_host =
+        if machine.is_pinned(to) || machine.is_pinned(from) { Route::Pinned } else { Route::Pageable };
+    drop(machine);
+    match (to_card, from_card) {
+        (None, None) => {}
+        (Some(_), None) => timing::copy(from_host, Engine::ToCard, size, stream),
+        (None, Some(_)) => timing::copy(from_host, Engine::FromCard, size, stream),
+        _ if to_card == from_card => timing::copy_within_card(size, stream),
+        _ => timing::copy(Route::BetweenCards, Engine::Links, size, stream),
     }
     Ok(())
 }

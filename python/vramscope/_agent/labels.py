@@ -23,6 +23,7 @@ from .._protocol.journal import Category
 from . import mapped_tensors, optimizers, probe
 from .imports import when_imported
 from .steps import Steps
+from .timing import clock
 from .tracebacks import call_original, hide_own_frames
 
 
@@ -157,6 +158,7 @@ class Labeller:
         if self.loading and self.active:
             # Weights that are still mapped now are used from there, as offloaded ones are.
             probe.add_mapped(mapped_tensors.size())
+            clock.begin()
         self.loading = False
         self.enter(Category.ACTIVATIONS)
         if not _in_backward():

@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from .._protocol import journal, variables
 from . import endings, environment, failures, history, outside, probe, ranks
+from .timing import clock
 
 #: A program that waits for memory and tries again would do so for ever.
 MOST_RETRIES = 25
@@ -106,6 +107,7 @@ def finish(error: BaseException | None) -> None:
     if undone := labels.work_undone():
         probe.record(journal.Undone(undone))
     probe.sum_up()
+    clock.end()
     torch = sys.modules["torch"]
     for index in range(torch._C._cuda_getDeviceCount()):
         stats = torch._C._cuda_memoryStats(index)

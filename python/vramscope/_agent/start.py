@@ -68,11 +68,12 @@ def _on_cuda() -> None:
     outcome.install()
     labels.begin()
     if VIRTUAL:
-        from . import values
+        from . import timing, values
 
         torch = sys.modules["torch"]
         if message := environment.untested_torch_caveat(torch.__version__):
             probe.caveat("environment", message)
         if message := environment.kernels_problem(torch, 0):
             probe.caveat("environment", message, decisive=True)
+        timing.install()
         values.install()

@@ -78,7 +78,12 @@ class ReadCard:
     pass
 
 
-Request = Build | RunCells | Load | DescribeHardware | Trial | Time | Replay | ReadCard
+@dataclass(frozen=True)
+class ReadRates:
+    pass
+
+
+Request = Build | RunCells | Load | DescribeHardware | Trial | Time | Replay | ReadCard | ReadRates
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,14 @@ class Hardware:
     threads: int
     versions: dict[str, str]
     allocator_settings: str | None
+
+
+@dataclass(frozen=True)
+class CardRates:
+    float32_tflops: float
+    half_tflops: float
+    memory_gb_per_s: float
+    host_gb_per_s: float
 
 
 @dataclass(frozen=True)
@@ -198,6 +211,7 @@ Reply = (
     | TrialFailed
     | Check
     | CardReading
+    | CardRates
     | Refused
     | Unusable
     | Crashed

@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 
 from .._agent import environment, failures
-from .._protocol.worker import CardReading, ReadCard, Reply, Unusable
+from .._protocol.worker import CardReading, ReadCard, ReadRates, Reply, Unusable
 from .channel import Channel
 
 
 def serve(channel: Channel) -> int:
     problem = _torch_problem()
-    while isinstance(channel.receive(), ReadCard):
-        channel.send(Unusable(problem) if problem else _try_reading())
+    while isinstance(request := channel.receive(), ReadCard | ReadRates):
+        channel.send(Unusable(problem) if problem else _try_reading(request))
     return 0
 
 
@@ -34,12 +34,16 @@ def _torch_problem() -> str | None:
     return None
 
 
-def _try_reading() -> Reply:
+def _try_reading(request: ReadCard | ReadRates) -> Reply:
     import torch
+
+    from . import rates
 
     try:
         if problem := environment.kernels_problem(torch, 0):
             return Unusable(problem)
+        if isinstance(request, ReadRates):
+            return rates.read()
         _run_small_model()
         return _read()
     except RuntimeError as error:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 from .._agent import environment, outcome
+from .._agent.timing import clock
 from .._protocol import variables
 from .._protocol.job import Job
 from .._protocol.worker import Build, Cell, Done, Irregular, Ready, RunCells, Tokens
@@ -120,10 +121,12 @@ def _place(subject: Subject) -> None:
 
 
 def _progress(cell: Cell, channel: Channel) -> Callable[[int], None]:
-    due = 0.0
+    due, last = 0.0, -1
 
     def report(token: int) -> None:
-        nonlocal due
+        nonlocal due, last
+        clock.token(is_first=token == 0, skipped=token - last - 1)
+        last = token
         if time.monotonic() > due:
             channel.send(Tokens(cell.id, done=token + 1))
             due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from .._agent.timing import clock
 from .._protocol.job import Job, Resolved
 from .._protocol.worker import Method
 from .source import Source
@@ -67,6 +68,7 @@ class Subject(ABC):
     def reach_peaks(self, once: Callable[..., Any]) -> None:
         """Do the work often enough to reach its peaks."""
         if self.job.mode != "train":
+            clock.begin(is_one_call=True)
             once()
             return
         for _ in range(TRAINING_STEPS):

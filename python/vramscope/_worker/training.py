@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._agent.timing import clock
 from .._protocol.job import Job, Optimizer
 from . import parallel
 
@@ -60,6 +61,10 @@ def step(
                 with autocast(model, autocast_dtype):
                     value = loss(forward)
                 scaler.scale(value).backward()
+            clock.lap()
+            if left == 1:
+                # The passes that are not run are like this one, which neither begins nor ends the step.
+                clock.repeat((job.accumulate or 1) - passes)
         hand_over()
         scaler.step(optimizer)
         scaler.update()

@@ -6,7 +6,7 @@ use vramscope_report::{Report, Strategy};
 
 use crate::{
     flags::{
-        CardFlags, PythonFlag, WorkloadFlags,
+        CardFlags, PythonFlag, TimeFlags, WorkloadFlags,
         values::{choice, named},
     },
     outputs::Outputs,
@@ -42,6 +42,8 @@ pub struct Arguments {
     strategy: Option<Strategy>,
 
     #[command(flatten)]
+    time: TimeFlags,
+    #[command(flatten)]
     outputs: Outputs,
 }
 
@@ -59,12 +61,16 @@ impl Arguments {
         }
         let job = self.workload.job(self.card.count(), self.strategy, &mut report.assumed)?;
         let sizes = self.workload.sizes()?;
-        self.outputs.check(&[self.workload.inputs(), self.card.inputs()].concat())?;
+        let prices = self.time.price.resolve(&gpus)?;
+        let mut taken = [self.workload.inputs(), self.card.inputs()].concat();
+        self.time.check(&mut taken)?;
+        self.outputs.check(&taken)?;
 
-        let (python, suggest) = (self.python.path(), !self.no_suggestions);
-        Fit { python, gpus, job, sizes, max: self.max, suggest, offline: self.offline }
+        let (python, suggest, trace) = (self.python.path(), !self.no_suggestions, self.time.wants_trace());
+        Fit { python, gpus, job, sizes, max: self.max, suggest, offline: self.offline, trace, tf32: false }
             .run(&mut report, &mut progress::bar())?;
-        self.outputs.deliver(&report, false)?;
+        prices.apply(&mut report, self.card.count());
+        self.outputs.deliver(&report, false).and(self.time.save_trace(&report))?;
         Ok(Status::of(&report))
     }
 }

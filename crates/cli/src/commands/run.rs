@@ -7,7 +7,7 @@ use vramscope_launch::Program;
 use vramscope_report::{Bytes, Guard, Report};
 
 use crate::{
-    flags::{CardFlags, values::named},
+    flags::{CardFlags, TimeFlags, values::named},
     outputs::{self, Outputs},
     progress::{self, StatusLine},
     status::{Status, bad_input},
@@ -67,6 +67,8 @@ pub struct Arguments {
     #[command(flatten)]
     card: CardFlags,
     #[command(flatten)]
+    time: TimeFlags,
+    #[command(flatten)]
     outputs: Outputs,
 }
 
@@ -91,6 +93,12 @@ impl Arguments {
         if gpu.is_none() && (self.world_size.is_some() || self.no_weights) {
             return Err(bad_input("--world-size and --no-weights are for dry runs. Add --gpu NAME"));
         }
+        if gpu.is_none() && self.time.wants_trace() {
+            return Err(bad_input(
+                "--trace is the virtual GPU's timeline. Add --gpu NAME, or use torch.profiler",
+            ));
+        }
+        let prices = self.time.price.resolve(gpu.as_slice())?;
         if self.outputs.use_stdout() || self.snapshot.as_ref().is_some_and(|path| path.as_os_str() == "-") {
             return Err(bad_input(
                 "standard output belongs to the program. Give a file name in place of `-`",
@@ -101,6 +109,7 @@ impl Arguments {
             outputs::check_free(snapshot, &taken)?;
             taken.push(snapshot.clone());
         }
+        self.time.check(&mut taken)?;
         self.outputs.check(&taken)?;
 
         let guard = if self.allow_writes { Some(Guard::None) } else { self.guard };
@@ -115,6 +124,7 @@ impl Arguments {
             rank: self.rank.unwrap_or(0),
             no_weights: self.no_weights,
             offline: self.offline,
+            trace: self.time.wants_trace(),
         };
         if let Some(name) = &self.max {
             vramscope_plan::search_program(
@@ -127,7 +137,8 @@ impl Arguments {
             let mut line = StatusLine::new();
             program.run(&mut report, &mut |progress| line.show(progress))?;
         }
-        self.outputs.deliver(&report, true)?;
+        prices.apply(&mut report, self.world_size.unwrap_or(self.card.count()));
+        self.outputs.deliver(&report, true).and(self.time.save_trace(&report))?;
         Ok(Status::of(&report))
     }
 }

@@ -2,6 +2,7 @@
 
 mod card;
 mod techniques;
+mod time;
 pub mod values;
 mod workload;
 
@@ -9,7 +10,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-pub use self::{card::CardFlags, workload::WorkloadFlags};
+pub use self::{card::CardFlags, time::TimeFlags, workload::WorkloadFlags};
 
 #[derive(Args)]
 pub struct PythonFlag {

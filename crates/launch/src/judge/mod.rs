@@ -8,6 +8,7 @@ mod measured;
 mod outcome;
 mod process;
 mod sharing;
+mod time;
 mod verdict;
 
 use std::{
@@ -158,6 +159,9 @@ impl Findings {
                         "The probe saw no allocation in this torch. The peaks are PyTorch's own, since it was \
                          last told to reset them, and there is no split.",
                     );
+                }
+                Entry::Clock(reading) => {
+                    time::add(&mut self.run, process.rank.unwrap_or(0), reading, &origins)
                 }
                 Entry::CacheFreed => self.cache_freed = true,
                 &Entry::ConvolutionWorkspace { bytes } => {

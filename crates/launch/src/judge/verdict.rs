@@ -42,6 +42,9 @@ impl Findings {
         }
         set_verdict(&mut self.run, pressure);
         log::info!("verdict: {}", self.run.verdict.name());
+        if !self.run.verdict.finished() {
+            self.run.estimated_timing = None;
+        }
 
         if let Some(Stop::Idle(commands)) = ending.stop {
             let short: Vec<String> =

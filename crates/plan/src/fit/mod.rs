@@ -1,6 +1,7 @@
 //! Runs a model's workload on virtual cards: over sizes of input, or in search of the largest.
 
 mod bounds;
+mod pace;
 mod remedies;
 mod server;
 mod suggest;
@@ -35,6 +36,10 @@ pub struct Fit {
     pub suggest: bool,
     /// Let the model's code reach nothing but its own processes.
     pub offline: bool,
+    /// Keep the estimated timeline of each run.
+    pub trace: bool,
+    /// Let float32 matrix products use TensorFloat-32.
+    pub tf32: bool,
 }
 
 impl Fit {
@@ -50,6 +55,10 @@ impl Fit {
         let first = self.cell(self.gpus[0], Shape { batch: 1, length: None }, self.job.media);
         let mut stage = Stage::new(Some(first.machine()))?;
         stage.offline = self.offline;
+        stage.keep_timeline(self.trace);
+        if self.tf32 {
+            stage.set("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1");
+        }
         stage.set_allocator(self.job.alloc_conf.as_deref());
         let mut worker = Worker::start(&self.python, Role::Fit, &stage, guard)?;
         let build = Request::Build { job: self.job.clone(), packages: self.job.packages() };
@@ -87,6 +96,7 @@ impl Fit {
             if self.job.has_ranks() {
                 stand_for_ranks(&mut run, self.job.cards);
             }
+            pace::add_rates(&cell, &mut run, &prepared.resolved);
             tidy_caveats(&mut run.caveats);
             report.runs.push(run);
         }

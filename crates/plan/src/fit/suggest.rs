@@ -8,6 +8,7 @@ use vramscope_report::{Caveat, CaveatKind, Device, Run, Suggestion, Verdict};
 
 use super::{
     bounds,
+    pace,
     remedies::{self, Change},
     server::{Cell, Order, Server},
 };
@@ -48,7 +49,7 @@ impl Candidate {
             .collect()
     }
 
-    fn proven_by(&self, run: &Run) -> Suggestion {
+    fn proven_by(&self, run: &Run, base: (&Cell, &Run)) -> Suggestion {
         let mut prices: Vec<_> = self.changes.iter().map(|change| change.price()).collect();
         if prices.len() > 1 {
             prices.retain(|price| *price != Change::Sdpa.price());
@@ -59,6 +60,8 @@ impl Candidate {
             verdict: run.verdict,
             peak_allocated: run.fullest().map(Device::peak).unwrap_or_default(),
             peak_reserved: run.fullest().and_then(|device| device.peak_reserved),
+            estimated_time: run.estimated_timing.as_ref().map(|timing| timing.time),
+            slowdown: pace::slowdown(base, (&self.cell, run)),
         }
     }
 }
@@ -100,7 +103,7 @@ pub fn add(cell: &Cell, run: &mut Run, resolved: &Resolved, server: &mut Server)
 
     let mut failures = Vec::new();
     for (candidate, proof) in try_ideas(ideas, &mut failures, server)? {
-        run.suggestions.push(candidate.proven_by(&proof));
+        run.suggestions.push(candidate.proven_by(&proof, (cell, run)));
         run.caveats.extend(candidate.new_caveats(proof, &run.caveats));
     }
     let have_all_run = failures.is_empty() && !server.is_interrupted();

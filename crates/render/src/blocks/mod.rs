@@ -7,6 +7,7 @@ mod memory;
 mod planning;
 mod snapshot;
 pub mod statistics;
+mod time;
 
 use vramscope_report::{Report, Run, Verdict};
 
@@ -23,7 +24,7 @@ pub enum Block {
 pub struct Table {
     pub title: String,
     /// An `l` or an `r` for each column.
-    pub alignment: &'static str,
+    pub alignment: String,
     pub head: Vec<String>,
     pub rows: Vec<Vec<String>>,
     /// A bar for each row, as a share of the whole.
@@ -31,14 +32,15 @@ pub struct Table {
 }
 
 impl Table {
-    fn new(
-        title: &str,
-        alignment: &'static str,
-        head: &[&str],
-        rows: impl IntoIterator<Item = Vec<String>>,
-    ) -> Self {
+    fn new(title: &str, alignment: &str, head: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
         let head = head.iter().map(|name| name.to_string()).collect();
-        Self { title: title.into(), alignment, head, rows: rows.into_iter().collect(), bars: Vec::new() }
+        Self {
+            title: title.into(),
+            alignment: alignment.into(),
+            head,
+            rows: rows.into_iter().collect(),
+            bars: Vec::new(),
+        }
     }
 }
 
@@ -64,9 +66,10 @@ pub fn body(report: &Report) -> Vec<Block> {
         blocks.extend(changes::blocks(comparison));
     } else if let [maximum] = &report.maxima[..] {
         blocks.extend([Block::Table(planning::boundary(maximum, &report.runs)), suggestions]);
-        blocks.extend(report.runs.iter().take(1).flat_map(|run| memory::blocks(run, settings)));
+        blocks.extend(report.runs.iter().take(1).flat_map(|run| of_one_run(run, settings)));
     } else if is_sweep(report) || !report.maxima.is_empty() {
         blocks.extend([Block::Table(planning::maxima(report)), suggestions]);
+        blocks.extend(time::sweep(report));
     } else {
         blocks.push(suggestions);
         let files = report.runs.iter().filter(|run| run.what_if.is_none());
@@ -80,9 +83,13 @@ pub fn body(report: &Report) -> Vec<Block> {
         };
         for run in files.filter(is_shown) {
             blocks.extend(run.file.clone().filter(|_| has_many).map(Block::Heading));
-            blocks.extend(memory::blocks(run, settings));
+            blocks.extend(of_one_run(run, settings));
         }
     }
     blocks.retain(|block| !matches!(block, Block::Table(table) if table.rows.is_empty()));
     blocks
+}
+
+fn of_one_run(run: &Run, allocator_settings: Option<&str>) -> impl Iterator<Item = Block> {
+    memory::blocks(run, allocator_settings).into_iter().chain(time::summary(run)).chain(time::breakdown(run))
 }

@@ -5,7 +5,7 @@ use vramscope_report::{Bound, Maximum, Media, Report, Run, Suggestion, Verdict};
 use super::Table;
 use crate::{
     grid,
-    text::{command, known},
+    text::{command, estimate, known},
 };
 
 /// The runs at the largest value that fits, and at the next.
@@ -69,13 +69,17 @@ pub fn suggestions(report: &Report) -> Table {
     let Some(run) = report.runs.iter().find(|run| !run.suggestions.is_empty()) else {
         return Table::default();
     };
-    let row = |Suggestion { flags, price, verdict, peak_allocated, .. }: &Suggestion| {
-        let tight = if *verdict == Verdict::Tight { "; tight" } else { "" };
-        vec![command(flags), peak_allocated.to_string(), format!("{price}{tight}")]
-    };
+    let row =
+        |Suggestion { flags, price, verdict, peak_allocated, estimated_time, slowdown, .. }: &Suggestion| {
+            let tight = if *verdict == Verdict::Tight { "; tight" } else { "" };
+            let change = slowdown.map(|factor| format!("{:+.0}%", 100.0 * (factor - 1.0)));
+            let (time, price) = (known(estimated_time.map(estimate)), format!("{price}{tight}"));
+            vec![command(flags), peak_allocated.to_string(), time, known(change), price]
+        };
     let title = match run.cell().filter(|_| report.runs.len() > 1) {
         Some(cell) => format!("Each of these was run, and makes {cell} fit"),
         None => "Each of these was run, and fits".into(),
     };
-    Table::new(&title, "lrl", &["append", "peak allocated", "price"], run.suggestions.iter().map(row))
+    let head = ["append", "peak allocated", "estimated time", "for the same data", "price"];
+    Table::new(&title, "lrrrl", &head, run.suggestions.iter().map(row))
 }

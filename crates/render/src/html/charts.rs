@@ -108,9 +108,13 @@ type Curve = (&'static str, &'static str, fn(&Run) -> Option<f64>);
 
 const PEAK_ALLOCATED: &str = "Peak allocated";
 
-const CURVES: [Curve; 4] = [
+const CURVES: [Curve; 6] = [
     ("Median latency", "seconds", |run| Some(run.timing.as_ref()?.eager?.median)),
     ("Tokens a second", "rate", |run| run.timing.as_ref()?.eager?.tokens_per_s),
+    ("Estimated tokens a second", "rate", |run| run.estimated_timing.as_ref()?.tokens_per_s),
+    ("Estimated sequences a second", "rate", |run| {
+        run.estimated_timing.as_ref().filter(|timing| timing.tokens_per_s.is_none())?.sequences_per_s
+    }),
     (PEAK_ALLOCATED, "bytes", |run| Some(run.boundless.as_ref().or(grid::finished(run))?.peak().0 as f64)),
     ("Peak resident", "bytes", |run| Some(run.peak_resident()?.0 as f64)),
 ];
@@ -125,6 +129,9 @@ fn curves(report: &Report) -> Vec<Chart> {
         _ => return Vec::new(),
     };
     let chart = |(title, unit, figure): Curve| {
+        // Throughput is what a larger batch is for.
+        let is_by_batch = unit == "rate" && series_axis.name == BATCH.name && varying.len() == 2;
+        let (x_axis, series_axis) = if is_by_batch { (series_axis, x_axis) } else { (x_axis, series_axis) };
         let x = x_axis.values(&cells);
         let mut series = Vec::new();
         for fixed in series_axis.values(&cells) {

@@ -6,7 +6,7 @@ use crate::{
     abi::Out,
     collectives, config,
     ledger::{Dimension, Level, Strided},
-    machine,
+    machine, timing,
     transfer::{self, AGENT_ANSWER},
 };
 
@@ -28,6 +28,7 @@ extern "C" fn vramscope_vgpu_addresses(bounds: Out<[usize; 2]>) {
 extern "C" fn vramscope_vgpu_forget(address: usize, size: usize) {
     if let Some(mut machine) = machine::lock_if_started() {
         machine.invalidate(address..address + size);
+        timing::with_clock(|clock| clock.queues.note_progress());
     }
 }
 

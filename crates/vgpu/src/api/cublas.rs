@@ -63,10 +63,10 @@ exports! { status;
     fn cublasLtMatmul(
         _handle: Handle, _operation: Handle, _alpha: usize, _a: usize, _a_layout: Handle, _b: usize,
         _b_layout: Handle, _beta: usize, _c: usize, _c_layout: Handle, _d: usize, _d_layout: Handle,
-        _algorithm: usize, workspace: usize
+        _algorithm: usize, workspace: usize, _workspace_size: usize, stream: Handle
     ) {
         probe::label_workspace(workspace);
-        machine::launch("cublasLtMatmul");
+        machine::launch_on(stream);
         Ok(())
     }
 }
@@ -77,7 +77,8 @@ kernels!("cublas" [S D C Z] x [
     dot_v2 dotc_v2 dotu_v2 gemm_v2 gemmBatched gemmStridedBatched gemv_v2 trsm_v2 trsmBatched
 ]);
 
-no_ops!("cublas" [Destroy_v2 SetMathMode SetPointerMode_v2 SetSmCountTarget SetStream_v2]);
+no_ops!("cublas" [Destroy_v2 SetMathMode SetPointerMode_v2 SetSmCountTarget]);
+stream_setters!(cublasSetStream_v2);
 no_ops!("cublasLt" [
     Destroy MatmulDescDestroy MatmulDescSetAttribute MatmulPreferenceDestroy MatmulPreferenceSetAttribute
     MatrixLayoutDestroy MatrixLayoutSetAttribute

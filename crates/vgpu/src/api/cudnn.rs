@@ -191,8 +191,9 @@ kernels!("cudnn" [
     BatchNormalizationForwardTrainingEx
 ]);
 
+stream_setters!(cudnnSetStream);
 no_ops!("cudnn" [
-    Destroy SetStream BackendFinalize
+    Destroy BackendFinalize
     SetActivationDescriptor SetConvolutionGroupCount SetConvolutionMathType SetConvolutionNdDescriptor
     SetFilterNdDescriptor SetTensorNdDescriptor
 ]);

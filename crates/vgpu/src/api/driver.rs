@@ -12,7 +12,7 @@ use crate::{
     error::{Error, Result},
     ledger::GRANULARITY,
     machine::{self, CURRENT},
-    probe, transfer,
+    probe, timing, transfer,
 };
 
 /// The context handle of ordinal 0. Ordinal n has this plus n.
@@ -29,6 +29,15 @@ struct AllocationProperties {
     location_type: c_int,
     /// The ordinal of the device.
     location_id: c_int,
+}
+
+/// The start of `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfiguration {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_memory: u32,
+    stream: Handle,
 }
 
 fn status(result: Result) -> c_int {
@@ -154,11 +163,11 @@ exports! { status;
     }
 
     fn cuCtxSynchronize() {
-        machine::lock()?.streams.synchronize(None)
+        machine::lock()?.streams.synchronize(None).map(|()| timing::wait_for_card())
     }
 
     fn cuStreamSynchronize(stream: Handle) {
-        machine::lock()?.streams.synchronize(Some(stream))
+        machine::lock()?.streams.synchronize(Some(stream)).map(|()| timing::wait_for_stream(stream))
     }
 
     fn cuModuleLoad | cuModuleLoadData | cuModuleLoadDataEx | cuModuleGetFunction(new: Out<Handle>) {
@@ -238,9 +247,19 @@ exports! { status;
         registration.set_optional(new_handle());
         Ok(())
     }
-}
 
-kernels!("cuLaunch" [Kernel KernelEx CooperativeKernel]);
+    fn cuLaunchKernel | cuLaunchCooperativeKernel(
+        _kernel: Handle, _grid_x: u32, _grid_y: u32, _grid_z: u32, _block_x: u32, _block_y: u32, _block_z: u32,
+        _shared_memory: u32, stream: Handle
+    ) {
+        machine::launch_on(stream);
+        Ok(())
+    }
+
+    fn cuLaunchKernelEx(configuration: Option<&LaunchConfiguration>) {
+        configuration.map(|given| machine::launch_on(given.stream)).ok_or(Error::InvalidValue)
+    }
+}
 
 no_ops!("cu" [
     CtxSetLimit DevicePrimaryCtxRelease_v2 FuncSetAttribute FuncSetCacheConfig LogsUnregisterCallback

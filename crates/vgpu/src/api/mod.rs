@@ -4,6 +4,7 @@
 #![allow(non_snake_case)]
 
 mod agent;
+mod clock;
 mod cublas;
 mod cudnn;
 mod driver;

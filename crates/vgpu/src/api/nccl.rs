@@ -13,7 +13,7 @@ use crate::{
     config,
     constants::*,
     error::{Error, Result},
-    machine, nccl_buffers,
+    machine, nccl_buffers, nccl_times,
 };
 
 #[repr(C)]
@@ -52,6 +52,11 @@ fn join(communicator: Out<Handle>, name: String, size: c_int, rank: c_int) -> Re
     communicator.set(handle)
 }
 
+fn run(calls: &[Call]) -> Result {
+    nccl_times::launch(calls)?;
+    collectives::run(calls)
+}
+
 fn submit(
     kind: Kind,
     from: usize,
@@ -59,11 +64,12 @@ fn submit(
     count: usize,
     data_type: c_int,
     communicator: Handle,
+    stream: Handle,
 ) -> Result {
-    let call = Call { kind, from, to, count, data_type, communicator };
+    let call = Call { kind, from, to, count, data_type, communicator, stream };
     nccl_buffers::prepare(&call)?;
     GROUP.with_borrow_mut(|(depth, waiting)| match depth {
-        0 => collectives::run(&[call]),
+        0 => run(&[call]),
         _ => {
             waiting.push(call);
             Ok(())
@@ -149,62 +155,62 @@ exports! { status;
     fn ncclGroupEnd() {
         GROUP.with_borrow_mut(|(depth, waiting)| {
             *depth = depth.saturating_sub(1);
-            if *depth == 0 { collectives::run(&std::mem::take(waiting)) } else { Ok(()) }
+            if *depth == 0 { run(&std::mem::take(waiting)) } else { Ok(()) }
         })
     }
 
     fn ncclAllReduce | ncclAllReduceConfig(
-        from: usize, to: usize, count: usize, data_type: c_int, op: c_int, comm: Handle
+        from: usize, to: usize, count: usize, data_type: c_int, op: c_int, comm: Handle, stream: Handle
     ) {
-        submit(Kind::Reduce { op, root: None }, from, to, count, data_type, comm)
+        submit(Kind::Reduce { op, root: None }, from, to, count, data_type, comm, stream)
     }
 
     fn ncclReduce | ncclReduceConfig(
-        from: usize, to: usize, count: usize, data_type: c_int, op: c_int, root: u32, comm: Handle
+        from: usize, to: usize, count: usize, data_type: c_int, op: c_int, root: u32, comm: Handle, stream: Handle
     ) {
-        submit(Kind::Reduce { op, root: Some(root as usize) }, from, to, count, data_type, comm)
+        submit(Kind::Reduce { op, root: Some(root as usize) }, from, to, count, data_type, comm, stream)
     }
 
     fn ncclReduceScatter | ncclReduceScatterConfig(
-        from: usize, to: usize, count: usize, data_type: c_int, op: c_int, comm: Handle
+        from: usize, to: usize, count: usize, data_type: c_int, op: c_int, comm: Handle, stream: Handle
     ) {
-        submit(Kind::ReduceScatter { op }, from, to, count, data_type, comm)
+        submit(Kind::ReduceScatter { op }, from, to, count, data_type, comm, stream)
     }
 
     fn ncclBroadcast | ncclBroadcastConfig(
-        from: usize, to: usize, count: usize, data_type: c_int, root: u32, comm: Handle
+        from: usize, to: usize, count: usize, data_type: c_int, root: u32, comm: Handle, stream: Handle
     ) {
-        submit(Kind::Broadcast { root: root as usize }, from, to, count, data_type, comm)
+        submit(Kind::Broadcast { root: root as usize }, from, to, count, data_type, comm, stream)
     }
 
-    fn ncclBcast(buffer: usize, count: usize, data_type: c_int, root: u32, comm: Handle) {
-        submit(Kind::Broadcast { root: root as usize }, buffer, buffer, count, data_type, comm)
+    fn ncclBcast(buffer: usize, count: usize, data_type: c_int, root: u32, comm: Handle, stream: Handle) {
+        submit(Kind::Broadcast { root: root as usize }, buffer, buffer, count, data_type, comm, stream)
     }
 
     fn ncclAllGather | ncclAllGatherConfig(
-        from: usize, to: usize, count: usize, data_type: c_int, comm: Handle
+        from: usize, to: usize, count: usize, data_type: c_int, comm: Handle, stream: Handle
     ) {
-        submit(Kind::Gather { root: None }, from, to, count, data_type, comm)
+        submit(Kind::Gather { root: None }, from, to, count, data_type, comm, stream)
     }
 
     fn ncclGather | ncclGatherConfig(
-        from: usize, to: usize, count: usize, data_type: c_int, root: u32, comm: Handle
+        from: usize, to: usize, count: usize, data_type: c_int, root: u32, comm: Handle, stream: Handle
     ) {
-        submit(Kind::Gather { root: Some(root as usize) }, from, to, count, data_type, comm)
+        submit(Kind::Gather { root: Some(root as usize) }, from, to, count, data_type, comm, stream)
     }
 
     fn ncclAlltoAll | ncclAlltoAllConfig(
-        from: usize, to: usize, count: usize, data_type: c_int, comm: Handle
+        from: usize, to: usize, count: usize, data_type: c_int, comm: Handle, stream: Handle
     ) {
-        submit(Kind::AllToAll, from, to, count, data_type, comm)
+        submit(Kind::AllToAll, from, to, count, data_type, comm, stream)
     }
 
-    fn ncclSend(from: usize, count: usize, data_type: c_int, peer: u32, comm: Handle) {
-        submit(Kind::Send { peer: peer as usize }, from, 0, count, data_type, comm)
+    fn ncclSend(from: usize, count: usize, data_type: c_int, peer: u32, comm: Handle, stream: Handle) {
+        submit(Kind::Send { peer: peer as usize }, from, 0, count, data_type, comm, stream)
     }
 
-    fn ncclRecv(to: usize, count: usize, data_type: c_int, peer: u32, comm: Handle) {
-        submit(Kind::Receive { peer: peer as usize }, 0, to, count, data_type, comm)
+    fn ncclRecv(to: usize, count: usize, data_type: c_int, peer: u32, comm: Handle, stream: Handle) {
+        submit(Kind::Receive { peer: peer as usize }, 0, to, count, data_type, comm, stream)
     }
 }
 

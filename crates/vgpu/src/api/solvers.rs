@@ -94,9 +94,10 @@ kernels!("cusolverDn" [Ssy Dsy Che Zhe] x [evd evj evjBatched]);
 kernels!("cusolverDn" [Sor Dor Cun Zun] x [gqr mqr]);
 kernels!("cusolverDnX" [geev geqrf potrf potrs syevBatched syevd sytrs]);
 
-no_ops!("cufft" [Destroy SetAutoAllocation SetStream SetWorkArea]);
+stream_setters!(cufftSetStream cusolverDnSetStream);
+no_ops!("cufft" [Destroy SetAutoAllocation SetWorkArea]);
 no_ops!("cusolverDn" [
-    Destroy DestroyGesvdjInfo DestroyParams DestroySyevjInfo SetStream
+    Destroy DestroyGesvdjInfo DestroyParams DestroySyevjInfo
     XgesvdjSetMaxSweeps XgesvdjSetSortEig XgesvdjSetTolerance XsyevjSetSortEig
 ]);
 

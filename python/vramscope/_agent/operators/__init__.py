@@ -10,7 +10,17 @@
 - `signature` says what an operator reads and writes, and calls it again from Python.
 """
 
-from .hook import Observer, observe, observe_on_host
+from .hook import Observer, hide_from_dynamo, observe, observe_namespace, observe_on_host
 from .signature import Arguments, Run, Signature, tensors
 
-__all__ = ["Arguments", "Observer", "Run", "Signature", "observe", "observe_on_host", "tensors"]
+__all__ = [
+    "Arguments",
+    "Observer",
+    "Run",
+    "Signature",
+    "hide_from_dynamo",
+    "observe",
+    "observe_namespace",
+    "observe_on_host",
+    "tensors",
+]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,8 @@ from .signature import Arguments, Run, Signature, as_tensor, tensors
 
 #: Is called in place of an operator. It calls `Run` once, and returns what the program is to get.
 Observer = Callable[[Signature, Arguments, Run], Any]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
 _set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
@@ -57,16 +59,33 @@ def observe_on_host(observer: Observer) -> None:
     _host_observers.append(observer)
 
 
+def observe_namespace(namespace: str, observer: Observer) -> None:
+    """Pass the CUDA operators that an extension has registered through this observer, and no other."""
+    _hook_namespace(namespace, [observer])
+
+
+def hide_from_dynamo(function: _Function) -> _Function:
+    """Keep `torch.compile` from tracing a function that it meets after a graph break."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(function.__code__)
+    return function
+
+
 class Hook:
     """The kernel for one operator. The dispatcher calls it for tensors on any device."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, observers: list[Observer]) -> None:
+        self.name, self.observers = name, observers
 
     @functools.cached_property
     def signature(self) -> Signature:
         return Signature(self.name)
 
+    @hide_from_dynamo
     def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         # Neither `torch.compile` nor a `__torch_function__` may see what happens here.
         compiler = _set_eval_frame(None)
@@ -84,7 +103,7 @@ class Hook:
         below, on_cuda = _routes.get(keys.raw_repr()) or _route(keys)
         kernel = signature.bind(below, args, kwargs)
         if on_cuda or (self.name == "aten::_coalesce" and args[0].is_cuda):
-            observers = _observers
+            observers = self.observers
         elif _host_observers and below.highestPriorityTypeId() == _C.DispatchKey.CPU:
             observers = _host_observers
         else:
@@ -126,24 +145,24 @@ def _route(keys: Any) -> tuple[Any, bool]:
 
 @functools.cache
 def _hook_all() -> None:
-    library = _hook_namespace("aten", *_WITHOUT_CUDA_KERNEL)
+    library = _hook_namespace("aten", _observers, *_WITHOUT_CUDA_KERNEL)
     # PyTorch warns when a kernel is replaced.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in _WRITING_FACTORIES:
-            library.impl(name, "BackendSelect", FactoryHook(name), True)
+            library.impl(name, "BackendSelect", FactoryHook(name, _observers), True)
     # Unlike those of most extensions, its operators declare what they write.
-    when_imported("bitsandbytes.backends.cuda.ops", lambda _: _hook_namespace("bitsandbytes"))
+    when_imported("bitsandbytes.backends.cuda.ops", lambda _: _hook_namespace("bitsandbytes", _observers))
 
 
-def _hook_namespace(namespace: str, *extra_names: str) -> Any:
+def _hook_namespace(namespace: str, observers: list[Observer], *extra_names: str) -> Any:
     registered = _C._dispatch_get_registrations_for_dispatch_key
     # Factories have a kernel at this key already.
     names = {*extra_names, *registered("CUDA")} - {*registered("BackendSelect")}
     library = _C._dispatch_library("IMPL", namespace, "")
     for name in names:
         if name.startswith(f"{namespace}::") and _needs_hook(name):
-            hook = SearchHook(name) if name in _SEARCHES else Hook(name)
+            hook = (SearchHook if name in _SEARCHES else Hook)(name, observers)
             library.impl(name, "BackendSelect", hook, True)
     _libraries.append(library)
     return library

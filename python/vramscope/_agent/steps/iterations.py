@@ -16,6 +16,7 @@ from typing import Any
 
 from ..._protocol import journal
 from .. import endings, optimizers, probe
+from ..timing import clock
 from .worst_batch import WorstBatch
 
 #: How many more iterations to wait for an optimizer that steps less often than the others.
@@ -89,6 +90,8 @@ class Steps:
         counts = is_new_iteration and self._final_iteration is None
         if recording:
             probe.count_step(counts)
+        if counts:
+            clock.end_step()
         if counts and self._worst_batch:
             self._worst_batch.on_iteration()
 

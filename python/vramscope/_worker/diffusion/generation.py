@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..._agent.timing import clock
 from .. import Refusal
 from ..subject import Inputs
 from .call import Call
@@ -48,17 +49,25 @@ def reach_peaks(plan: Plan, call: Call, pipeline: Any, generate: Callable[..., N
     """Take a few steps. If those miss a denoiser, as they may the second of Wan 2.2, take them all."""
     denoisers = [getattr(pipeline, name) for name in plan.index.denoisers]
     # A pipeline that starts from an image skips all but this share of its steps.
-    few = math.ceil(
-        _steps_to_peak(getattr(pipeline, "scheduler", None)) / (call.defaults.get("strength") or 1)
-    )
+    strength = call.defaults.get("strength") or 1
+    few = math.ceil(_steps_to_peak(getattr(pipeline, "scheduler", None)) / strength)
     if call.steps and few < call.steps:
-        unused = set(denoisers)
+        used: list[Any] = []
+
+        def note(denoiser: Any, *_: object) -> None:
+            used.append(denoiser)
+            clock.lap()
+
+        clock.begin(is_one_call=True)
         with ExitStack() as hooks:
             for each in denoisers:
-                hooks.enter_context(each.register_forward_pre_hook(lambda used, _: unused.discard(used)))
+                hooks.enter_context(each.register_forward_hook(torch.compiler.disable(note)))
             generate(num_inference_steps=few)
-        if not unused:
+        if set(used) == set(denoisers):
+            taken, wanted = (max(int(steps * strength), 1) for steps in (few, call.steps))
+            clock.repeat(round(len(used) / taken) * (wanted - taken))
             return
+    clock.begin(is_one_call=True)
     generate()
 
 

@@ -9,6 +9,7 @@ use crate::{
     },
     config,
     machine::{self, CURRENT},
+    timing,
 };
 
 exports! { status;
@@ -57,7 +58,7 @@ exports! { status;
     }
 
     fn cudaDeviceSynchronize() {
-        machine::lock()?.streams.synchronize(None)
+        machine::lock()?.streams.synchronize(None).map(|()| timing::wait_for_card())
     }
 
     fn cudaGetDriverEntryPoint(name: Text, function: Out<usize>, _flags: u64, found: Out<c_int>) {

@@ -6,6 +6,8 @@ use super::status;
 use crate::{
     abi::{Handle, Out, new_handle},
     api::properties,
+    error::Error,
+    machine,
 };
 
 #[repr(C)]
@@ -31,6 +33,8 @@ struct FunctionAttributes {
 }
 
 /// The arguments between `<<<` and `>>>`. The caller pushes them, and the kernel's host stub pops them.
+/// They are also the start of `cudaLaunchConfig_t`.
+#[repr(C)]
 #[derive(Clone, Copy)]
 struct CallConfiguration {
     grid: Dim3,
@@ -91,9 +95,18 @@ exports! { status;
     ) {
         blocks.set(properties::occupancy(threads, shared_memory)?)
     }
-}
 
-kernels!("" [__cudaLaunchKernel cudaLaunchKernel cudaLaunchKernelExC cudaLaunchCooperativeKernel]);
+    fn __cudaLaunchKernel | cudaLaunchKernel | cudaLaunchCooperativeKernel(
+        _kernel: Handle, _grid: Dim3, _block: Dim3, _arguments: usize, _shared_memory: usize, stream: Handle
+    ) {
+        machine::launch_on(stream);
+        Ok(())
+    }
+
+    fn cudaLaunchKernelExC(configuration: Option<&CallConfiguration>) {
+        configuration.map(|given| machine::launch_on(given.stream)).ok_or(Error::InvalidValue)
+    }
+}
 
 no_ops!("__cuda" [
     InitModule RegisterFatBinaryEnd RegisterFunction RegisterManagedVar RegisterVar UnregisterFatBinary

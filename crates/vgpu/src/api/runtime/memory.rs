@@ -4,12 +4,12 @@ use memmap2::MmapOptions;
 
 use super::status;
 use crate::{
-    abi::Out,
+    abi::{Handle, Out},
     caller, config,
     constants::*,
     error::Error,
     machine::{self, Pinned},
-    transfer,
+    timing, transfer,
 };
 
 /// The start of `cudaPointerAttributes`. CUDA 13 adds reserved fields after it.
@@ -39,7 +39,7 @@ exports! { status;
         let mut machine = machine::lock()?;
         // Freeing null is the customary way to make a context.
         machine.memory.ensure_context(machine::current_card()?)?;
-        if address == 0 { Ok(()) } else { machine.free(address) }
+        if address == 0 { Ok(()) } else { machine.free(address).map(|()| timing::wait_for_card()) }
     }
 
     fn cudaMemGetInfo | cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) {
@@ -81,21 +81,30 @@ exports! { status;
         attributes.set(PointerAttributes { kind, device, device_pointer, host_pointer })
     }
 
-    fn cudaMemcpy | cudaMemcpyAsync(to: usize, from: usize, size: usize) {
+    fn cudaMemcpy(to: usize, from: usize, size: usize) {
+        transfer::time_copy(to, from, size, 0)?;
+        timing::wait_for_stream(0);
         // SAFETY: CUDA requires `size` bytes of device or host memory at both addresses.
         unsafe { transfer::copy(to, from, size) }
     }
 
-    fn cudaMemcpyPeer | cudaMemcpyPeerAsync(
-        to: usize, _to_device: c_int, from: usize, _device: c_int, size: usize
-    ) {
-        // SAFETY: CUDA requires `size` bytes of device or host memory at both addresses.
+    fn cudaMemcpyAsync(to: usize, from: usize, size: usize, _kind: c_int, stream: Handle) {
+        transfer::time_copy(to, from, size, stream)?;
+        // SAFETY: as for `cudaMemcpy`.
         unsafe { transfer::copy(to, from, size) }
     }
 
-    fn cudaMemcpy2D | cudaMemcpy2DAsync(
-        to: usize, to_pitch: usize, from: usize, from_pitch: usize, width: usize, rows: usize
+    fn cudaMemcpyPeerAsync(to: usize, _to_device: c_int, from: usize, _device: c_int, size: usize, stream: Handle) {
+        transfer::time_copy(to, from, size, stream)?;
+        // SAFETY: as for `cudaMemcpy`.
+        unsafe { transfer::copy(to, from, size) }
+    }
+
+    fn cudaMemcpy2DAsync(
+        to: usize, to_pitch: usize, from: usize, from_pitch: usize, width: usize, rows: usize, _kind: c_int,
+        stream: Handle
     ) {
+        transfer::time_copy(to, from, width.saturating_mul(rows), stream)?;
         for row in 0..rows {
             // SAFETY: CUDA requires `rows` rows of `width` bytes on both sides.
             unsafe { transfer::copy(to + row * to_pitch, from + row * from_pitch, width) }?;
@@ -106,6 +115,24 @@ exports! { status;
     fn cudaMemset | cudaMemsetAsync(to: usize, _value: c_int, size: usize) {
         transfer::fill(to, size)
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaMemcpyPeer(to: usize, to_device: c_int, from: usize, device: c_int, size: usize) -> c_int {
+    cudaMemcpyPeerAsync(to, to_device, from, device, size, 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaMemcpy2D(
+    to: usize,
+    to_pitch: usize,
+    from: usize,
+    from_pitch: usize,
+    width: usize,
+    rows: usize,
+    kind: c_int,
+) -> c_int {
+    cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, rows, kind, 0)
 }
 
 no_ops!("cudaMem" [cpyToSymbol cpyToSymbolAsync Advise PrefetchAsync]);

@@ -11,7 +11,10 @@ mod stream;
 
 use std::{cell::Cell, ffi::c_int};
 
-use crate::{constants::CUDA_SUCCESS, error::Result};
+use crate::{
+    constants::CUDA_SUCCESS,
+    error::{Error, Result},
+};
 
 thread_local! {
     static LAST_ERROR: Cell<c_int> = const { Cell::new(CUDA_SUCCESS) };
@@ -20,7 +23,9 @@ thread_local! {
 fn status(result: Result) -> c_int {
     result.map_or_else(
         |error| {
-            LAST_ERROR.set(error as c_int);
+            if error != Error::NotReady {
+                LAST_ERROR.set(error as c_int);
+            }
             error as c_int
         },
         |()| CUDA_SUCCESS,

@@ -2,14 +2,12 @@
 
 use std::ffi::c_int;
 
-use vramscope_report::CaveatKind;
-
 use super::status;
 use crate::{
     abi::{Handle, Out, new_handle},
     constants::CUDA_SUCCESS,
     error::Error,
-    machine, probe,
+    machine, timing,
 };
 
 // A lower number is a higher priority.
@@ -39,25 +37,47 @@ exports! { status;
         Ok(())
     }
 
-    fn cudaStreamSynchronize | cudaStreamQuery | cudaEventSynchronize | cudaEventQuery(handle: Handle) {
-        machine::lock()?.streams.synchronize(Some(handle))
+    fn cudaStreamSynchronize(stream: Handle) {
+        machine::lock()?.streams.synchronize(Some(stream))?;
+        timing::wait_for_stream(stream);
+        Ok(())
+    }
+
+    fn cudaEventSynchronize(event: Handle) {
+        machine::lock()?.streams.synchronize(Some(event))?;
+        timing::with_clock(|clock| clock.queues.hold_host(clock.queues.time_of(event)));
+        Ok(())
+    }
+
+    fn cudaStreamQuery(stream: Handle) {
+        machine::lock()?.streams.synchronize(Some(stream))?;
+        timing::poll(stream, |clock| clock.queues.end_of_stream(timing::stream(stream)))
+    }
+
+    fn cudaEventQuery(event: Handle) {
+        machine::lock()?.streams.synchronize(Some(event))?;
+        timing::poll(event, |clock| clock.queues.time_of(event))
     }
 
     fn cudaEventRecord | cudaEventRecordWithFlags(event: Handle, stream: Handle) {
         machine::lock()?.streams.record(event, stream);
+        timing::with_clock(|clock| clock.record(event, timing::stream(stream)));
         Ok(())
     }
 
     fn cudaStreamWaitEvent(stream: Handle, event: Handle) {
         machine::lock()?.streams.wait(stream, event);
+        timing::with_clock(|clock| clock.queues.hold_stream(timing::stream(stream), clock.queues.time_of(event)));
         Ok(())
     }
 
-    /// Not zero, since programs divide by it.
-    fn cudaEventElapsedTime | cudaEventElapsedTime_v2(milliseconds: Out<f32>) {
-        let message = "The program timed the GPU. Those times mean nothing: each was given as 1 ms.";
-        probe::caveat(CaveatKind::VirtualTime, message);
-        milliseconds.set(1.0)
+    fn cudaEventElapsedTime | cudaEventElapsedTime_v2(milliseconds: Out<f32>, start: Handle, end: Handle) {
+        milliseconds.set((1000.0 * timing::between(start, end)) as f32)
+    }
+
+    fn cudaEventDestroy(event: Handle) {
+        timing::with_clock(|clock| clock.queues.destroy(event));
+        Ok(())
     }
 
     fn cudaLaunchHostFunc(_stream: Handle, function: Option<extern "C" fn(usize)>, data: usize) {
@@ -71,4 +91,4 @@ exports! { status;
     }
 }
 
-no_ops!("cuda" [StreamDestroy EventDestroy]);
+no_ops!("cuda"[StreamDestroy]);

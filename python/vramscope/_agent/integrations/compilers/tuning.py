@@ -1,7 +1,7 @@
 """Cuts autotuning down to its allocations: the buffer that flushes the L2 cache, and copies of arguments.
 
-Every kernel takes the same time on the virtual GPU, so repeating one changes no choice. The allocator serves
-each repetition from the blocks of the one before, so it changes no peak either.
+The clock cannot tell one configuration from another, so it is paused, and repeating a kernel changes no choice.
+The allocator serves each repetition from the blocks of the one before, so it changes no peak either.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from ...timing import clock
 from ...tracebacks import call_original
 from ..patches import Call, wrap
 
@@ -51,7 +52,7 @@ def _benchmark_for_inductor(call: Call) -> Any:
 
     graphs.note_allocation()
     # A small card's flush buffer is small enough to be given values, which nothing reads.
-    with _set(_is_tuning, True), _set(is_computing, False):
+    with _set(_is_tuning, True), _set(is_computing, False), clock.paused():
         return call(_callable=work, estimation_iters=1, memory_warmup_iters=0, benchmark_iters=1)
 
 
@@ -63,7 +64,7 @@ def _benchmark_for_triton(call: Call) -> Any:
     is_plain = not has_hooks and not _may_take_scratch()
     if first and is_plain:
         return first[0]
-    with _set(_is_tuning, True):
+    with _set(_is_tuning, True), clock.paused():
         timing = call()
     if is_plain and timing[0] < math.inf:
         first.append(timing)

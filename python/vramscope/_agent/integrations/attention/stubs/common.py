@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
+from ....._protocol.work import Backend
+from ....timing import attention, clock
 from ....values.computing import cpu
 from .. import caveats
 
@@ -87,6 +89,21 @@ def fewest_good_splits(tiles: int, slots: int, choices: Iterable[int]) -> int:
     waves = {splits: tiles * splits / slots for splits in choices if splits <= min(slots, MOST_SPLITS)}
     busy = {splits: count / math.ceil(count) for splits, count in waves.items()}
     return min((splits for splits in busy if busy[splits] >= 0.85 * max(busy.values())), default=1)
+
+
+def mask(is_causal: bool, window: tuple[int, int]) -> list[int]:
+    """In the form that an operator takes."""
+    return [int(is_causal), window[0]]
+
+
+def time_kernel(
+    version: int, tensors: Sequence[Tensor], sequences: int, mask: list[int], is_backward: bool = False
+) -> None:
+    """`tensors` begins with q, k and v. `sequences` is 0 unless their lengths vary."""
+    backend: Backend = "flash" if version == 2 else "fastest"
+    q, k, v, *_ = tensors
+    work = attention.of_tensors(backend, (q, k, v), sequences, bool(mask[0]), is_backward, mask[1])
+    clock.launch(f"flash_attn_{version}{'_backward' * is_backward}", work)
 
 
 def run_kernel(version: int, scratch: Sequence[Tensor]) -> None:

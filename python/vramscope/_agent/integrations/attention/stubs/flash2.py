@@ -25,9 +25,10 @@ __all__ = [
 
 
 class _Options(NamedTuple):
-    """The arguments that bear on memory."""
+    """The arguments that bear on memory or time."""
 
     dropout_p: float
+    causal: bool
     window_size: tuple[int, int]
     softcap: float
     alibi_slopes: Tensor | None
@@ -77,7 +78,8 @@ def _results(q: Tensor, probabilities: list[int]) -> tuple[Tensor, Tensor, Tenso
 @common.operator(
     "flash2_forward",
     "(Tensor q, Tensor k, Tensor v, Tensor? cu_q, Tensor? cu_k, SymInt queries, SymInt keys, "
-    "bool has_dropout, bool may_regroup, SymInt[] probabilities) -> (Tensor, Tensor, Tensor, Tensor)",
+    "int[] mask, bool has_dropout, bool may_regroup, SymInt[] probabilities) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
 )
 def _forward(
     q: Tensor,
@@ -87,6 +89,7 @@ def _forward(
     cu_k: Tensor | None,
     queries: int,
     keys: int,
+    mask: list[int],
     has_dropout: bool,
     may_regroup: bool,
     probabilities: list[int],
@@ -108,6 +111,7 @@ def _forward(
     out, lse, kept, state = _results(q, probabilities)
     if not has_dropout and (cu_q is None or is_regrouped):
         scratch += _split_scratch(q, batch, heads, queries, keys)
+    common.time_kernel(2, (q, k, v), 0 if cu_q is None else batch, mask)
     common.run_kernel(2, scratch)
     return torch.empty_like(q) if is_copied else out, lse, kept, state
 
@@ -127,10 +131,11 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, inputs: int) -> list[Tensor]:
 
 @common.operator(
     "flash2_backward",
-    "(Tensor gradient, Tensor[] saved, SymInt sequences, bool deterministic, int inputs) -> Tensor[]",
+    "(Tensor gradient, Tensor[] saved, SymInt sequences, bool deterministic, int inputs, int[] mask) "
+    "-> Tensor[]",
 )
 def _backward(
-    gradient: Tensor, saved: list[Tensor], sequences: int, deterministic: bool, inputs: int
+    gradient: Tensor, saved: list[Tensor], sequences: int, deterministic: bool, inputs: int, mask: list[int]
 ) -> list[Tensor]:
     """`sequences` is 0 unless their lengths vary."""
     gradients = _gradients(saved[0], saved[1], saved[2], inputs)
@@ -143,13 +148,14 @@ def _backward(
     if heads != k.shape[-2]:
         # The gradients of k and v are made for each of q's heads, and then summed.
         scratch += [k.new_empty(*k.shape[:-2], heads, k.shape[-1]) for _ in "kv"]
+    common.time_kernel(2, saved, sequences, mask, is_backward=True)
     common.run_kernel(2, scratch)
     return gradients
 
 
 @_backward.register_fake
 def _(
-    gradient: Tensor, saved: list[Tensor], sequences: int, deterministic: bool, inputs: int
+    gradient: Tensor, saved: list[Tensor], sequences: int, deterministic: bool, inputs: int, mask: list[int]
 ) -> list[Tensor]:
     return _gradients(saved[0], saved[1], saved[2], inputs)
 
@@ -174,6 +180,7 @@ class _Attention(torch.autograd.Function):
         size = q.shape[-1]
         q, k, v = _padded(q), _padded(k), _padded(v)
         ctx.sequences = 0 if cu_q is None else cu_q.shape[0] - 1
+        ctx.mask = common.mask(options.causal, options.window_size)
         ctx.deterministic = bool(options.deterministic)
         queries, keys = longest or (q.shape[1], k.shape[1])
         has_dropout = options.dropout_p > 0
@@ -187,7 +194,7 @@ class _Attention(torch.autograd.Function):
             options.window_size, None if longest else keys
         )
         out, lse, probabilities, state = _forward(
-            q, k, v, cu_q, cu_k, queries, keys, has_dropout, is_plain, shape
+            q, k, v, cu_q, cu_k, queries, keys, ctx.mask, has_dropout, is_plain, shape
         )
         ctx.save_for_backward(q, k, v, out, lse, state, *(() if cu_q is None else (cu_q, cu_k)))
         out = out[..., :size]
@@ -195,7 +202,9 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
-        gradients = _backward(gradient, list(ctx.saved_tensors), ctx.sequences, ctx.deterministic, ctx.inputs)
+        gradients = _backward(
+            gradient, list(ctx.saved_tensors), ctx.sequences, ctx.deterministic, ctx.inputs, ctx.mask
+        )
         return *(each[..., : gradient.shape[-1]] for each in gradients), *[None] * (7 - ctx.inputs)
 
 
@@ -216,7 +225,9 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    options = _Options(dropout_p, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    options = _Options(
+        dropout_p, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
     return _Attention.apply(q, k, v, None, None, None, options)
 
 
@@ -238,7 +249,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    options = _Options(dropout_p, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    options = _Options(
+        dropout_p, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
     return _Attention.apply(
         q, k, v, cu_seqlens_q, cu_seqlens_k, _longest(max_seqlen_q, max_seqlen_k), options
     )
@@ -300,6 +313,7 @@ def flash_attn_with_kvcache(
     )
     out, lse = torch.empty_like(q), common.log_sum_exp(q)
     keys = common.cache_capacity(k_cache, block_table)
+    common.time_kernel(2, (q, k_cache, v_cache), 0, common.mask(causal, window_size))
     common.run_kernel(2, _split_scratch(q, batch, heads, queries, keys, num_splits))
     if k is not None:
         common.overwrite(k_cache, v_cache)

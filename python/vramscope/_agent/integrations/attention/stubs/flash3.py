@@ -67,7 +67,7 @@ def _splits(q: Tensor, k: Tensor, batch: int, queries: int, keys: int) -> int:
 @common.operator(
     "flash3_forward",
     "(Tensor q, Tensor k, Tensor v, Tensor? cu_q, Tensor? lengths_k, SymInt queries, SymInt keys, "
-    "int splits) -> (Tensor, Tensor)",
+    "int splits, int[] mask) -> (Tensor, Tensor)",
 )
 def _forward(
     q: Tensor,
@@ -78,6 +78,7 @@ def _forward(
     queries: int,
     keys: int,
     splits: int,
+    mask: list[int],
 ) -> tuple[Tensor, Tensor]:
     _check(q, k, v, cu_q, lengths_k)
     require(
@@ -93,6 +94,7 @@ def _forward(
     scratch = [floats(q, splits, out.numel()), floats(q, splits, lse.numel())] if splits > 1 else []
     # The scheduler's counters.
     scratch.append(q.new_empty(1 + 3 * batch * is_varlen, dtype=torch.int32))
+    common.time_kernel(3, (q, k, v), 0 if cu_q is None else batch, mask)
     common.run_kernel(3, scratch)
     return out, lse
 
@@ -115,10 +117,16 @@ def _backward_tile(q: Tensor, is_masked: bool, has_softcap: bool) -> tuple[int, 
 @common.operator(
     "flash3_backward",
     "(Tensor gradient, Tensor[] saved, SymInt sequences, SymInt queries, bool is_masked, "
-    "bool has_softcap) -> Tensor[]",
+    "bool has_softcap, int[] mask) -> Tensor[]",
 )
 def _backward(
-    gradient: Tensor, saved: list[Tensor], sequences: int, queries: int, is_masked: bool, has_softcap: bool
+    gradient: Tensor,
+    saved: list[Tensor],
+    sequences: int,
+    queries: int,
+    is_masked: bool,
+    has_softcap: bool,
+    mask: list[int],
 ) -> list[Tensor]:
     """`sequences` is 0 unless their lengths vary."""
     require(saved[0].dtype in common.HALVES, "FlashAttention 3 has a backward pass only for fp16 and bf16")
@@ -142,6 +150,7 @@ def _backward(
         scratch += [floats(k, rows(k, tile_keys), size) for _ in "kv"]
     semaphores = blocks(queries, tile_queries) * (sequences or len(q)) * q.shape[-2]
     scratch.append(q.new_empty(semaphores, dtype=torch.int32))
+    common.time_kernel(3, saved, sequences, mask, is_backward=True)
     common.run_kernel(3, scratch)
     return gradients
 
@@ -157,7 +166,8 @@ class _Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_q: Any, cu_k: Any, longest: Any, options: _Options
     ) -> Any:
         queries, keys = longest or (q.shape[1], k.shape[1])
-        out, lse = _forward(q, k, v, cu_q, cu_k, queries, keys, options.num_splits)
+        ctx.mask = common.mask(options.causal, options.window_size)
+        out, lse = _forward(q, k, v, cu_q, cu_k, queries, keys, options.num_splits, ctx.mask)
         ctx.save_for_backward(q, k, v, out, lse, *(() if cu_q is None else (cu_q, cu_k)))
         ctx.sequences, ctx.queries = 0 if cu_q is None else cu_q.shape[0] - 1, queries
         ctx.is_masked = bool(options.causal) or max(options.window_size) >= 0
@@ -167,7 +177,9 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
         saved = list(ctx.saved_tensors)
-        gradients = _backward(gradient, saved, ctx.sequences, ctx.queries, ctx.is_masked, ctx.has_softcap)
+        gradients = _backward(
+            gradient, saved, ctx.sequences, ctx.queries, ctx.is_masked, ctx.has_softcap, ctx.mask
+        )
         return *gradients, None, None, None, None
 
 
@@ -238,6 +250,8 @@ def flash_attn_with_kvcache(
     page_table: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
@@ -246,8 +260,9 @@ def flash_attn_with_kvcache(
     lengths = common.cache_lengths(cache_seqlens, k_cache)
     queries = q.shape[1] if cu_seqlens_q is None else common.length(max_seqlen_q)
     keys = common.cache_capacity(k_cache, page_table)
+    mask = common.mask(causal, window_size)
     with torch.no_grad():
-        out, lse = _forward(q, k_cache, v_cache, cu_seqlens_q, lengths, queries, keys, num_splits)
+        out, lse = _forward(q, k_cache, v_cache, cu_seqlens_q, lengths, queries, keys, num_splits, mask)
     if k is not None:
         common.overwrite(k_cache, v_cache)
     return (out, lse) if return_softmax_lse else out

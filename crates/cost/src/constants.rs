@@ -1,0 +1,113 @@
+//! The form of `constants.json`. Times are seconds.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Constants {
+    pub(crate) chips: BTreeMap<String, Chip>,
+    pub(crate) tensor_cores: Curve,
+    pub(crate) cuda_cores: Curve,
+    pub(crate) attention: Attention,
+    pub(crate) convolution: Convolution,
+    pub(crate) traffic: Traffic,
+    pub(crate) links: Links,
+}
+
+impl Constants {
+    pub fn fitted() -> &'static Self {
+        static FITTED: LazyLock<Constants> = LazyLock::new(|| {
+            serde_json::from_str(include_str!("../constants.json")).expect("constants.json is tested")
+        });
+        &FITTED
+    }
+}
+
+/// The shares of the datasheet's rates that large kernels reach. Power limits most of them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Chip {
+    pub float32: f64,
+    pub half: f64,
+    pub byte: f64,
+    pub memory: f64,
+}
+
+/// How far a matrix product falls short of a large one.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Curve {
+    pub latency: f64,
+    pub overlap: f64,
+    /// Its share of a contiguous kernel's bandwidth.
+    pub bandwidth: f64,
+    /// Starting and storing a tile costs as much as this many more steps along `k`.
+    pub depth: f64,
+    /// The part of a wave of tiles that is lost as the multiprocessors run out of work.
+    pub tail: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Attention {
+    pub latency: f64,
+    pub overlap: f64,
+    pub bandwidth: f64,
+    /// Starting a row and masking its last tile cost as much as this many more keys.
+    pub tile: f64,
+    pub flash: Backend,
+    pub efficient: Backend,
+    pub cudnn: Backend,
+    pub fastest: Backend,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Backend {
+    /// Of a large matrix product's rate.
+    pub share: f64,
+    /// The most operations in a cycle of a multiprocessor, for a kernel with Ampere's instructions.
+    pub per_cycle: Option<f64>,
+    /// The softmax costs as much as this many more dimensions of a head.
+    pub softmax: f64,
+    /// The rate of the backward pass, over that of the forward pass.
+    pub backward: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Convolution {
+    /// The rate, over that of a matrix product of the same size.
+    pub tensor_cores: f64,
+    pub cuda_cores: f64,
+    pub bandwidth: f64,
+    /// The time of each gradient, over that of the forward pass.
+    pub gradient: f64,
+    /// Tensor cores need channels last. This is the cost of changing the layout, over that of a plain copy.
+    pub transpose: f64,
+    pub depthwise_bandwidth: f64,
+    /// Multiplications in a cycle of a multiprocessor, with channels last and with channels first.
+    pub depthwise_last: f64,
+    pub depthwise_first: f64,
+    pub depthwise_gradient: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Traffic {
+    pub latency: f64,
+    /// The elements that a multiprocessor handles in a cycle, when it reads them one at a time.
+    pub per_cycle: f64,
+    /// Each is a pattern's time, over that of a contiguous kernel with the same bytes.
+    pub strided: f64,
+    pub softmax: f64,
+    pub normalization: f64,
+    pub window: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Links {
+    /// Of a collective, and of each of its steps from one rank to the next.
+    pub latency: f64,
+    pub hop: f64,
+    /// The shares of each link's rate that NCCL reaches.
+    pub nvlink: f64,
+    pub pcie: f64,
+    pub network: f64,
+    pub network_latency: f64,
+}

@@ -1,0 +1,128 @@
+//! The time of a kernel on a card: pure functions, over constants that `scripts/fit-costs` fits to published
+//! tables. `docs/time.md` says where each constant comes from.
+
+#![forbid(unsafe_code)]
+
+mod attention;
+mod constants;
+mod convolution;
+mod links;
+mod matmul;
+mod rates;
+mod traffic;
+
+use vramscope_gpus::Card;
+use vramscope_protocol::work::{Precision, Work};
+
+pub use constants::Constants;
+pub use links::{Collective, Route};
+use rates::Rates;
+
+/// The host's time for an operator that launches a kernel, with the Python around it. It is fitted to whole
+/// steps of eager decoding, on an EPYC 7742.
+pub const OPERATOR_SECONDS: f64 = 17e-6;
+/// The host's time for any other call that queues work: an operator's further kernels, a graph or an event.
+pub const CALL_SECONDS: f64 = 4e-6;
+/// A new desktop is that much faster at Python, and an old or shared server that much slower.
+pub const HOST_SPREAD: Spread = Spread { low: 0.6, high: 1.4 };
+
+/// The factors that give a time's range.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Spread {
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Spread {
+    const fn both_ways(factor: f64) -> Self {
+        Self { low: 1.0 / factor, high: factor }
+    }
+
+    /// On a card with a table. It is as narrow as holds four in five of the published steps.
+    const FITTED: Self = Self::both_ways(1.1);
+    const SCALED: Self = Self::both_ways(1.3);
+    /// For work that is priced by its bytes, though it may compute a great deal.
+    pub const AT_LEAST: Self = Self { low: 1.0, high: 3.0 };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Price {
+    pub seconds: f64,
+    pub spread: Spread,
+    /// The time of its arithmetic at the datasheet's rate.
+    pub peak_compute: f64,
+    /// The time of its bytes at the datasheet's bandwidth.
+    pub peak_memory: f64,
+}
+
+impl Price {
+    pub fn roofline(&self) -> f64 {
+        self.peak_compute.max(self.peak_memory)
+    }
+
+    pub fn is_compute_bound(&self) -> bool {
+        self.peak_compute > self.peak_memory
+    }
+}
+
+/// Prices work on one card.
+pub struct Model<'a> {
+    constants: &'a Constants,
+    rates: Rates,
+}
+
+impl Model<'static> {
+    pub fn of(card: &Card) -> Self {
+        Self::with(Constants::fitted(), card)
+    }
+}
+
+impl<'a> Model<'a> {
+    pub fn with(constants: &'a Constants, card: &Card) -> Self {
+        Self { constants, rates: Rates::of(card, constants) }
+    }
+
+    /// Whether the card has no table and no measured rates, so that a similar card's are scaled.
+    pub fn is_scaled(&self) -> bool {
+        self.rates.is_scaled
+    }
+
+    pub fn price(&self, work: &Work) -> Price {
+        match work {
+            Work::Matmul(matmul) => self.matmul(matmul),
+            Work::Attention(attention) => self.attention(attention),
+            Work::Convolution(convolution) => self.convolution(convolution),
+            Work::Traffic(traffic) => self.traffic(traffic),
+            Work::Spin { cycles } => self.kernel(*cycles as f64 / self.rates.clock, 0.0, 0.0),
+        }
+    }
+
+    fn kernel(&self, seconds: f64, peak_compute: f64, bytes: f64) -> Price {
+        let spread = if self.is_scaled() { Spread::SCALED } else { Spread::FITTED };
+        Price { seconds, spread, peak_compute, peak_memory: bytes / self.rates.peak_bandwidth }
+    }
+}
+
+/// The time of arithmetic and of memory traffic together. With an `overlap` of 1 they add up, and the higher it
+/// is, the more the shorter hides behind the longer.
+fn overlapped(compute: f64, memory: f64, overlap: f64) -> f64 {
+    let (shorter, longer) = (compute.min(memory), compute.max(memory));
+    if shorter > 0.0 {
+        longer * (1.0 + (shorter / longer).powf(overlap)).powf(overlap.recip())
+    } else {
+        longer
+    }
+}
+
+fn width(precision: Precision) -> f64 {
+    match precision {
+        Precision::Float64 => 8.0,
+        Precision::Float32 | Precision::Tf32 => 4.0,
+        Precision::Half => 2.0,
+        Precision::Byte => 1.0,
+    }
+}
+
+fn round_up(size: f64, tile: f64) -> f64 {
+    (size / tile).ceil() * tile
+}

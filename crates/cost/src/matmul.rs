@@ -1,0 +1,43 @@
+//! Matrix products.
+
+use vramscope_protocol::work::{Matmul, Precision};
+
+use crate::{Model, Price, constants::Curve, overlapped, rates::Flops, round_up, width};
+
+/// The side of the smallest tile that is used much.
+const TILE: f64 = 64.0;
+/// Operations in a cycle of a multiprocessor, when rows that are not aligned have to be read an element at a
+/// time. No table has such shapes. This gives GPT-2's vocabulary of 50,257 about a third of an A100's rate.
+const UNALIGNED_PER_CYCLE: f64 = 600.0;
+
+impl Model<'_> {
+    pub(crate) fn matmul(&self, matmul: &Matmul) -> Price {
+        let [batch, m, n, k] = [matmul.batch, matmul.m, matmul.n, matmul.k].map(|size| size as f64);
+        let (mut flops, width) = (self.rates.flops(matmul.precision), width(matmul.precision));
+        if !matmul.is_aligned && flops.on_tensor_cores {
+            flops.reached = flops.reached.min(UNALIGNED_PER_CYCLE * self.rates.cycles());
+        }
+        let weight_width = matmul.weight_bits.map_or(width, |bits| f64::from(bits) / 8.0);
+        let output_width = if matmul.precision == Precision::Byte { 2.0 } else { width };
+        let bytes = batch * (m * k * width + k * n * weight_width + m * n * output_width);
+
+        let curve = self.curve(flops);
+        // A product with a vector has a kernel of its own, with no tiles.
+        let outputs = batch * round_up(m, TILE) * round_up(n, TILE);
+        let compute = if m == 1.0 || n == 1.0 { 0.0 } else { self.tiled(outputs, k, flops) };
+        let memory = bytes / (self.rates.bandwidth * curve.bandwidth);
+        let seconds = curve.latency + overlapped(compute, memory, curve.overlap);
+        self.kernel(seconds, 2.0 * batch * m * n * k / flops.peak, bytes)
+    }
+
+    pub(crate) fn curve(&self, flops: Flops) -> &Curve {
+        if flops.on_tensor_cores { &self.constants.tensor_cores } else { &self.constants.cuda_cores }
+    }
+
+    /// The arithmetic for so many outputs, each a sum of `k` products.
+    pub(crate) fn tiled(&self, outputs: f64, k: f64, flops: Flops) -> f64 {
+        let curve = self.curve(flops);
+        let idle = curve.tail * self.rates.multiprocessors * TILE * TILE;
+        2.0 * (outputs + idle) * (k + curve.depth) / flops.reached
+    }
+}

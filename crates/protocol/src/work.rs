@@ -1,0 +1,122 @@
+//! What a kernel does, in the terms that decide its time. The agent describes each operator so.
+
+use serde::{Deserialize, Serialize};
+use strum::VariantNames;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[serde(tag = "type")]
+pub enum Work {
+    Matmul(Matmul),
+    Attention(Attention),
+    Convolution(Convolution),
+    Traffic(Traffic),
+    /// A kernel that only waits, as `torch.cuda._sleep` does.
+    Spin {
+        cycles: u64,
+    },
+}
+
+/// `batch` products of an `m` × `k` matrix with a `k` × `n` one.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Matmul {
+    pub batch: u64,
+    pub m: u64,
+    pub n: u64,
+    pub k: u64,
+    pub precision: Precision,
+    /// Whether every row starts at a multiple of 16 bytes, as the fast kernels need.
+    pub is_aligned: bool,
+    /// The size of an element of the second matrix, if it is stored in fewer bits than it is multiplied in.
+    pub weight_bits: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attention {
+    pub backend: Backend,
+    pub precision: Precision,
+    pub batch: u64,
+    pub heads: u64,
+    pub kv_heads: u64,
+    /// In each sequence.
+    pub queries: u64,
+    pub keys: u64,
+    pub head_size: u64,
+    pub value_size: u64,
+    pub is_causal: bool,
+    pub is_backward: bool,
+    /// The most keys that a query sees.
+    pub window: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Convolution {
+    pub precision: Precision,
+    /// The positions in the whole batch.
+    pub input_pixels: u64,
+    pub output_pixels: u64,
+    pub input_channels: u64,
+    pub output_channels: u64,
+    pub groups: u64,
+    /// The positions in one filter.
+    pub taps: u64,
+    pub is_channels_last: bool,
+    /// 0 for the forward pass. A backward pass computes the input's gradient, the weight's, or both.
+    pub gradients: u8,
+}
+
+/// A kernel that does little but read and write memory.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub pattern: Pattern,
+    /// Of its inputs and outputs, each counted once.
+    pub bytes: u64,
+    /// In its largest tensor.
+    pub elements: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Precision {
+    Float64,
+    Float32,
+    Tf32,
+    /// float16 or bfloat16.
+    Half,
+    /// FP8 or int8.
+    Byte,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Backend {
+    /// FlashAttention 2, which is PyTorch's own.
+    Flash,
+    Efficient,
+    Cudnn,
+    /// The fastest kernel for the card, as a server picks it: FlashAttention 3 on Hopper.
+    Fastest,
+}
+
+/// How a kernel goes through memory.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Pattern {
+    /// Tensors of one dtype and layout, which are read several elements at a time.
+    Contiguous,
+    /// It broadcasts, casts, concatenates or permutes, and so finds each element's place on its own.
+    Strided,
+    Indexed,
+    Reduction,
+    /// Over rows that stay on the chip.
+    Softmax,
+    /// Over rows so long that they are read three times, as a vocabulary is.
+    LongSoftmax,
+    Normalization,
+    /// Pooling and resampling.
+    Window,
+    /// Written in Triton, by Inductor or by hand.
+    Fused,
+}

@@ -1,0 +1,167 @@
+//! How long it takes and what it costs, as the virtual clock estimates them.
+
+use vramscope_report::{Bottleneck, Cost, EstimatedTiming, Report, Run, Timed};
+
+use super::{Block, Table};
+use crate::{
+    grid::{self, Builder},
+    text::{duration, estimate, list, rate},
+};
+
+const MAX_LINES: usize = 5;
+/// A smaller share of the time is not worth a row or a remark.
+const NOTABLE_SHARE: f64 = 0.005;
+
+fn bottleneck(timing: &EstimatedTiming) -> &'static str {
+    match timing.bound {
+        Bottleneck::Compute => "compute",
+        Bottleneck::Memory => "memory",
+        Bottleneck::Host => "the host",
+        Bottleneck::Communication => "communication",
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.*}%", usize::from(share < 0.0995), 100.0 * share)
+}
+
+/// An amount, and its range, which is in proportion to the time's.
+fn money(amount: f64, timing: &EstimatedTiming) -> String {
+    let at = |seconds: f64| {
+        let amount = amount * seconds / timing.time.seconds;
+        format!("${amount:.*}", (1.0 - amount.log10().floor()).clamp(2.0, 8.0) as usize)
+    };
+    format!("{} ({} to {})", at(timing.time.seconds), at(timing.time.low), at(timing.time.high))
+}
+
+/// What is paid for, and how much.
+fn unit_cost(timing: &EstimatedTiming) -> Option<(&'static str, f64)> {
+    let Cost { per_thousand_steps, per_million_tokens, .. } = timing.cost?;
+    Some(match (per_million_tokens, timing.of) {
+        (Some(amount), _) => ("a million tokens", amount),
+        (None, Timed::Step | Timed::FirstStep) => ("a thousand steps", per_thousand_steps),
+        (None, Timed::Call) => ("a thousand calls", per_thousand_steps),
+        (None, Timed::Program) => ("a thousand runs", per_thousand_steps),
+    })
+}
+
+/// The answer, in a few sentences.
+pub fn summary(run: &Run) -> Option<Block> {
+    let timing = run.estimated_timing.as_ref()?;
+    let subject = match timing.of {
+        Timed::Step => "A step",
+        Timed::FirstStep => "The first step",
+        Timed::Call => "A call",
+        Timed::Program => "Its work on the card",
+    };
+    let tokens = timing.tokens_per_s.map(|tokens| format!("{} tokens a second, at ", rate(tokens)));
+    let mut sentences = vec![format!(
+        "{subject} takes an estimated {}, bound by {}: {}{} of the card's peak FLOP/s.",
+        estimate(timing.time),
+        bottleneck(timing),
+        tokens.unwrap_or_default(),
+        percent(timing.peak_flops_share),
+    )];
+    if let Some(first) = timing.first_token {
+        let each = timing.per_token.map(|each| format!(", and each further one {}", estimate(each)));
+        sentences.push(format!("The first token takes {}{}.", estimate(first), each.unwrap_or_default()));
+    }
+    if timing.bound == Bottleneck::Host {
+        sentences.push(format!("As a CUDA graph it would take {}.", duration(timing.cuda_graph_seconds)));
+    }
+    if let Some((unit, amount)) = unit_cost(timing) {
+        sentences.push(format!("That is {} for {unit}.", money(amount, timing)));
+    }
+    sentences.push(limits(&[timing]));
+    Some(Block::Paragraph(sentences.join(" ")))
+}
+
+/// What these estimates leave out, and what they could not price.
+fn limits(timings: &[&EstimatedTiming]) -> String {
+    let fullest = timings.iter().map(|timing| &timing.left_out).max_by_key(|left_out| left_out.len());
+    let mut sentences = vec![format!("The time leaves out {}.", list(fullest.map_or(&[], Vec::as_slice)))];
+    if timings.iter().any(|timing| timing.scaled) {
+        let which =
+            if timings.iter().all(|timing| timing.scaled) { "The" } else { "Where the range is wide, the" };
+        sentences.push(format!("{which} card's rates are scaled from a similar card's."));
+    }
+    let share = |timing: &EstimatedTiming| {
+        let seconds: f64 = timing.unpriced.iter().map(|work| work.seconds).sum();
+        let launches: u64 = timing.unpriced.iter().map(|work| work.launches).sum();
+        (seconds / timing.time.seconds, launches as f64 / timing.launches as f64)
+    };
+    let worst = timings.iter().max_by(|a, b| share(a).0.total_cmp(&share(b).0));
+    if let Some((timing, (time, launches))) = worst.map(|timing| (timing, share(timing)))
+        && time.max(launches) >= NOTABLE_SHARE
+    {
+        let names: Vec<_> = timing.unpriced.iter().map(|work| work.name.clone()).collect();
+        let (names, time, launches) = (list(&names), percent(time), percent(launches));
+        sentences.push(format!(
+            "It has only a lower bound for {names}: {time} of the time, and {launches} of the launches."
+        ));
+    }
+    sentences.join(" ")
+}
+
+/// Where the time goes.
+pub fn breakdown(run: &Run) -> Vec<Block> {
+    let Some(timing) = &run.estimated_timing else { return Vec::new() };
+    let table = |title, parts: Vec<(String, f64)>| {
+        let parts = parts.into_iter().map(|(name, seconds)| (name, seconds, seconds / timing.time.seconds));
+        let parts: Vec<_> = parts.filter(|(.., share)| *share >= NOTABLE_SHARE).collect();
+        let rows = parts
+            .iter()
+            .map(|(name, seconds, share)| vec![name.clone(), duration(*seconds), percent(*share)]);
+        let bars = parts.iter().map(|(.., share)| share.min(1.0)).collect();
+        Block::Table(Table { bars, ..Table::new(title, "lrr", &[], rows) })
+    };
+    let waiting = ("waiting for the host".into(), timing.time.seconds - timing.cuda_graph_seconds);
+    let kinds = timing.kinds.iter().map(|part| (part.kind.name().into(), part.seconds)).chain([waiting]);
+    let lines =
+        timing.lines.iter().take(MAX_LINES).map(|at| (format!("{}:{}", at.file, at.line), at.seconds));
+    vec![table("Where the estimated time goes", kinds.collect()), table("The slowest lines", lines.collect())]
+}
+
+/// A row for each cell that has a time. With prices, the cheapest comes first.
+pub fn sweep(report: &Report) -> Vec<Block> {
+    let amount = |run: &Run| unit_cost(run.estimated_timing.as_ref()?);
+    let mut runs: Vec<_> = report.runs.iter().filter(|run| run.estimated_timing.is_some()).collect();
+    runs.sort_by(|a, b| {
+        let [a, b] = [a, b].map(|run| amount(run).map_or(f64::INFINITY, |(_, amount)| amount));
+        a.total_cmp(&b)
+    });
+    let timings: Vec<_> = runs.iter().flat_map(|run| &run.estimated_timing).collect();
+    if timings.is_empty() {
+        return Vec::new();
+    }
+    let unit = runs.iter().find_map(|run| amount(run)).map(|(unit, _)| unit);
+    let figure =
+        |read: fn(&EstimatedTiming) -> Option<String>| move |run: &Run| read(run.estimated_timing.as_ref()?);
+    let mut columns = grid::keys_of(&runs);
+    columns.retain(|column| column.head != "capacity");
+    let figures = Builder::new(&runs)
+        .add("time", figure(|timing| Some(estimate(timing.time))))
+        .add("as a graph", figure(|timing| Some(duration(timing.cuda_graph_seconds))))
+        .add("first token", figure(|timing| Some(duration(timing.first_token?.seconds))))
+        .add("each token", figure(|timing| Some(duration(timing.per_token?.seconds))))
+        .add("tokens/s", figure(|timing| timing.tokens_per_s.map(rate)))
+        .add(
+            "sequences/s",
+            figure(|timing| timing.sequences_per_s.filter(|_| timing.tokens_per_s.is_none()).map(rate)),
+        )
+        .add("bound by", figure(|timing| Some(bottleneck(timing).into())))
+        .add(unit.unwrap_or_default(), figure(|timing| Some(money(unit_cost(timing)?.1, timing))));
+    columns.extend(figures.columns);
+    let row = |index: usize| {
+        columns.iter().map(|column| column.cells[index].clone().unwrap_or("-".into())).collect()
+    };
+    let table = Table {
+        title: if unit.is_some() { "Estimated time and cost, the cheapest first" } else { "Estimated time" }
+            .into(),
+        alignment: columns.iter().map(grid::Column::side).collect(),
+        head: columns.iter().map(|column| column.head.clone()).collect(),
+        rows: (0..runs.len()).map(row).collect(),
+        bars: Vec::new(),
+    };
+    vec![Block::Table(table), Block::Paragraph(limits(&timings))]
+}

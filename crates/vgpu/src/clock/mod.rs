@@ -1,0 +1,155 @@
+//! The virtual clock: when each kernel would run on a real card. It never reads the true time, so a program gets
+//! the same figures on any machine. Like the ledger, it is safe Rust with no global state.
+
+#![forbid(unsafe_code)]
+
+mod queues;
+mod steps;
+mod tally;
+mod times;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use vramscope_cost::{CALL_SECONDS, OPERATOR_SECONDS, Price};
+use vramscope_protocol::clock::{Mark, Reading};
+use vramscope_report::{EstimatedTiming, KernelKind, TimelineEvent, Timer};
+
+pub use queues::{Engine, Queues, Stream};
+use steps::Steps;
+use tally::Tally;
+pub use times::Times;
+
+const MAX_TIMERS: usize = 8;
+/// A timeline keeps the last so many kernels.
+const MAX_TIMELINE: usize = 200_000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    pub name: &'static str,
+    pub kind: KernelKind,
+    pub engine: Option<Engine>,
+    pub price: Price,
+    pub is_lower_bound: bool,
+    /// Whether it also waits for one other rank to get there, which no clock knows of.
+    pub waits_for_peer: bool,
+}
+
+/// Where a kernel is launched from.
+#[derive(Clone, Copy, Default)]
+pub struct Source {
+    pub origin: u32,
+    /// Its place in a model, if it is in one.
+    pub place: Option<u64>,
+}
+
+/// The kernels of a CUDA graph. They are taken to run one after another.
+#[derive(Clone, Default)]
+struct Graph {
+    duration: Times,
+    tally: Tally,
+}
+
+#[derive(Default)]
+pub struct Clock {
+    pub queues: Queues,
+    steps: Steps,
+    graphs: BTreeMap<usize, Graph>,
+    timers: VecDeque<Timer>,
+    /// It is `None` unless a timeline was asked for.
+    timeline: Option<VecDeque<TimelineEvent>>,
+}
+
+impl Clock {
+    pub fn new(keeps_timeline: bool) -> Self {
+        Self { timeline: keeps_timeline.then(VecDeque::new), ..Self::default() }
+    }
+
+    /// An operator's `launches` run as one kernel.
+    pub fn launch(&mut self, kernel: &Kernel, launches: u32, stream: Stream, source: Source) {
+        if let Some(place) = source.place {
+            self.steps.pass(place, self.queues.horizon());
+        }
+        self.spend_on_host(OPERATOR_SECONDS + f64::from(launches.saturating_sub(1)) * CALL_SECONDS);
+        self.steps.piece.count(kernel, launches, source.origin);
+        self.queue(kernel.name, kernel.kind, stream, kernel.engine, Times::on_card(&kernel.price));
+    }
+
+    pub fn capture(&mut self, graph: usize, kernel: &Kernel, launches: u32, source: Source) {
+        let graph = self.graphs.entry(graph).or_default();
+        graph.duration += Times::on_card(&kernel.price);
+        graph.tally.count(kernel, launches, source.origin);
+    }
+
+    pub fn instantiate(&mut self, graph: usize, executable: usize) {
+        self.graphs.insert(executable, self.graphs.get(&graph).cloned().unwrap_or_default());
+    }
+
+    pub fn destroy_graph(&mut self, graph: usize) {
+        self.graphs.remove(&graph);
+    }
+
+    pub fn replay(&mut self, executable: usize, stream: Stream) {
+        self.spend_on_host(OPERATOR_SECONDS);
+        if let Some(Graph { duration, tally }) = self.graphs.get(&executable) {
+            self.steps.piece.add(tally, 1.0);
+            self.queue("CUDA graph", KernelKind::Other, stream, Some(Engine::Multiprocessors), *duration);
+        }
+    }
+
+    pub fn record(&mut self, event: usize, stream: Stream) {
+        self.spend_on_host(CALL_SECONDS);
+        self.queues.record(event, stream);
+    }
+
+    /// The seconds between two events.
+    pub fn between(&mut self, start: usize, end: usize) -> f64 {
+        let time = self.queues.time_of(end) - self.queues.time_of(start);
+        let timer = Timer { time: time.estimate(), roofline_seconds: time.roofline };
+        push_within(&mut self.timers, timer, MAX_TIMERS);
+        time.likely
+    }
+
+    pub fn mark(&mut self, mark: Mark) {
+        self.steps.mark(mark, self.queues.horizon());
+    }
+
+    /// The estimate, if any kernel has run.
+    pub fn read(&mut self) -> Option<Reading> {
+        let (of, tally) = self.steps.to_report();
+        let timing = EstimatedTiming {
+            of,
+            first_token: self.steps.first_token.map(Times::estimate),
+            timers: self.timers.iter().copied().collect(),
+            left_out: tally.has_pairs.then(|| "waiting for other stages".into()).into_iter().collect(),
+            ..tally.describe()
+        };
+        let origins = tally.origins.iter().map(|(origin, seconds)| (*origin, *seconds)).collect();
+        let timeline = self.timeline.take().unwrap_or_default().into();
+        (tally.launches > 0.0).then_some(Reading { timing, origins, timeline })
+    }
+
+    fn spend_on_host(&mut self, seconds: f64) {
+        self.queues.spend_on_host(Times::on_host(seconds));
+        self.steps.piece.host += Times::on_host(seconds);
+    }
+
+    fn queue(&mut self, name: &str, kind: KernelKind, stream: Stream, engine: Option<Engine>, time: Times) {
+        let slot = self.queues.launch(stream, engine, time);
+        if let Some(timeline) = &mut self.timeline {
+            let (card, stream, launched) = (stream.card, slot.stream_number, slot.launched);
+            let (name, start, end) = (name.into(), slot.start, slot.end);
+            push_within(
+                timeline,
+                TimelineEvent { name, kind, card, stream, launched, start, end },
+                MAX_TIMELINE,
+            );
+        }
+    }
+}
+
+fn push_within<T>(latest: &mut VecDeque<T>, item: T, limit: usize) {
+    if latest.len() == limit {
+        latest.pop_front();
+    }
+    latest.push_back(item);
+}

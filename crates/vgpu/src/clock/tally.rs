@@ -1,0 +1,124 @@
+//! Where the time of some stretch of a program went.
+
+use std::collections::BTreeMap;
+
+use vramscope_report::{Bottleneck, EstimatedTiming, KernelKind, KindTime, Unpriced};
+
+use super::{Kernel, Times};
+
+const MAX_UNPRICED: usize = 8;
+
+/// Counts are floats, because a piece of work can stand for a fraction of others.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub elapsed: Times,
+    /// The host's own time, without its waits.
+    pub host: Times,
+    pub launches: f64,
+    /// Of the kernels that run on the multiprocessors.
+    compute_bound: f64,
+    memory_bound: f64,
+    peak_compute: f64,
+    kinds: BTreeMap<KernelKind, f64>,
+    pub origins: BTreeMap<u32, f64>,
+    /// By name: launches and seconds.
+    unpriced: BTreeMap<&'static str, (f64, f64)>,
+    /// Whether it sent to or received from one other rank.
+    pub has_pairs: bool,
+}
+
+impl Tally {
+    pub fn count(&mut self, kernel: &Kernel, launches: u32, origin: u32) {
+        let (seconds, launches) = (kernel.price.seconds, f64::from(launches));
+        self.launches += launches;
+        match kernel.price.is_compute_bound() {
+            _ if kernel.kind.is_communication() => {}
+            true => self.compute_bound += seconds,
+            false => self.memory_bound += seconds,
+        }
+        self.peak_compute += kernel.price.peak_compute;
+        *self.kinds.entry(kernel.kind).or_default() += seconds;
+        *self.origins.entry(origin).or_default() += seconds;
+        if kernel.is_lower_bound {
+            self.add_unpriced(kernel.name, launches, seconds);
+        }
+        self.has_pairs |= kernel.waits_for_peer;
+    }
+
+    pub fn add(&mut self, other: &Self, times: f64) {
+        self.elapsed += other.elapsed * times;
+        self.host += other.host * times;
+        self.launches += other.launches * times;
+        self.compute_bound += other.compute_bound * times;
+        self.memory_bound += other.memory_bound * times;
+        self.peak_compute += other.peak_compute * times;
+        for (kind, seconds) in &other.kinds {
+            *self.kinds.entry(*kind).or_default() += seconds * times;
+        }
+        for (origin, seconds) in &other.origins {
+            *self.origins.entry(*origin).or_default() += seconds * times;
+        }
+        for (name, (launches, seconds)) in &other.unpriced {
+            self.add_unpriced(name, launches * times, seconds * times);
+        }
+        self.has_pairs |= other.has_pairs;
+    }
+
+    fn add_unpriced(&mut self, name: &'static str, launches: f64, seconds: f64) {
+        let total = self.unpriced.entry(name).or_default();
+        *total = (total.0 + launches, total.1 + seconds);
+    }
+
+    /// Its time if it were repeated. Work that was queued before it can hide the host's time, but only once.
+    pub fn steady(&self) -> Times {
+        self.elapsed.max(self.host)
+    }
+
+    pub fn describe(&self) -> EstimatedTiming {
+        let time = self.steady();
+        let mut kinds: Vec<_> =
+            self.kinds.iter().map(|(&kind, &seconds)| KindTime { kind, seconds }).collect();
+        kinds.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        let name = |(name, &(launches, seconds)): (&&str, &(f64, f64))| Unpriced {
+            name: name.to_string(),
+            launches: launches.round() as u64,
+            seconds,
+        };
+        let mut unpriced: Vec<_> = self.unpriced.iter().map(name).collect();
+        unpriced.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        if unpriced.len() > MAX_UNPRICED {
+            let rest = unpriced.split_off(MAX_UNPRICED - 1);
+            unpriced.push(Unpriced {
+                name: format!("{} others", rest.len()),
+                launches: rest.iter().map(|each| each.launches).sum(),
+                seconds: rest.iter().map(|each| each.seconds).sum(),
+            });
+        }
+        EstimatedTiming {
+            time: time.estimate(),
+            bound: self.bottleneck(),
+            cuda_graph_seconds: time.graph.min(time.likely),
+            roofline_seconds: time.roofline,
+            peak_flops_share: self.peak_compute / time.likely,
+            launches: self.launches.round() as u64,
+            kinds,
+            unpriced,
+            ..EstimatedTiming::default()
+        }
+    }
+
+    fn bottleneck(&self) -> Bottleneck {
+        let kernels = self.compute_bound + self.memory_bound;
+        let links: f64 = self.kinds.iter().filter(|(kind, _)| kind.is_communication()).map(|it| it.1).sum();
+        let exposed = (self.elapsed.graph - kernels).min(links);
+        if self.host.likely > self.elapsed.graph {
+            Bottleneck::Host
+        } else if links > kernels || exposed > self.compute_bound.max(self.memory_bound) {
+            Bottleneck::Communication
+        } else if self.compute_bound > self.memory_bound {
+            Bottleneck::Compute
+        } else {
+            Bottleneck::Memory
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! This process's [`Clock`], and what each thread is in the middle of.
+//!
+//! Only the agent knows what an operator does, and only the virtual GPU knows whether it launched anything, and
+//! on which stream. So a launch inside an operator is only noted, and the agent prices it when the operator ends.
+
+use std::{
+    cell::{Cell, RefCell},
+    env,
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+};
+
+use vramscope_cost::{Collective, Model, Price, Route, Spread};
+use vramscope_protocol::{
+    clock::Mark,
+    journal::Entry,
+    variables,
+    work::{Pattern, Traffic, Work},
+};
+use vramscope_report::{CaveatKind, KernelKind};
+
+use crate::{
+    abi::Handle,
+    caller,
+    clock::{Clock, Engine, Kernel, Source, Stream, Times},
+    config,
+    error::{Error, Result},
+    machine, probe,
+};
+
+/// Null, `cudaStreamLegacy` and `cudaStreamPerThread` are all taken as the default stream.
+const LAST_DEFAULT_STREAM: Handle = 2;
+/// The host does not wait for a smaller copy from pageable memory: the driver puts it into the command itself.
+const MAX_INLINE_COPY: usize = 64 << 10;
+/// What events say while the clock is paused.
+const PAUSED_SECONDS: f64 = 1e-3;
+/// The resolution of CUDA's events. Programs divide by what they read.
+const LEAST_SECONDS: f64 = 0.5e-6;
+const MAX_AUTOGRAD_NODES: usize = 1 << 20;
+
+struct State {
+    clock: Clock,
+    model: Model<'static>,
+    /// What the agent has described, by the number that it was given.
+    described: Vec<Kernel>,
+    /// The origin of each forward operator, in the order of autograd's numbers.
+    forward: Vec<(u64, u32)>,
+}
+
+/// The launches of a running operator.
+#[derive(Clone, Copy, Default)]
+struct Launches {
+    count: u32,
+    stream: Handle,
+}
+
+thread_local! {
+    /// The running operators, the innermost last.
+    static RUNNING: RefCell<Vec<Launches>> = const { RefCell::new(Vec::new()) };
+    /// Those of the operator that has just ended.
+    static ENDED: Cell<Launches> = const { Cell::new(Launches { count: 0, stream: 0 }) };
+    static HAS_LAUNCHED: Cell<bool> = const { Cell::new(false) };
+    pub static IS_PAUSED: Cell<bool> = const { Cell::new(false) };
+    /// PyTorch sets a library's stream before each call, so the last one set is the one in use.
+    pub static LIBRARY_STREAM: Cell<Handle> = const { Cell::new(0) };
+}
+
+/// There is none without a card, or if the clock is switched off.
+fn state() -> Option<MutexGuard<'static, State>> {
+    static STATE: LazyLock<Option<Mutex<State>>> = LazyLock::new(|| {
+        let setting = env::var(variables::CLOCK).unwrap_or_default();
+        let model = Model::of(config::freeze().ok().filter(|_| setting != "off")?.card);
+        let clock = Clock::new(setting == "timeline");
+        Some(Mutex::new(State { clock, model, described: Vec::new(), forward: Vec::new() }))
+    });
+    Some(STATE.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+pub fn with_clock(action: impl FnOnce(&mut Clock)) {
+    if let Some(mut state) = state().filter(|_| !IS_PAUSED.get()) {
+        action(&mut state.clock);
+    }
+}
+
+pub fn stream(handle: Handle) -> Stream {
+    let handle = if handle <= LAST_DEFAULT_STREAM { 0 } else { handle };
+    Stream { card: machine::current_card().unwrap_or(0), handle }
+}
+
+pub fn describe(name: &'static str, work: &Work, is_lower_bound: bool) -> usize {
+    let Some(mut state) = state() else { return 0 };
+    let kernel = priced(&state.model, name, work, is_lower_bound);
+    state.described.push(kernel);
+    state.described.len() - 1
+}
+
+fn priced(model: &Model, name: &'static str, work: &Work, is_lower_bound: bool) -> Kernel {
+    let kind = match work {
+        Work::Matmul(_) => KernelKind::Matmul,
+        Work::Attention(_) => KernelKind::Attention,
+        Work::Convolution(_) => KernelKind::Convolution,
+        Work::Traffic(Traffic { pattern: Pattern::Fused, .. }) => KernelKind::Triton,
+        Work::Traffic(_) if is_lower_bound => KernelKind::Other,
+        Work::Traffic(Traffic { pattern: Pattern::Contiguous | Pattern::Strided, .. }) => {
+            KernelKind::Elementwise
+        }
+        Work::Traffic(Traffic { pattern: Pattern::Indexed, .. }) => KernelKind::Indexing,
+        Work::Traffic(_) => KernelKind::Reduction,
+        Work::Spin { .. } => KernelKind::Other,
+    };
+    let engine = (!matches!(work, Work::Spin { .. })).then_some(Engine::Multiprocessors);
+    let mut price = model.price(work);
+    if is_lower_bound {
+        price.spread = Spread::AT_LEAST;
+    }
+    Kernel { name, kind, engine, price, is_lower_bound, waits_for_peer: false }
+}
+
+pub fn enter_operator() {
+    RUNNING.with_borrow_mut(|running| running.push(Launches::default()));
+}
+
+/// Returns whether it launched anything itself.
+pub fn leave_operator() -> bool {
+    ENDED.set(RUNNING.with_borrow_mut(Vec::pop).unwrap_or_default());
+    ENDED.get().count > 0
+}
+
+/// Gives the operator that has just ended its price. `node` is autograd's number for it, or in a backward pass
+/// for the operator that it differentiates.
+pub fn price_operator(described: usize, node: u64, is_backward: bool) {
+    let (Launches { count, stream }, mut source) = (ENDED.take(), probe::source());
+    let Some(mut state) = state() else { return };
+    let (kernel, forward) = (state.described.get(described).copied(), &mut state.forward);
+    if is_backward {
+        // A view has a node and no kernel, so it is counted with the operator that comes after it.
+        let made_by =
+            forward.get(forward.partition_point(|(made, _)| *made < node)).map(|(_, origin)| *origin);
+        source.origin = made_by.filter(|_| source.place.is_none()).unwrap_or(source.origin);
+    } else if forward.last().is_none_or(|(made, _)| *made < node) {
+        if forward.len() == MAX_AUTOGRAD_NODES {
+            forward.drain(..MAX_AUTOGRAD_NODES / 2);
+        }
+        forward.push((node, source.origin));
+    }
+    drop(state);
+    // Checkpointing runs the model again in the backward pass, which is no new call of it.
+    source.place = source.place.filter(|_| !is_backward);
+    kernel.inspect(|kernel| run(kernel, count, stream, source));
+}
+
+pub fn launch(stream: Handle) {
+    let is_in_operator = RUNNING.with_borrow_mut(|running| {
+        running
+            .last_mut()
+            .map(|launches| *launches = Launches { count: launches.count + 1, stream })
+            .is_some()
+    });
+    if !is_in_operator {
+        let nothing = Work::Traffic(Traffic { pattern: Pattern::Contiguous, bytes: 0, elements: 0 });
+        run_with(stream, |model| priced(model, "kernels of extensions", &nothing, true));
+    }
+}
+
+pub fn copy_within_card(bytes: usize, stream: Handle) {
+    let work = Work::Traffic(Traffic { pattern: Pattern::Contiguous, bytes: 2 * bytes as u64, elements: 0 });
+    run_with(stream, |model| priced(model, "memcpy", &work, false));
+}
+
+pub fn copy(route: Route, engine: Engine, bytes: usize, on: Handle) {
+    run_with(on, |model| transfer("memcpy", KernelKind::Copy, engine, model.copy(route, bytes as u64)));
+    if route == Route::Pageable && (engine == Engine::FromCard || bytes > MAX_INLINE_COPY) {
+        wait_for_stream(on);
+    }
+}
+
+/// A group of NCCL's calls is one kernel. What it sends to single ranks and receives from them goes at once.
+pub fn collectives(name: &'static str, calls: &[(Collective, u64, u64)], stream: Handle) {
+    run_with(stream, |model| {
+        let mut price = model.collective(Collective::Chain, 1, 0);
+        let latency = price.seconds;
+        for &(collective, ranks, bytes) in calls {
+            let each = model.collective(collective, ranks, bytes);
+            price.seconds += each.seconds - latency;
+            price.peak_memory += each.peak_memory;
+            price.spread = each.spread;
+        }
+        let waits_for_peer =
+            calls.iter().any(|(collective, ..)| matches!(collective, Collective::Pair { .. }));
+        Kernel { waits_for_peer, ..transfer(name, KernelKind::Collective, Engine::Links, price) }
+    });
+}
+
+fn transfer(name: &'static str, kind: KernelKind, engine: Engine, price: Price) -> Kernel {
+    Kernel { name, kind, engine: Some(engine), price, is_lower_bound: false, waits_for_peer: false }
+}
+
+fn run_with(stream: Handle, kernel: impl FnOnce(&Model) -> Kernel) {
+    if let Some(kernel) = state().map(|state| kernel(&state.model)) {
+        run(&kernel, 1, stream, Source { place: None, ..probe::source() });
+    }
+}
+
+fn run(kernel: &Kernel, launches: u32, on: Handle, source: Source) {
+    HAS_LAUNCHED.set(true);
+    let graph = machine::graph_in_capture(on);
+    with_clock(|clock| match graph {
+        Some(graph) => clock.capture(graph, kernel, launches, source),
+        None => clock.launch(kernel, launches, stream(on), source),
+    });
+}
+
+pub fn wait_for_stream(handle: Handle) {
+    with_clock(|clock| clock.queues.hold_host(clock.queues.end_of_stream(stream(handle))));
+}
+
+pub fn wait_for_card() {
+    with_clock(|clock| clock.queues.hold_host(clock.queues.end_of_card(stream(0).card)));
+}
+
+/// A thread that launches nothing, such as NCCL's watchdog, asks at times that the real clock decides. It is
+/// told that all is done, so that it neither waits for ever nor changes a figure.
+pub fn poll(handle: Handle, end: impl FnOnce(&Clock) -> Times) -> Result {
+    let mut is_done = true;
+    if HAS_LAUNCHED.get() {
+        with_clock(|clock| is_done = clock.queues.poll(handle, end(clock)));
+    }
+    if !is_done && caller::holder().is_none() {
+        probe::estimated(
+            "Blocks that another stream used are held until it is done with them, so the reserved peak depends \
+             on estimated times.",
+        );
+    }
+    if is_done { Ok(()) } else { Err(Error::NotReady) }
+}
+
+pub fn between(start: Handle, end: Handle) -> f64 {
+    let mut seconds = PAUSED_SECONDS;
+    with_clock(|clock| seconds = clock.between(start, end));
+    let message = "The program timed the GPU with CUDA events. What it read are estimates, with no range.";
+    if !IS_PAUSED.get() {
+        probe::caveat(CaveatKind::VirtualTime, message);
+    }
+    if seconds.abs() < LEAST_SECONDS { LEAST_SECONDS } else { seconds }
+}
+
+pub fn mark(mark: Mark) {
+    let Some(mut state) = state() else { return };
+    state.clock.mark(mark);
+    if mark == Mark::End
+        && let Some(mut reading) = state.clock.read()
+    {
+        reading.timing.scaled = state.model.is_scaled();
+        drop(state);
+        probe::record(&Entry::Clock(Box::new(reading)));
+    }
+}

@@ -1,0 +1,59 @@
+"""One call of an operator, as the rules see it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._protocol.work import Precision
+from ..operators import Arguments, Signature, tensors
+
+_C: Any = torch._C
+_BY_WIDTH: dict[int, Precision] = {1: "byte", 2: "half", 4: "float32"}
+
+
+@dataclass(frozen=True)
+class Call:
+    signature: Signature
+    arguments: Arguments
+    result: Any
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument by name; None if the operator has no such argument."""
+        return self.signature.get(self.arguments, name)
+
+    def inputs(self) -> list[Tensor]:
+        return _on_card([self.arguments.get(key) for key in self.signature.read])
+
+    def outputs(self) -> list[Tensor]:
+        return _on_card(self.signature.outputs(self.arguments, self.result))
+
+
+def _on_card(values: list[Any]) -> list[Tensor]:
+    return [each for each in tensors(values) if each.is_cuda and each.layout is torch.strided]
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """What is broadcast is read from memory once."""
+    sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
+    return math.prod(sizes) * tensor.itemsize
+
+
+def allows_tf32() -> tuple[bool, bool]:
+    """For matrix products, and for convolutions. Once a program sets the newer switches, the older ones raise."""
+    if hasattr(_C, "_get_fp32_precision_getter"):
+        get = _C._get_fp32_precision_getter
+        return get("cuda", "matmul") == "tf32", get("cuda", "conv") == "tf32"
+    return _C._get_cublas_allow_tf32(), _C._get_cudnn_allow_tf32()
+
+
+def precision(tensor: Tensor, has_tf32: bool = False) -> Precision:
+    return "tf32" if has_tf32 and tensor.itemsize == 4 else _BY_WIDTH.get(tensor.itemsize, "float64")

@@ -1,0 +1,90 @@
+"""What reaches the card without being an operator: Triton's kernels, `torch.cuda._sleep`, and timers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._protocol.work import Spin, Traffic
+from ..imports import when_imported
+from ..integrations.patches import Call, wrap
+from ..operators import hide_from_dynamo
+from ..tracebacks import call_original, hide_own_frames
+from . import clock
+from .call import stored_bytes
+from .observer import priced, remembered, shapes
+
+#: Gives the number of a kernel's description, from the kernel and its arguments.
+Describe = Callable[[Any, list[Any]], int]
+
+
+def install() -> None:
+    wrap(torch.cuda, "_sleep", _sleep)
+    wrap(torch.cuda, "Event.elapsed_time", _elapsed_time)
+    when_imported("triton.runtime.jit", lambda jit: _price_runs(jit.JITFunction, _written_by_hand))
+    when_imported("torch._inductor.runtime.triton_heuristics", _price_inductor)
+
+
+def _sleep(call: Call) -> Any:
+    return priced(call, lambda _: clock.describe("sleep", Spin(max(int(call.first), 0))))
+
+
+def _elapsed_time(call: Call) -> Any:
+    """A program may read events that a real card has passed meanwhile, in time that the clock leaves out."""
+    call["self"].synchronize()
+    call["end_event"].synchronize()
+    return call()
+
+
+def _price_inductor(heuristics: ModuleType) -> None:
+    _price_runs(heuristics.CachingAutotuner, _generated)
+
+
+def _price_runs(kernel_class: Any, describe: Describe) -> None:
+    original = kernel_class.run
+
+    def describe_once(kernel: Any, arguments: list[Any], _result: Any) -> int:
+        relevant = [each for each in arguments if isinstance(each, Tensor) or type(each) is int]
+        return remembered((id(kernel), *shapes(relevant)), lambda: describe(kernel, relevant))
+
+    @hide_from_dynamo
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            given = [*args, *(each for each in kwargs.values() if isinstance(each, Tensor))]
+            launch = partial(call_original, original, kernel, *args, **kwargs)
+            return priced(launch, partial(describe_once, kernel, given))
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    kernel_class.run = run
+
+
+def _written_by_hand(kernel: Any, arguments: list[Any]) -> int:
+    return clock.describe(kernel.fn.__name__, _traffic(arguments, math.inf), is_lower_bound=True)
+
+
+def _generated(kernel: Any, arguments: list[Any]) -> int:
+    """Inductor's own pointwise kernels and reductions are bound by memory. Its templates need not be.
+
+    Their last arguments are the sizes of their loops, and they touch no more of a tensor than that.
+    """
+    name = kernel.inductor_meta.get("kernel_name") or kernel.fn.__name__
+    loops = len(kernel.size_hints or ())
+    sizes = [each for each in arguments[-loops:] if type(each) is int] if loops else []
+    most = math.prod(sizes) if sizes and len(sizes) == loops else math.inf
+    is_simple = name.startswith(("triton_poi", "triton_red", "triton_per", "triton_spl", "triton_for"))
+    return clock.describe(name, _traffic(arguments, most), is_lower_bound=not is_simple)
+
+
+def _traffic(arguments: list[Any], most_elements: float) -> Traffic:
+    given = [each for each in arguments if isinstance(each, Tensor)]
+    return Traffic(
+        "fused", sum(int(min(stored_bytes(each), most_elements * each.itemsize)) for each in given), 0
+    )

@@ -1,0 +1,142 @@
+"""What the clock does with each CUDA operator."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._protocol.work import Work
+from .. import operators
+from ..operators import Arguments, Run, Signature
+from . import attention, clock, products, traffic
+from .call import Call, allows_tf32
+
+Rule = Callable[[Call], Work]
+
+#: Past this many sets of shapes, they are described afresh.
+_MAX_REMEMBERED = 1 << 16
+#: The nodes that accumulate gradients have no forward operator, and the highest number.
+_NO_NODE = (1 << 31) - 1
+
+
+class _Pricing(NamedTuple):
+    rule: Rule
+    #: Whether the kernel may do far more than the rule says.
+    is_lower_bound: bool = False
+    depends_on_tf32: bool = False
+
+
+_BY_BYTES = _Pricing(partial(traffic.through, "contiguous"), is_lower_bound=True)
+#: The first pattern that is the whole of an operator's name decides, with no `_` at either end.
+_ATEN = {
+    r"(add)?(b?mm|mv)(_activation)?|baddbmm|int_mm|scaled_mm(_v2)?": _Pricing(products.matmul, False, True),
+    r"(scaled_)?grouped_mm(_v2)?": _Pricing(products.grouped_matmul),
+    r"weight_int[48]pack_mm": _Pricing(products.packed_matmul),
+    r"cudnn_convolution.*|conv_depthwise[23]d|slow_conv2d_forward|convolution_backward": _Pricing(
+        products.convolution, False, True
+    ),
+    r"cudnn_rnn(_backward)?": _Pricing(products.recurrent, True, True),
+    r"(scaled_dot_product_)?(flash|efficient|cudnn)_attention.*": _Pricing(attention.fused),
+    r"(log_|masked_)?softmax(_backward(_data)?)?": _Pricing(traffic.softmax),
+    r"(cudnn|native)_batch_norm(_legit)?": _Pricing(traffic.batch_norm),
+    r".*(batch|layer|group|rms|weight)_norm.*": _Pricing(partial(traffic.through, "normalization")),
+    r".*(pool|upsample|grid_sampler|im2col|col2im).*": _Pricing(partial(traffic.through, "window")),
+    r"(nan)?sum|mean|prod|a?m(in|ax)|aminmax|arg(min|max)|(var|std)(_mean)?|any|all|v?dot|count_nonzero"
+    r"|(linalg_vector_)?norm|nonzero|cum(sum|prod)": _Pricing(partial(traffic.through, "reduction")),
+    r"index(_select)?|gather|take": _Pricing(traffic.gather),
+    r"index_.*|scatter.*|put|embedding_dense_backward|nll_loss.*": _Pricing(traffic.scatter),
+    r"(foreach|fused|amp)_.*": _Pricing(partial(traffic.through, "contiguous")),
+    r"cat|chunk_cat|split_with_sizes_copy|flip|roll|tri[lu]|.*pad.*": _Pricing(
+        partial(traffic.through, "strided")
+    ),
+    r".*(linalg|fft|dist|conv(?!ert)|ctc|sort|topk|kthvalue|median|mode|unique|histc|bincount|multinomial|randperm"
+    r"|embedding_bag|cholesky|solve|geqrf|ormqr|sparse|mm|attention|transformer).*": _BY_BYTES,
+    r".*": _Pricing(traffic.elementwise),
+}
+#: By the operator's full name.
+_extensions: dict[str, _Pricing] = {
+    "bitsandbytes::gemv_4bit": _Pricing(products.packed_matmul),
+    "bitsandbytes::gemm_4bit": _Pricing(products.packed_matmul),
+    "bitsandbytes::int8_linear_matmul": _Pricing(products.packed_matmul),
+}
+_described: dict[Hashable, int] = {}
+
+_enter = clock.library.vramscope_vgpu_enter_operator
+_leave = clock.library.vramscope_vgpu_leave_operator
+_price = clock.library.vramscope_vgpu_price_operator
+_C: Any = torch._C
+_backward_node, _next_node_number = _C._current_autograd_node, _C._autograd._get_sequence_nr
+#: Numbers such as a learning rate change at every step, and never change a time.
+_IRRELEVANT = (float, complex, torch.Generator)
+
+
+def price_namespace(namespace: str, rules: Mapping[str, Rule]) -> None:
+    """Price an extension's operators, once it has registered them. Those with no rule are priced by their bytes.
+
+    A rule is called once for each set of shapes and integer arguments.
+    """
+    _extensions.update({f"{namespace}::{name}": _Pricing(rule) for name, rule in rules.items()})
+    operators.observe_namespace(namespace, on_operator)
+
+
+def priced(run: Run, describe: Callable[[Any], int]) -> Any:
+    """Call `run`. If it launches anything, `describe` gets its result and says what that was."""
+    _enter()
+    try:
+        result = run()
+    finally:
+        has_launched = _leave()
+    if has_launched:
+        node = _backward_node()
+        if node is None:
+            _price(describe(result), _next_node_number(), 0)
+        else:
+            _price(describe(result), min(node._sequence_nr() + 1, _NO_NODE), 1)
+    return result
+
+
+def on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
+    return priced(run, partial(_number, signature, arguments))
+
+
+def remembered(key: Hashable, describe: Callable[[], int]) -> int:
+    if key not in _described:
+        if len(_described) == _MAX_REMEMBERED:
+            _described.clear()
+        _described[key] = describe()
+    return _described[key]
+
+
+def _number(signature: Signature, arguments: Arguments, result: Any) -> int:
+    pricing = _pricing(signature)
+    key = (signature, pricing.depends_on_tf32 and allows_tf32(), *shapes(arguments.values()))
+    if (number := _described.get(key)) is not None:
+        return number
+    work = pricing.rule(Call(signature, arguments, result))
+    return remembered(key, lambda: clock.describe(signature.name, work, pricing.is_lower_bound))
+
+
+def shapes(values: Iterable[Any]) -> list[Hashable]:
+    """All about these arguments that can change a kernel's time."""
+    found: list[Hashable] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found += value.shape, value.layout is torch.strided and value.stride(), value.dtype, value.is_cuda
+        elif type(value) is list or type(value) is tuple:
+            found += len(value), *shapes(value)
+        elif not isinstance(value, _IRRELEVANT):
+            found.append(value)
+    return found
+
+
+@functools.cache
+def _pricing(signature: Signature) -> _Pricing:
+    if signature.namespace != "aten":
+        return _extensions.get(f"{signature.namespace}::{signature.name}", _BY_BYTES)
+    return next(each for pattern, each in _ATEN.items() if re.fullmatch(pattern, signature.name.strip("_")))

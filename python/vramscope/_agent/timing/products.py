@@ -1,0 +1,78 @@
+"""The rules for matrix products and convolutions."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from ..._protocol.work import Convolution, Matmul
+from .call import Call, allows_tf32, precision
+
+#: cuBLAS's fast kernels load this many bytes at a time.
+_ALIGNMENT = 16
+
+
+def matmul(call: Call) -> Matmul:
+    """`mm`, `bmm` and their kin. Those that add a bias have it first."""
+    first, second = call.inputs()[1:3] if "add" in call.name else call.inputs()[:2]
+    *batch, m, k = first.shape
+    is_aligned = all(map(_is_aligned, (first, second, call.outputs()[0])))
+    n = second.shape[-1] if second.dim() > 1 else 1
+    return Matmul(math.prod(batch), m, n, k, precision(first, allows_tf32()[0]), is_aligned)
+
+
+def _is_aligned(matrix: Tensor) -> bool:
+    return max(matrix.stride()[-2:]) * matrix.itemsize % _ALIGNMENT == 0
+
+
+def grouped_matmul(call: Call) -> Matmul:
+    """The groups are taken to be equal. One that gets no rows does not read its weights."""
+    first, second, offsets = call["self"], call["mat2"], call["offs"]
+    (m, k), n = first.shape[-2:], second.shape[-1]
+    groups = max(len(first if offsets is None else offsets), 1)
+    if first.dim() == second.dim() == 2:
+        k = -(-k // groups)
+    elif first.dim() == 2:
+        groups = max(min(groups, m), 1)
+        m = -(-m // groups)
+    elif second.dim() == 2:
+        n = -(-n // groups)
+    return Matmul(groups, m, n, k, precision(first))
+
+
+def packed_matmul(call: Call) -> Matmul:
+    """A product with weights in 4 or 8 bits, which are unpacked on the chip."""
+    first, output = call.inputs()[0], call.outputs()[0]
+    k, n = first.shape[-1], output.shape[-1]
+    bits = 8 if "8" in call.name else 4
+    return Matmul(1, first.numel() // max(k, 1), n, k, precision(first), weight_bits=bits)
+
+
+def recurrent(call: Call) -> Matmul:
+    """Every token meets every weight. That the steps wait for each other is left out, so it is a lower bound."""
+    source, k = call["input"], call["hidden_size"]
+    weights = sum(each.numel() for each in call["weight"]) * (2 if "backward" in call.name else 1)
+    return Matmul(1, math.prod(source.shape[:-1]), weights // k, k, precision(source, allows_tf32()[1]))
+
+
+def convolution(call: Call) -> Convolution:
+    weight = call["weight"]
+    if call.name == "convolution_backward":
+        source, target, gradients = call["input"], call["grad_output"], sum(call["output_mask"][:2])
+    else:
+        source, target, gradients = call["self"], call.outputs()[0], 0
+    if call["transposed"] or call.name.endswith("transpose"):
+        # It is the gradient of a convolution that goes the other way.
+        source, target = target, source
+    return Convolution(
+        precision(weight, allows_tf32()[1]),
+        input_pixels=source.numel() // source.shape[1],
+        output_pixels=target.numel() // target.shape[1],
+        input_channels=source.shape[1],
+        output_channels=target.shape[1],
+        groups=max(source.shape[1] // weight.shape[1], 1),
+        taps=math.prod(weight.shape[2:]),
+        is_channels_last=source.stride(1) == 1 or target.stride(1) == 1,
+        gradients=gradients,
+    )
