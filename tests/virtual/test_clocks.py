@@ -1,16 +1,119 @@
+"""The virtual clock, as a program sees it through CUDA's events."""
+
+import threading
+
+import pytest
 import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from vramscope._worker.measuring import clocks
 
+HALF = {"device": "cuda", "dtype": torch.bfloat16}
+#: About half a second on an H100.
+CYCLES = 1_000_000_000
 
-def test_a_cuda_call_is_timed_by_events_between_two_synchronises(monkeypatch, flagged):
-    order = []
 
-    def noting(name, function):
-        return lambda *args: (order.append(name), function(*args))[1]
+def seconds(work):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
 
-    monkeypatch.setattr(torch.cuda, "synchronize", noting("synchronise", torch.cuda.synchronize))
-    monkeypatch.setattr(torch.cuda.Event, "record", noting("event", torch.cuda.Event.record))
-    sample = vars(clocks.sample(clocks.CudaClock(), lambda: order.append("work"), generating=False))
-    assert order == ["synchronise", "event", "work", "event", "synchronise"]
-    # The virtual GPU puts every pair of events one millisecond apart.
-    assert (sample, flagged()) == ({"seconds": 0.001, "first_token": None}, {"virtual_time"})
+
+def test_a_cuda_call_is_timed_by_events_between_two_synchronises(flagged):
+    torch.cuda._sleep(5 * CYCLES)
+    sample = clocks.sample(clocks.CudaClock(), lambda: torch.cuda._sleep(CYCLES), generating=False)
+    assert (sample.seconds, flagged()) == (pytest.approx(0.5, rel=0.05), {"virtual_time"})
+
+
+def test_a_large_product_runs_near_the_published_rate_of_its_dtype():
+    def teraflops(dtype):
+        matrix = torch.empty(8192, 8192, device="cuda", dtype=dtype)
+        return 2 * 8192**3 / seconds(lambda: matrix @ matrix) / 1e12
+
+    assert teraflops(torch.bfloat16) == pytest.approx(750, rel=0.1)
+    assert teraflops(torch.float32) == pytest.approx(52, rel=0.1)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert teraflops(torch.float32) == pytest.approx(teraflops(torch.bfloat16) / 2, rel=0.05)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_kernel_that_broadcasts_is_slower_than_its_bytes():
+    rows, scale = torch.empty(1 << 15, 8192, **HALF), torch.empty(8192, **HALF)
+    plain = seconds(lambda: rows * 2)
+    assert 2 * rows.nbytes / plain == pytest.approx(3e12, rel=0.15)
+    assert seconds(lambda: rows * scale) > 2 * plain
+
+
+def test_a_lookup_costs_what_it_picks_and_not_the_table():
+    table, picks = torch.empty(1 << 20, 1024, **HALF), torch.zeros(8, dtype=torch.long, device="cuda")
+    assert seconds(lambda: functional.embedding(picks, table)) < 1e-4
+
+
+def test_attention_is_priced_by_its_backend_its_mask_and_its_direction():
+    q = torch.empty(2, 16, 8192, 128, **HALF, requires_grad=True)
+
+    def attend(backend, is_causal=True):
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(q, q, q, is_causal=is_causal)
+
+    flops = 2 * 2 * 16 * 8192**2 * 128
+    flash = seconds(lambda: attend(SDPBackend.FLASH_ATTENTION))
+    assert flops / flash == pytest.approx(322e12, rel=0.15)
+    assert seconds(lambda: attend(SDPBackend.FLASH_ATTENTION, False)) == pytest.approx(2 * flash, rel=0.1)
+    assert seconds(lambda: attend(SDPBackend.EFFICIENT_ATTENTION)) > 1.3 * flash
+    output = attend(SDPBackend.FLASH_ATTENTION)
+    assert 2.5 * flash < seconds(lambda: output.backward(output)) < 3.5 * flash
+
+
+def test_a_graph_takes_the_hosts_time_away():
+    small = torch.empty(64, **HALF)
+
+    def work():
+        for _ in range(200):
+            small.mul_(2)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    assert 200 * 1e-6 < seconds(graph.replay) < seconds(work) / 4
+
+
+def test_a_copy_on_another_stream_hides_behind_a_kernel():
+    side, pinned = torch.cuda.Stream(), torch.empty(1 << 28, dtype=torch.uint8, pin_memory=True)
+    matrix = torch.empty(16384, 16384, **HALF)
+
+    def both():
+        with torch.cuda.stream(side):
+            pinned.cuda(non_blocking=True)
+        matrix @ matrix
+        torch.cuda.current_stream().wait_stream(side)
+
+    copy, product = seconds(lambda: pinned.cuda(non_blocking=True)), seconds(lambda: matrix @ matrix)
+    assert pinned.nbytes / copy == pytest.approx(51e9, rel=0.05)
+    assert seconds(both) == pytest.approx(max(copy, product), rel=0.02)
+
+
+def test_an_event_is_pending_until_the_program_waits_for_it():
+    event, seen = torch.cuda.Event(), []
+    torch.cuda._sleep(CYCLES)
+    event.record()
+    watchdog = threading.Thread(target=lambda: seen.append(event.query()))
+    watchdog.start()
+    watchdog.join()
+    assert (seen, event.query(), torch.cuda.current_stream().query()) == ([True], False, False)
+    assert any(event.query() for _ in range(20))
+    assert torch.cuda.current_stream().query()
+
+
+def test_events_can_be_read_without_a_wait():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    torch.cuda._sleep(CYCLES)
+    end.record()
+    assert start.elapsed_time(end) == pytest.approx(500, rel=0.05)

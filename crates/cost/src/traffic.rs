@@ -10,7 +10,7 @@ impl Model<'_> {
     pub(crate) fn traffic(&self, traffic: &Traffic) -> Price {
         let constants = &self.constants.traffic;
         let (slowdown, is_one_at_a_time) = match traffic.pattern {
-            Pattern::Contiguous | Pattern::Reduction | Pattern::Fused => (1.0, false),
+            Pattern::Contiguous | Pattern::Reduction | Pattern::Lists | Pattern::Fused => (1.0, false),
             Pattern::Strided | Pattern::Indexed => (constants.strided, true),
             Pattern::Softmax => (constants.softmax, true),
             // Three reads and a write, in place of one read and a write.

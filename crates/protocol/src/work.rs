@@ -117,6 +117,8 @@ pub enum Pattern {
     Normalization,
     /// Pooling and resampling.
     Window,
+    /// Over lists of contiguous tensors, as an optimizer goes.
+    Lists,
     /// Written in Triton, by Inductor or by hand.
     Fused,
 }

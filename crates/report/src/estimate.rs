@@ -87,6 +87,8 @@ pub enum KernelKind {
     /// With softmax, normalization and pooling.
     Reduction,
     Indexing,
+    /// With the other `foreach` kernels, such as those that clip gradients.
+    Optimizer,
     Triton,
     Copy,
     Collective,
@@ -102,6 +104,7 @@ impl KernelKind {
             Self::Elementwise => "elementwise",
             Self::Reduction => "reductions, norms",
             Self::Indexing => "indexing",
+            Self::Optimizer => "optimizer",
             Self::Triton => "Triton's kernels",
             Self::Copy => "copies off the card",
             Self::Collective => "collectives",

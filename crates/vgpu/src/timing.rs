@@ -104,6 +104,7 @@ fn priced(model: &Model, name: &'static str, work: &Work, is_lower_bound: bool) 
             KernelKind::Elementwise
         }
         Work::Traffic(Traffic { pattern: Pattern::Indexed, .. }) => KernelKind::Indexing,
+        Work::Traffic(Traffic { pattern: Pattern::Lists, .. }) => KernelKind::Optimizer,
         Work::Traffic(_) => KernelKind::Reduction,
         Work::Spin { .. } => KernelKind::Other,
     };

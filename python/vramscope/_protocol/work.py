@@ -14,6 +14,7 @@ Pattern = Literal[
     "long_softmax",
     "normalization",
     "window",
+    "lists",
     "fused",
 ]
 

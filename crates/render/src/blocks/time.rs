@@ -54,7 +54,7 @@ pub fn summary(run: &Run) -> Option<Block> {
         Timed::Call => "A call",
         Timed::Program => "Its work on the card",
     };
-    let tokens = timing.tokens_per_s.map(|tokens| format!("{} tokens a second, at ", rate(tokens)));
+    let tokens = timing.tokens_per_s.map(|tokens| format!("{} tokens a second and ", rate(tokens)));
     let mut sentences = vec![format!(
         "{subject} takes an estimated {}, bound by {}: {}{} of the card's peak FLOP/s.",
         estimate(timing.time),

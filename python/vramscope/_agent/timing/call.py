@@ -38,7 +38,11 @@ class Call:
 
 
 def _on_card(values: list[Any]) -> list[Tensor]:
-    return [each for each in tensors(values) if each.is_cuda and each.layout is torch.strided]
+    return [
+        each
+        for each in tensors(values)
+        if each.is_cuda and each.layout is torch.strided and not each.is_nested
+    ]
 
 
 def stored_bytes(tensor: Tensor) -> int:

@@ -51,7 +51,7 @@ _ATEN = {
     r"|(linalg_vector_)?norm|nonzero|cum(sum|prod)": _Pricing(partial(traffic.through, "reduction")),
     r"index(_select)?|gather|take": _Pricing(traffic.gather),
     r"index_.*|scatter.*|put|embedding_dense_backward|nll_loss.*": _Pricing(traffic.scatter),
-    r"(foreach|fused|amp)_.*": _Pricing(partial(traffic.through, "contiguous")),
+    r"(amp_)?foreach_.*|fused_(adam|sgd|adagrad).*": _Pricing(partial(traffic.through, "lists")),
     r"cat|chunk_cat|split_with_sizes_copy|flip|roll|tri[lu]|.*pad.*": _Pricing(
         partial(traffic.through, "strided")
     ),
@@ -118,8 +118,15 @@ def _number(signature: Signature, arguments: Arguments, result: Any) -> int:
     key = (signature, pricing.depends_on_tf32 and allows_tf32(), *shapes(arguments.values()))
     if (number := _described.get(key)) is not None:
         return number
-    work = pricing.rule(Call(signature, arguments, result))
-    return remembered(key, lambda: clock.describe(signature.name, work, pricing.is_lower_bound))
+    return remembered(key, partial(_describe, pricing, Call(signature, arguments, result)))
+
+
+def _describe(pricing: _Pricing, call: Call) -> int:
+    try:
+        return clock.describe(call.name, pricing.rule(call), pricing.is_lower_bound)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        # The rule does not know this form of the operator. That must not end the program, so the report names it.
+        return clock.describe(call.name, _BY_BYTES.rule(call), is_lower_bound=True)
 
 
 def shapes(values: Iterable[Any]) -> list[Hashable]:
