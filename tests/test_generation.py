@@ -29,6 +29,9 @@ def test_a_shortened_generation_gives_the_report_of_the_full_one(cli, config, fl
     for run, reference in zip(shortened.report["runs"], full.report["runs"], strict=True):
         assert (run["verdict"], run["caveats"]) == ("fits", reference["caveats"])
         assert run["devices"] == reference["devices"]
+        timing, expected = run["estimated_timing"], reference["estimated_timing"]
+        assert timing["first_token"] == expected["first_token"]
+        assert timing["per_token"] == pytest.approx(expected["per_token"], rel=0.001)
 
 
 @slow
