@@ -56,20 +56,22 @@ def _set_up(job: Job, packages: list[str]) -> Subject:
         sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
     with forking.importing():
         subject = kind_of(found).build(found, job)
-        _import(packages)
+        _import(job, packages)
     return subject
 
 
-def _import(packages: list[str]) -> None:
-    """Import once what every child would. bitsandbytes starts CUDA, so only the compiler that it needs is."""
-    for package in packages:
-        importlib.import_module("torch._inductor.compile_fx" if package == "bitsandbytes" else package)
+def _import(job: Job, packages: list[str]) -> None:
+    """Import once what every child would, but for bitsandbytes, which starts CUDA."""
+    # PyTorch's optimizers import Dynamo when the first is made.
+    for name in [*packages, "torch._dynamo"] if job.mode == "train" else packages:
+        if name != "bitsandbytes":
+            importlib.import_module(name)
 
 
 def _start(subject: Subject, cell: Cell, channel: Channel) -> int:
     # If this fails, the child will fail in the same way, and say why.
     with forking.importing(), contextlib.suppress(Exception):
-        _import(cell.packages)
+        _import(cell.job, cell.packages)
     work = partial(_run_cell, subject, cell, channel)
     return forking.fork(channel, work, [RunCells([cell])], cell.environment)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
+from .._protocol import variables
 from . import Refusal, allocator, liger, moving, parallel
 from .moving import DeviceOf
 from .plan import Plan
@@ -88,6 +90,21 @@ def _finish(plan: Plan, model: Any) -> None:
             model.enable_input_require_grads = lambda: None
         # This changes the model in place. FSDP wants one dtype in a layer; elsewhere adapters are float32.
         config = peft.LoraConfig(r=job.lora, target_modules="all-linear")
-        peft.get_peft_model(model, config, autocast_adapter_dtype=job.strategy != "fsdp")
+        with _without_values() if variables.is_dry_run() else nullcontext():
+            peft.get_peft_model(model, config, autocast_adapter_dtype=job.strategy != "fsdp")
     if job.strategy == "fsdp":
         parallel.shard(job, model, plan.autocast_dtype)
+
+
+@contextmanager
+def _without_values() -> Iterator[None]:
+    """No kernel reads the weights that are made within, so they are neither drawn nor converted."""
+    from .._agent.values.computing.cpu import is_computing
+
+    draw, computing = torch.nn.init.kaiming_uniform_, is_computing.set(False)
+    vars(torch.nn.init)["kaiming_uniform_"] = lambda tensor, *_, **__: tensor
+    try:
+        yield
+    finally:
+        torch.nn.init.kaiming_uniform_ = draw
+        is_computing.reset(computing)

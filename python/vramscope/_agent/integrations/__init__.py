@@ -22,6 +22,7 @@ _ALWAYS = {
     "transformers.utils": "attention.models.note_probes",
     "transformers.modeling_utils": "attention.models.provide_when_chosen",
     "transformers.dynamic_module_utils": "attention.models.provide_to_remote_code",
+    "bitsandbytes._ops": "bitsandbytes.compile_on_first_call",
     "kernels": "attention.hub_kernels.replace",
     "deepspeed.launcher.runner": "deepspeed.launcher.keep_to_this_machine",
     "deepspeed.launcher.multinode_runner": "deepspeed.launcher.run_adapted_runner",
