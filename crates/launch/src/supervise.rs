@@ -22,8 +22,10 @@ use crate::{
     tree::Tree,
 };
 
-/// How often the processes are listed.
+/// How often the progress is read.
 const SAMPLE: Duration = Duration::from_millis(200);
+/// How often the processes are listed, unless they may have to be ended soon. It reads all of `/proc`.
+const CENSUS: Duration = Duration::from_secs(1);
 /// How long a dry run may lie idle once one of its processes has failed, and so may its GPU processes once
 /// the command has ended.
 const STALL: Duration = Duration::from_secs(10);
@@ -63,7 +65,7 @@ impl Supervisor<'_> {
         interrupts: &mut Interrupts,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Ending> {
-        let (mut sampled, mut ended) = (Instant::now(), None);
+        let (mut sampled, mut listed, mut ended) = (Instant::now(), Instant::now(), None);
         let (mut last_work, mut worked) = (Tree::default(), Instant::now());
         loop {
             if let Some(exit_code) = child.exit_code()? {
@@ -74,11 +76,16 @@ impl Supervisor<'_> {
                 child.tree().signal(signal);
             }
             if sampled.elapsed() > SAMPLE {
+                ended = ended.or(fs::exists(&self.exit_file).unwrap_or(false).then(Instant::now));
+                progress(self.progress());
+                sampled = Instant::now();
+            }
+            let is_urgent = ended.is_some() || self.allowance.is_some() || interrupts.has_any();
+            if listed.elapsed() > if is_urgent { SAMPLE } else { CENSUS } {
                 let tree = child.tree();
                 if tree.has_worked(&last_work, worked.elapsed()) {
                     (last_work, worked) = (tree.clone(), Instant::now());
                 }
-                ended = ended.or(fs::exists(&self.exit_file).unwrap_or(false).then(Instant::now));
                 let activity =
                     Activity { tree, idle: worked.elapsed(), orphaned: ended.map(|at| at.elapsed()) };
                 if let Some(stop) = self.reason_to_end(&activity, interrupts.has_any())? {
@@ -88,9 +95,8 @@ impl Supervisor<'_> {
                     thread::sleep(TICK);
                     return Ok(Ending { exit_code: child.end()?, stop: Some(stop) });
                 }
-                sampled = Instant::now();
+                listed = Instant::now();
             }
-            progress(self.progress());
             thread::sleep(TICK);
         }
     }

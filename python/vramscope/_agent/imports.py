@@ -12,18 +12,20 @@ from .tracebacks import call_original, hide_own_frames
 
 
 class _Watcher:
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
-        self.name, self.then = name, then
-        self.searching = False
+    """One finder for all the modules, since Python asks every finder about every import."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self.searching: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if name != self.name or self.searching:
+        if name not in self.waiting or name in self.searching:
             return None
-        self.searching = True
+        self.searching.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self.searching = False
+            self.searching.discard(name)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
@@ -34,16 +36,21 @@ class _Watcher:
             except BaseException as error:
                 hide_own_frames(error)
                 raise
-            if module.__name__ == name and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self.then(module)
+            if module.__name__ == name:
+                for then in self.waiting.pop(name, ()):
+                    then(module)
 
         spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
         return spec
 
 
+_watcher = _Watcher()
+
+
 def when_imported(name: str, then: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
         then(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _Watcher(name, then))
+        return
+    _watcher.waiting.setdefault(name, []).append(then)
+    # The program may have put a finder of its own in front.
+    sys.meta_path[:] = [_watcher, *(finder for finder in sys.meta_path if finder is not _watcher)]

@@ -7,8 +7,7 @@ use vramscope_protocol::job::Resolved;
 use vramscope_report::{Caveat, CaveatKind, Device, Run, Suggestion, Verdict};
 
 use super::{
-    bounds,
-    pace,
+    bounds, pace,
     remedies::{self, Change},
     server::{Cell, Order, Server},
 };
