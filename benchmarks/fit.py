@@ -1,37 +1,53 @@
-"""How much `fit` adds to the imports that it cannot avoid, and how other tools do on the same work."""
+"""How much `fit` adds to the imports that it cannot avoid.
+
+fit.py [WORD...]    asks the questions whose names have a WORD, or all of them
+"""
 
 import sys
 
-import rivals
 from timing import GIB, ROOT, VRAMSCOPE, compare, judge
+
+_TRAINING = "--gpu h200 --mode train"
+_GENERATING = "--gpu a100-80gb --mode generate"
 
 #: The model, the flags, and the most that it may take, as a multiple of the time to import the libraries.
 QUESTIONS = {
-    "8B training": ("8b", "--length 1k", 1.5),
-    "--max batch": ("8b", "--length 1k --max batch", 4),
-    "a sweep of 12 cells": ("8b", "--batch 1,2,4,8 --length 512,1k,2k", 4),
-    "405B training, with suggestions": ("405b", "--length 1k", 3),
-    "405B training, without": ("405b", "--length 1k --no-suggestions", 3),
+    "8B training, with its time": ("llama-3.1-8b", f"{_TRAINING} --length 1k", 0.8),
+    "8B, 2,048 new tokens": ("llama-3.1-8b", f"{_GENERATING} --new-tokens 2048", 3),
+    "Qwen3-30B-A3B, 128 new tokens": ("qwen3-30b-a3b", f"{_GENERATING} --new-tokens 128", 2),
+    "8B at batch 4, with suggestions": (
+        "llama-3.1-8b",
+        "--gpu a100-40gb --mode train --batch 4 --length 1k",
+        3,
+    ),
+    "8B, --max batch with LoRA": ("llama-3.1-8b", "--gpu l40s --mode train --lora 16 --max batch", 3),
+    "8B, --max batch": ("llama-3.1-8b", f"{_TRAINING} --length 1k --max batch", 4),
+    "8B, a sweep of 12 cells": ("llama-3.1-8b", f"{_TRAINING} --batch 1,2,4,8 --length 512,1k,2k", 4),
+    "405B training, with suggestions": ("llama-3.1-405b", f"{_TRAINING} --length 1k", 3),
+    "405B training, without": ("llama-3.1-405b", f"{_TRAINING} --length 1k --no-suggestions", 3),
 }
+#: The most RAM that a question may take, in GiB.
+RAM = {"8B training, with its time": 1.5}
 
 
-def main() -> bool:
-    training = [str(VRAMSCOPE), "fit", "--gpu", "h200", "--mode", "train"]
+def main(words: list[str]) -> bool:
+    asked = {name: each for name, each in QUESTIONS.items() if any(word in name for word in words or [""])}
     commands = {
-        name: [*training, str(ROOT / f"examples/llama-3.1-{size}.json"), *flags.split()]
-        for name, (size, flags, _) in QUESTIONS.items()
+        name: [str(VRAMSCOPE), "fit", str(ROOT / f"examples/{model}.json"), *flags.split()]
+        for name, (model, flags, _) in asked.items()
     }
     imports = [sys.executable, "-c", "import torch; from transformers import LlamaForCausalLM"]
     costs = compare({"imports": imports, **commands}, rounds=3)
     print(f"The imports took {costs['imports'].seconds:.1f} s.")
-    verdicts = [
-        judge(name, costs[name].seconds / costs["imports"].seconds, " times the imports", at_most)
-        for name, (*_, at_most) in QUESTIONS.items()
-    ]
-    verdicts.append(judge("8B training, RAM", costs["8B training"].memory / GIB, " GiB", at_most=1.5))
-    rivals.main()
+    verdicts = []
+    for name, (*_, at_most) in asked.items():
+        verdicts.append(
+            judge(name, costs[name].seconds / costs["imports"].seconds, " times the imports", at_most)
+        )
+        if name in RAM:
+            verdicts.append(judge(f"{name}, RAM", costs[name].memory / GIB, " GiB", RAM[name]))
     return all(verdicts)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(not main(sys.argv[1:]))

@@ -210,7 +210,9 @@ fn sweep(cells: Vec<Cell>, resolved: &Resolved, server: &mut Server) -> Result<V
     let doomed = cells.iter().filter(|cell| bounds::model(&cell.job, resolved) > bounds::room(cell));
     orders.extend(doomed.map(|cell| Order::of(cell.without_limit())));
 
-    let runs = server.run(&orders, |done| Progress::Cells { done, total: orders.len() })?;
+    let total = cells.len();
+    let activity = |done| if done < total { Progress::Cells { done, total } } else { Progress::FindingNeed };
+    let runs = server.run(&orders, activity)?;
     let or_unfinished = |(cell, run): (Cell, Option<Run>)| {
         let (Shape { batch, length }, error) = (cell.shape, Some("it was interrupted".into()));
         (cell, run.unwrap_or(Run { batch: Some(batch), length, error, ..Run::default() }))
