@@ -25,7 +25,9 @@ PLAIN = ["sh", "-c", 'unset VRAMSCOPE_RECORD PYTHONPATH; LD_PRELOAD=${LD_PRELOAD
 
 
 @pytest.mark.parametrize(
-    "wrapper", [[], PLAIN, [*PLAIN, "env", "CUDA_VISIBLE_DEVICES=2,0"]], ids=["probe", "plain", "reordered"]
+    "wrapper",
+    [[], pytest.param(PLAIN, marks=pytest.mark.slow), [*PLAIN, "env", "CUDA_VISIBLE_DEVICES=2,0"]],
+    ids=["probe", "plain", "plain and reordered"],
 )
 def test_every_figure_equals_pytorchs_own(cli, wrapper):
     tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", ROOT / "tests/api_on_gpu.py"]
@@ -281,11 +283,18 @@ JOB = """
 """
 
 
-def test_a_torchrun_job_gives_rank_0_a_table_with_the_worst_marked(cli):
+@pytest.fixture
+def job(cli):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    job = [*torchrun, "--local-addr=127.0.0.1", cli.write("job.py", JOB)]
+    return [*torchrun, "--local-addr=127.0.0.1", cli.write("job.py", JOB)]
+
+
+@pytest.mark.slow
+def test_a_torchrun_job_with_no_gpu_gets_its_table_too(job):
     assert len(subprocess.check_output(job, timeout=120).splitlines()) == 3
 
+
+def test_a_torchrun_job_gives_rank_0_a_table_with_the_worst_marked(cli, job):
     outcome = cli("run", "--gpu", "t4", "--count", 2, "--json", cli.report, "--", *job)
     _, first, second = outcome.stdout.splitlines()
     assert (first.endswith("4.0 MiB"), second.endswith("8.0 MiB  worst")) == (True, True), outcome.stdout
@@ -332,6 +341,7 @@ def test_the_trainers_callback_logs_each_steps_own_peak(cli):
     assert overall == first > 2 * second > 0
 
 
+@pytest.mark.slow
 def test_lightnings_callback_logs_to_its_loggers(cli):
     source = """
         import lightning, torch

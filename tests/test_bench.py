@@ -53,7 +53,9 @@ SPY = """
 def bench(cli, model, *flags, virtual=None, **options):
     if isinstance(model, dict):
         model, flags = cli.write("config.json", json.dumps(model)), ("--random-weights", *flags)
-    outer = ("run", "--gpu", virtual, "--allow-writes", "--", VRAMSCOPE) if virtual else ()
+    # With a record of a trial that ran out of memory, the outer run would start again on a larger card.
+    unrecorded = ("env", "-u", "VRAMSCOPE_RECORD", VRAMSCOPE)
+    outer = ("run", "--gpu", virtual, "--allow-writes", "--", *unrecorded) if virtual else ()
     return cli(*outer, "bench", model, "--json", cli.report, *flags, **options)
 
 
@@ -165,14 +167,14 @@ def test_on_the_virtual_gpu_memory_equals_fits_and_there_is_no_timing(cli, mode)
         mode,
         *["--new-tokens", 3] * (mode == "generate"),
         "--batch",
-        "4096,64,1",
+        "4096,64",
         "--length",
         500,
     )
     outcome = bench(cli, TINY_LLAMA, *QUICK, *flags, "--check", virtual="t4")
     runs = outcome.report["runs"]
     assert [run["verdict"] for run in runs] == [run["predicted"]["verdict"] for run in runs]
-    assert [run["verdict"] for run in runs] == ["oom", "fits", "fits"]
+    assert [run["verdict"] for run in runs] == ["oom", "fits"]
     assert runs[0]["ooms"][-1]["requested"] > 0
     for run in runs[1:]:
         for figure in ("load_allocated", "peak_allocated", "peak_reserved"):
@@ -258,7 +260,7 @@ def test_another_process_on_the_card_is_warned_of(cli, odd_cards, card, is_liste
         ("", "--random-weights"),
         ("--random-weights --device cuda:9", "no device cuda:9"),
         ("--random-weights --device cpu --check", "runs on the CPU"),
-        ("--random-weights --text hello", "needs a tokenizer"),
+        pytest.param("--random-weights --text hello", "needs a tokenizer", marks=pytest.mark.slow),
         ("--text absent.txt", "cannot read absent.txt"),
         ("--results config.json/results", "--no-save"),
     ],

@@ -7,7 +7,7 @@ import torch
 import transformers
 from conftest import TINY_LLAMA
 from plans import assumed, plan_for
-from vramscope._worker import Refusal, limits
+from vramscope._worker import Refusal, limits, source
 
 LLAVA = {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}
 
@@ -18,6 +18,12 @@ def without(config, key):
 
 def sizes_assumed(config):
     return {name: value for name, value in assumed(plan_for(config)).items() if not name.startswith("--")}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_gives_the_same_plan(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA, indent=2), encoding, newline="\r\n")
+    assert plan_for(source.find(str(tmp_path), None)).settings == plan_for(TINY_LLAMA, tmp_path).settings
 
 
 def test_a_nested_count_is_refused_by_its_path(cli):

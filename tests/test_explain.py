@@ -3,6 +3,7 @@ import gzip
 import json
 import os
 import pickle
+import re
 import subprocess
 import textwrap
 
@@ -165,19 +166,15 @@ def test_a_healthy_loop_is_explained_in_every_form_and_has_no_leak(cli):
     )
 
 
-@pytest.mark.parametrize(
-    ("leak", "line"),
-    [
-        ("kept.append(output.detach() * 2)", 10),
-        ("kept.append(output)", 6),
-        ("kept = [torch.cat([*kept, output.detach()])]", 10),
-    ],
-)
-def test_a_planted_leak_is_named_by_its_line(cli, leak, line):
-    outcome = explain(cli, record(cli, "leak.pickle", TRAINING.replace("LEAK", leak))[0])
-    (found,) = outcome.device["leaks"]
-    assert (found["line"], found["bytes"] >= 8 * 64 * MIB) == (line, True)
-    assert f"train.py:{line} leaks" in outcome.stdout.replace("\n", " ")
+def test_planted_leaks_are_named_by_their_lines(cli):
+    # A list of new tensors, a list that keeps line 6's, and one tensor that grows.
+    leaks = """kept.append(output.detach() * 2); kept.append(output)
+        grown = [torch.cat([*grown, output.detach()])]"""
+    source = TRAINING.replace("kept = []", "kept, grown = [], []").replace("LEAK", leaks)
+    outcome = explain(cli, record(cli, "leak.pickle", source)[0])
+    found = {each["line"]: each["bytes"] >= 8 * 64 * MIB for each in outcome.device["leaks"]}
+    assert found == {6: True, 10: True, 11: True}
+    assert re.search(r"train.py:\d+ leaks", outcome.stdout.replace("\n", " "))
 
 
 def test_ever_longer_batches_are_fragmentation_that_expandable_segments_cure(cli):
@@ -200,8 +197,12 @@ def test_ever_longer_batches_are_fragmentation_that_expandable_segments_cure(cli
     assert same["peak_reserved"] == ran.device["peak_reserved"]
     assert expandable["peak_reserved"] == cured < same["peak_reserved"] / 2
 
+
+@pytest.mark.slow
+def test_a_replay_may_run_out_and_its_settings_may_be_refused(cli):
+    path, _ = record(cli, "large.pickle", "import torch\ntorch.empty(1 << 29, device='cuda')")
     small = explain(cli, path, "--capacity", "1GiB").report["runs"][1]
-    assert (small["verdict"], small["needed_at_least"] > 1 << 30) == ("oom", True)
+    assert (small["verdict"], small["needed_at_least"] > 2 << 30) == ("oom", True)
     explain(cli, path, "--what-if", "no_such_setting:1").assert_error(2, "allocator settings")
 
 

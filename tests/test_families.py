@@ -6,7 +6,8 @@ import pytest
 import transformers
 from conftest import TINY_LLAMA
 from plans import plan_for
-from vramscope._worker import Refusal
+from vramscope._worker import Refusal, moving
+from vramscope._worker.model import build_without_weights
 
 SMALL = {"vocab_size": 4000, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 T5 = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "num_layers": 2}
@@ -88,13 +89,29 @@ def test_every_causal_model_of_transformers_is_built_or_flagged():
         assert plan.family.class_name(plan) == architecture or plan.caveats, architecture
 
 
+TRAINED = [
+    ({"model_type": "bert", "architectures": ["BertModel"], **SMALL}, "BertModel"),
+    ({"model_type": "bert", "architectures": ["BertForMaskedLM"], **SMALL}, "BertForMaskedLM"),
+    (T5, "T5ForConditionalGeneration"),
+]
+
+
+@pytest.mark.parametrize(("config", "expected"), TRAINED)
+def test_each_kind_of_model_has_a_loss_that_reaches_its_layers(config, expected):
+    plan = plan_for({**config, "decoder_start_token_id": 0}, mode="train")
+    model = build_without_weights(plan)
+    moving.put(model, fill=True, device_of=lambda _: "cpu")
+    inputs = plan.family.feed(plan, model).batch(2, 8, "cpu")
+    plan.family.loss(model(**inputs), inputs).backward()
+    assert type(model).__name__ == expected
+    assert model.get_input_embeddings().weight.grad is not None
+
+
 @pytest.mark.parametrize(
     ("config", "mode", "expected"),
     [
-        ({"model_type": "bert", "architectures": ["BertModel"], **SMALL}, "train", "BertModel"),
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"], **SMALL}, "train", "BertForMaskedLM"),
-        (T5, "train", "T5ForConditionalGeneration"),
         (T5, "generate", "T5ForConditionalGeneration"),
+        *(pytest.param(config, "train", name, marks=pytest.mark.slow) for config, name in TRAINED),
     ],
 )
 def test_each_kind_of_model_is_recognised_and_runs(cli, config, mode, expected):

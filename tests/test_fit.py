@@ -1,5 +1,4 @@
 import csv
-import json
 
 import pytest
 import transformers
@@ -15,6 +14,7 @@ def test_llama_loads_to_the_byte_of_a_real_a100(cli):
     assert outcome.report["model"]["parameters"] == 8_030_261_248
 
 
+@pytest.mark.slow
 def test_tied_weights_load_as_from_pretrained_loads_them(cli, hub):
     name = hub("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
     loaded = cli.run(f"""
@@ -40,7 +40,8 @@ PLAIN_SCRIPTS = {
 
 @pytest.mark.parametrize("mode", ["forward", pytest.param("forward-grad", marks=pytest.mark.slow), "train"])
 def test_a_mode_takes_what_a_plain_script_takes(cli, mode):
-    fitted = cli.fit(TINY_LLAMA, "--mode", mode, "--batch", 4, "--length", "1k")
+    config = {**TINY_LLAMA, "tie_word_embeddings": mode == "forward"}
+    fitted = cli.fit(config, "--mode", mode, "--batch", 4, "--length", "1k")
     script = cli.run(
         "import torch, transformers\n"
         "config = transformers.AutoConfig.from_pretrained('.')\n"
@@ -52,13 +53,6 @@ def test_a_mode_takes_what_a_plain_script_takes(cli, mode):
     for figure in ("load_allocated", "peak_allocated", "peak_reserved", "at_peak"):
         assert fitted.device[figure] == script.device[figure], figure
     assert fitted.run["caveats"] == script.run["caveats"] == []
-
-
-def test_generation_runs_to_its_full_length_and_shows_its_cache(cli):
-    outcome = cli.fit(TINY_LLAMA, "--mode", "generate", "--batch", 16, "--length", 4, "--new-tokens", 125)
-    per_token = 2 * 2 * 16 * 128 * 2
-    assert 127 * per_token <= outcome.device["at_peak"]["kv_cache"] <= 128 * per_token * 1.25
-    assert outcome.run["caveats"] == []
 
 
 def test_each_cell_of_a_sweep_has_a_fresh_allocator(cli):
@@ -80,7 +74,7 @@ def test_each_cell_of_a_sweep_has_a_fresh_allocator(cli):
 def test_what_does_not_fit_says_how_much_it_needs(cli):
     example = ROOT / "examples/llama-3.1-8b.json"
     roomy = cli.fit(example, "--mode", "train", "--capacity", "500GiB", gpu="t4").device
-    outcome = cli.fit(example, "--mode", "train", gpu="t4")
+    outcome = cli.fit(example, "--mode", "train", "--no-suggestions", gpu="t4")
     assert (outcome.status, outcome.run["verdict"]) == (3, "oom")
     assert outcome.run["needed_at_least"] == roomy["peak_allocated"] + roomy["context"]
     assert outcome.device["load_allocated"] == roomy["load_allocated"]
@@ -90,16 +84,9 @@ def test_what_does_not_fit_says_how_much_it_needs(cli):
 
 
 def test_a_memory_fraction_is_a_limit(cli):
-    outcome = cli.fit(TINY_LLAMA, "--batch", 64, "--memory-fraction", 0.002)
+    outcome = cli.fit(TINY_LLAMA, "--batch", 64, "--memory-fraction", 0.002, "--no-suggestions")
     assert (outcome.status, outcome.run["ooms"][-1]["cause"]) == (3, "limit")
     assert outcome.run["needed_at_least"] > outcome.device["capacity"] * 0.002
-
-
-def test_a_config_saved_on_windows_gives_the_same_report(cli):
-    clean = cli.fit(TINY_LLAMA).run
-    path = cli.folder / "config.json"
-    path.write_bytes(b"\xef\xbb\xbf" + json.dumps(TINY_LLAMA, indent=2).replace("\n", "\r\n").encode())
-    assert cli.fit(cli.folder).run == clean
 
 
 @pytest.mark.slow

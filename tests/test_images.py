@@ -85,7 +85,11 @@ def test_a_classifier_takes_what_a_plain_script_takes(cli):
     assert (fitted.report["workload"]["image_size"], "length" in fitted.run) == (384, False)
 
 
-@pytest.mark.parametrize(("config", "tokens"), [(LLAVA, 256), (QWEN, 64)], ids=["llava", "qwen"])
+@pytest.mark.parametrize(
+    ("config", "tokens"),
+    [pytest.param(LLAVA, 256, marks=pytest.mark.slow), (QWEN, 64)],
+    ids=["llava", "qwen"],
+)
 def test_an_image_takes_its_place_in_the_cache(cli, config, tokens):
     flags = ("--mode", "generate", "--length", 64, "--new-tokens", 1, "--dtype", "bf16", "--image-size", 224)
     outcome = cli.fit(config, *flags)

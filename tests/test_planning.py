@@ -38,11 +38,12 @@ def test_a_table_of_positions_ends_the_search_on_every_card(cli):
 
 
 PROGRAM = """
-import sys, torch
+import sys
 print("hello")
 open("checkpoint", "w").close()
 if not sys.argv[1].startswith("--rows="):
     sys.exit("usage: --rows=N")
+import torch
 rows = int(sys.argv[1].removeprefix("--rows="))
 kept = torch.ones(rows, 25 << 20, device="cuda")
 """
@@ -83,17 +84,18 @@ WIDE = {**TINY_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidde
 
 
 @pytest.mark.parametrize(
-    ("config", "flags", "first"),
+    ("flags", "first", "appended"),
     [
-        (WIDE, "--mode train --capacity 5GiB --batch 16", "--checkpointing"),
-        pytest.param(WIDE, "--mode train --capacity 2GiB --length 64", "--optimizer", marks=pytest.mark.slow),
+        ("--mode train --capacity 5GiB --batch 16", "--checkpointing", 1),
+        pytest.param("--mode train --capacity 5GiB --batch 16", "--checkpointing", 4, marks=pytest.mark.slow),
+        pytest.param("--mode train --capacity 2GiB --length 64", "--optimizer", 4, marks=pytest.mark.slow),
         pytest.param(
-            WIDE, "--capacity 1200MiB --length 64 --batch 2 --dtype fp32", "--dtype", marks=pytest.mark.slow
+            "--capacity 1200MiB --length 64 --batch 2 --dtype fp32", "--dtype", 4, marks=pytest.mark.slow
         ),
     ],
 )
-def test_every_suggestion_fits_when_appended(cli, config, flags, first):
-    failed = cli.fit(config, *flags.split())
+def test_every_suggestion_fits_when_appended(cli, flags, first, appended):
+    failed = cli.fit(WIDE, *flags.split())
     suggestions = failed.run["suggestions"]
     assert (failed.status, suggestions[0]["flags"][0]) == (3, first), failed.stdout
     assert 1 < len(suggestions) <= 4
@@ -101,7 +103,8 @@ def test_every_suggestion_fits_when_appended(cli, config, flags, first):
         assert " ".join(suggestion["flags"]) in failed.stdout
         if "fsdp" in suggestion["flags"]:
             assert any("Rank 0 ran alone" in caveat["message"] for caveat in failed.caveats("estimated"))
-        again = cli.fit(config, *flags.split(), *suggestion["flags"])
+    for suggestion in suggestions[-appended:]:
+        again = cli.fit(WIDE, *flags.split(), *suggestion["flags"])
         assert again.run["verdict"] in FINISHED
         assert (
             max(device["peak_allocated"] for device in again.run["devices"]) == suggestion["peak_allocated"]

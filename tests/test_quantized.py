@@ -39,7 +39,7 @@ def with_formats():
     [
         ("gpt-oss-20b", "--gpu rtx4090", 12.82),
         ("llama-3-8b-bnb-4bit", "--gpu t4", 5.31),
-        ("deepseek-v3", "--gpu h200 --count 8", 641),
+        pytest.param("deepseek-v3", "--gpu h200 --count 8", 641, marks=slow),
     ],
 )
 def test_a_checkpoint_fits_at_its_published_size(cli, name, flags, gib):

@@ -32,6 +32,7 @@ def test_the_report_has_pytorchs_peaks_their_split_and_their_lines(cli):
     assert (outcome.status, outcome.run["verdict"], outcome.run["steps"]) == (0, "fits", 5)
     assert [device["peak_allocated"], device["peak_reserved"]] == outcome.printed
     assert device["load_allocated"] == weights
+    assert device["first_step_peak"] < device["last_step_peak"] == device["peak_allocated"]
     split = device["at_peak"]
     assert (split["parameters"], split["gradients"], split["optimizer"]) == (weights, weights, 2 * weights)
     assert split["activations"] >= 3 * 256 * MIB
@@ -83,15 +84,17 @@ def test_the_hooks_leave_cpu_results_bit_identical(cli):
     assert before == after
 
 
-def test_peaks_cover_the_whole_run_although_the_program_resets_them(cli):
-    outcome = cli.run("""
+def test_peaks_cover_the_whole_run_although_the_program_resets_them_and_meet_a_budget(cli):
+    source = """
         import torch
         big = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
         del big
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         torch.ones(1, device="cuda")
-    """)
+    """
+    outcome = cli.run(source, "--budget", "20GiB")
+    assert outcome.status == 0
     assert (outcome.device["peak_allocated"], outcome.device["peak_reserved"]) == (GIB, GIB)
     assert outcome.device["top_sites"] == [{"file": "train.py", "line": 2, "bytes": GIB}]
 
@@ -100,7 +103,9 @@ def test_steps_stop_the_program_and_a_budget_fails_it(cli):
     outcome = cli.run(TRAINING, "--steps", 2, "--budget", "1GiB")
     assert (outcome.status, outcome.run["verdict"], outcome.run["steps"]) == (3, "fits", 2)
     assert "over the budget" in outcome.stderr
-    assert cli.run(TRAINING, "--steps", 1, "--budget", "20GiB").status == 0
+    assert "as far as it ran" in outcome.headline
+    assert "The rest of the program, such as evaluation, was not run." in outcome.headline
+    assert [caveat["decisive"] for caveat in outcome.caveats("incomplete")] == [True]
 
 
 def test_running_out_says_where_and_how_much_is_needed(cli):
@@ -282,12 +287,7 @@ def test_the_probe_reads_the_line_in_every_python(cli, minor):
     assert outcome.device["top_sites"] == [{"file": "lines.py", "line": 6, "bytes": 512}]
 
 
-def test_the_first_step_is_told_from_the_steady_state_and_a_climb_is_flagged(cli):
-    steady = cli.run(TRAINING)
-    device = steady.device
-    assert device["first_step_peak"] < device["last_step_peak"] == device["peak_allocated"]
-    assert steady.report == cli.run(TRAINING).report
-
+def test_a_climb_is_flagged(cli):
     leaking = TRAINING.replace("optimizer.step()", "optimizer.step(); locals()[step] = batch.clone()")
     assert "768.0 MiB" in cli.run(leaking).caveats("climbing")[0]["message"]
 

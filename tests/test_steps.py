@@ -89,18 +89,6 @@ def test_a_run_that_is_cut_short_has_the_peak_of_the_whole(cli, loop):
     assert short.device["peak_allocated"] == cli.run(LAYERS + loop).device["peak_allocated"]
 
 
-def test_the_headline_says_that_the_rest_was_not_run(cli):
-    loop = """
-optimizer = torch.optim.AdamW(model.parameters())
-for _ in range(10): backward(); optimizer.step(); optimizer.zero_grad()
-rows(1 << 22)
-"""
-    outcome = cli.run(LAYERS + loop, "--steps", 3, gpu="t4")
-    assert "as far as it ran" in outcome.headline
-    assert "The rest of the program, such as evaluation, was not run." in outcome.headline
-    assert [caveat["decisive"] for caveat in outcome.caveats("incomplete")] == [True]
-
-
 MAY_NEED_MORE = {
     "sizes vary": ("for count in range(64, 999, 9): backward(count); optimizer.step()", "vary in size"),
     "a head is not trained yet": (

@@ -55,12 +55,14 @@ def case(flags, *marks, **script):
     ("flags", "script"),
     [
         case(
-            "--optimizer adamw-fused --checkpointing --accumulate 5",
-            optimizer="AdamW(parameters, fused=True)",
+            "--optimizer sgd --amp --checkpointing --accumulate 5",
+            optimizer="SGD(parameters)",
+            dtype="float32",
+            amp="bfloat16",
             place="model.cuda().gradient_checkpointing_enable({'use_reentrant': False})",
             passes=5,
         ),
-        case("--optimizer sgd --amp", optimizer="SGD(parameters)", dtype="float32", amp="bfloat16"),
+        case("--optimizer adamw-fused", pytest.mark.slow, optimizer="AdamW(parameters, fused=True)"),
         case(
             "--optimizer adafactor --amp fp16",
             pytest.mark.slow,
@@ -94,11 +96,9 @@ def test_training_takes_what_a_plain_script_takes(cli, flags, script):
     assert not fitted.caveats("unknown_value")
 
 
+@pytest.mark.slow
 @needs_bitsandbytes
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [("nf4", "load_in_4bit"), pytest.param("int8", "load_in_8bit", marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("kind", "settings"), [("nf4", "load_in_4bit"), ("int8", "load_in_8bit")])
 def test_quantized_weights_take_what_from_pretrained_takes(cli, kind, settings):
     fitted = cli.fit(TINY_LLAMA, "--quantize", kind)
     plain = cli.run(
@@ -137,6 +137,10 @@ def test_allocator_settings_reach_the_allocator(cli):
     by_flag = cli.fit(TINY_LLAMA, "--alloc-conf", settings)
     assert by_flag.report["allocator_settings"] == settings
     assert by_flag.run == cli.fit(TINY_LLAMA, env={"PYTORCH_CUDA_ALLOC_CONF": settings}).run
+
+
+@pytest.mark.slow
+def test_allocator_settings_that_pytorch_refuses_are_bad_input(cli):
     cli.fit(TINY_LLAMA, "--alloc-conf", "expandable:True").assert_error(2, "--alloc-conf", "expandable")
 
 
