@@ -67,6 +67,7 @@ class Clone:
         del case["known_miss"]
         (self.root / "validation/cases.json").write_text(json.dumps([case]))
         (self.root / "validation/outside_allocator.json").write_text("[]")
+        (self.root / "validation/steps.json").write_text("[]")
 
     def validate(self, *arguments, machine=()):
         """`machine` is the flags of a virtual GPU that takes the place of a real one."""

@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import ROOT, UsageError, card, cases, comparison, outside, published, stacks, table
+from . import ROOT, UsageError, card, cases, comparison, outside, published, stacks, steps, table
 from .runs import Runner
 
 
@@ -49,8 +49,9 @@ def runner_for(python: str) -> Runner:
 
 
 def validate(options: argparse.Namespace) -> bool:
-    known = cases.load()
-    ids = cases.select([*(case.id for case in known), outside.ID], options.words)
+    known, published_steps = cases.load(), steps.load()
+    ids = cases.select([*(each.id for each in [*known, *published_steps]), outside.ID], options.words)
+    timed = [step for step in published_steps if step.id in ids]
     chosen, setups = [case for case in known if case.id in ids], outside.load() if outside.ID in ids else []
     if options.python:
         # The table's figures belong to the pinned libraries.
@@ -68,7 +69,8 @@ def validate(options: argparse.Namespace) -> bool:
     if options.output:
         raise UsageError("--output saves a comparison with a real card, and PyTorch sees none. Leave it out.")
     peaks_hold = not chosen or published.check(runner, chosen, page)
-    return (not setups or outside.check(runner, setups, page)) and peaks_hold
+    readings_hold = not setups or outside.check(runner, setups, page)
+    return (not timed or steps.check(runner, timed, page)) and readings_hold and peaks_hold
 
 
 def main() -> int:

@@ -18,7 +18,8 @@ impl Model<'_> {
         let [batch, heads, kv_heads, queries] = [batch, heads, kv_heads, queries].map(|size| size as f64);
         let (dimensions, seen) = ((head_size + value_size) as f64, keys_seen(attention));
 
-        let mut rate = self.rates.flops(Precision::Half).reached * backend.share;
+        let half = self.rates.flops(Precision::Half);
+        let mut rate = half.peak.min(half.reached * backend.share);
         rate = backend.per_cycle.map_or(rate, |most| rate.min(most * self.rates.cycles()));
         if matches!(attention.precision, Precision::Float32 | Precision::Tf32) {
             rate /= FLOAT32_SLOWDOWN;

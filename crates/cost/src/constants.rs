@@ -40,8 +40,8 @@ pub(crate) struct Curve {
     pub overlap: f64,
     /// Its share of a contiguous kernel's bandwidth.
     pub bandwidth: f64,
-    /// Starting and storing a tile costs as much as this many more steps along `k`.
-    pub depth: f64,
+    /// The cycles of a multiprocessor that go into storing each output, however short its sum.
+    pub store: f64,
     /// The part of a wave of tiles that is lost as the multiprocessors run out of work.
     pub tail: f64,
 }

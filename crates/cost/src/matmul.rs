@@ -38,6 +38,6 @@ impl Model<'_> {
     pub(crate) fn tiled(&self, outputs: f64, k: f64, flops: Flops) -> f64 {
         let curve = self.curve(flops);
         let idle = curve.tail * self.rates.multiprocessors * TILE * TILE;
-        2.0 * (outputs + idle) * (k + curve.depth) / flops.reached
+        (outputs + idle) * (2.0 * k / flops.reached + curve.store / self.rates.cycles())
     }
 }

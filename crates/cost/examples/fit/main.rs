@@ -1,0 +1,125 @@
+//! Fits `constants.json` to published tables, and prints the errors that remain. `scripts/fit-costs` runs it.
+//!
+//! Usage: fit KERNELS TIMM_TRACES
+
+mod tables;
+
+use std::{collections::BTreeMap, env, fs, path::Path};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use vramscope_cost::{Constants, Model};
+
+use tables::{Sample, Tables, Timed};
+
+const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/constants.json");
+/// The search ends when no change by this factor helps.
+const FINEST_STEP: f64 = 1.004;
+/// Small kernels find their data in the L2 cache, which would push a share past what a card can do. GeForce
+/// cards do run a little above their datasheet's clock.
+const LIMITS: [(&str, f64); 3] = [("/memory", 0.92), ("bandwidth", 1.0), ("/half", 1.1)];
+
+fn main() -> Result<()> {
+    let [_, kernels, traces] = &Vec::from_iter(env::args())[..] else {
+        anyhow::bail!("usage: fit KERNELS TIMM_TRACES");
+    };
+    let tables = Tables(Path::new(kernels));
+    let mut constants: Value = serde_json::from_str(&fs::read_to_string(FILE)?)?;
+    // Each stage builds on those before it.
+    let stages = [
+        ("Contiguous kernels", tables.contiguous()?, "chips/{t4,v100,a100,a40,l4,h100}/memory"),
+        ("Other memory-bound kernels", tables.patterns()?, "traffic/{per_cycle,strided,softmax,normalization}"),
+        (
+            "16-bit matrix products",
+            tables.half_products()?,
+            "tensor_cores/{latency,overlap,bandwidth,store,tail} chips/{v100,a100,a40,l40s,h100,h200,b200}/half \
+             chips/{l40s,h200,b200}/memory",
+        ),
+        ("FP8 matrix products", tables.byte_products()?, "chips/{l40s,h100,h200,b200}/byte"),
+        (
+            "float32 matrix products",
+            tables.float32_products()?,
+            "cuda_cores/{overlap,bandwidth,store,tail} chips/{t4,v100,a100,l4,h100}/float32",
+        ),
+        (
+            "A server's attention",
+            tables.served_attention()?,
+            "attention/{latency,overlap,bandwidth,tile} attention/{flash,fastest}/{share,softmax}",
+        ),
+        (
+            "PyTorch's attention",
+            tables.pytorch_attention()?,
+            "attention/flash/{per_cycle,backward} attention/cudnn/{share,softmax,backward}",
+        ),
+        ("float32 convolutions", tables.float32_convolutions()?, "convolution/cuda_cores"),
+        (
+            "Whole networks of timm",
+            tables::networks(Path::new(traces))?,
+            "chips/geforce/{half,memory} traffic/window convolution/{tensor_cores,bandwidth,gradient,transpose} \
+             convolution/depthwise_{bandwidth,last,first,gradient}",
+        ),
+        ("Collectives over NVLink", tables.nvlink()?, "links/{latency,hop,nvlink}"),
+    ];
+    println!("| Table | Rows | Mean error |\n|---|--:|--:|");
+    for (title, samples, free) in stages {
+        fit(&mut constants, &free.split(' ').flat_map(expand).collect::<Vec<_>>(), &samples)?;
+        let error = mean(ratios(&constants, &samples)?.iter().map(|ratio| (ratio - 1.0).abs()));
+        println!("| {title} | {} | {:.0}% |", samples.len(), 100.0 * error);
+    }
+    let constants: Constants = serde_json::from_value(constants)?;
+    Ok(fs::write(FILE, serde_json::to_string_pretty(&constants)? + "\n")?)
+}
+
+/// `a/{b,c}` stands for the JSON pointers `/a/b` and `/a/c`.
+fn expand(pattern: &str) -> Vec<String> {
+    let parts = pattern.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)));
+    let Some((before, (choices, after))) = parts else { return vec![format!("/{pattern}")] };
+    choices.split(',').flat_map(|choice| expand(&format!("{before}{choice}{after}"))).collect()
+}
+
+/// Scales one constant at a time, in ever smaller steps, for the least mean logarithmic error.
+fn fit(constants: &mut Value, free: &[String], samples: &[Sample]) -> Result<()> {
+    let loss = |constants: &Value| {
+        ratios(constants, samples).map(|ratios| mean(ratios.iter().map(|ratio| ratio.ln().abs())))
+    };
+    let (mut least, mut step): (f64, f64) = (loss(constants)?, 1.3);
+    while step > FINEST_STEP {
+        let before = least;
+        for (pointer, factor) in free.iter().flat_map(|pointer| [(pointer, step), (pointer, step.recip())]) {
+            let mut tried = constants.clone();
+            let constant = tried.pointer_mut(pointer).with_context(|| format!("there is no {pointer}"))?;
+            let most = LIMITS.iter().find(|(end, _)| pointer.ends_with(end)).map_or(f64::MAX, |limit| limit.1);
+            let scaled = most.min(constant.as_f64().unwrap_or(0.0) * factor);
+            *constant = format!("{scaled:.2e}").parse::<f64>()?.into();
+            let found = loss(&tried)?;
+            // A gain that small is noise, and would let a constant that no row depends on drift.
+            if found < least - 2e-5 {
+                (*constants, least) = (tried, found);
+            }
+        }
+        if least == before {
+            step = step.sqrt();
+        }
+    }
+    Ok(())
+}
+
+/// Each sample's estimate, over its measured time.
+fn ratios(constants: &Value, samples: &[Sample]) -> Result<Vec<f64>> {
+    let constants: Constants = serde_json::from_value(constants.clone())?;
+    let mut models = BTreeMap::new();
+    let ratio = |Sample { card, timed, seconds }: &Sample| {
+        let model = models.entry(card.id.as_str()).or_insert_with(|| Model::with(&constants, card));
+        let estimate = match *timed {
+            Timed::Kernels(ref works) => works.iter().map(|work| model.price(work).seconds).sum(),
+            Timed::Collective(kind, ranks, bytes) => model.collective(kind, ranks, bytes).seconds,
+        };
+        estimate / seconds
+    };
+    Ok(samples.iter().map(ratio).collect())
+}
+
+fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len() as f64;
+    values.sum::<f64>() / count
+}
