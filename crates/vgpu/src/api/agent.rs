@@ -76,6 +76,14 @@ unsafe extern "C" fn vramscope_vgpu_level(
     level as u8
 }
 
+/// Whether this is the address of a device's byte that has no value. An empty tensor's address is null.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_vgpu_is_unknown(address: usize) -> bool {
+    let byte = address..address + 1;
+    machine::lock_if_started()
+        .is_some_and(|machine| machine.arena.contains(&byte) && !machine.has_any_values(byte))
+}
+
 /// Sets the level of a tensor's bytes. Unless that is unknown, the agent has just written them.
 ///
 /// # Safety

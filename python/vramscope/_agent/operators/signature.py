@@ -23,8 +23,8 @@ _UNDECLARED = {"running_mean", "running_var", "noise"}
 #: The widest dtype for each type of Python number.
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
-#: `int | float` would build a new union at each use, which shows in the cost of every operator.
-_NUMBERS, _SEQUENCES = (int, float, complex), (list, tuple)
+#: `list | tuple` would build a new union at each use, which shows in the cost of every operator.
+_SEQUENCES = (list, tuple)
 
 #: Runs an operator's kernel, and returns its result.
 Run = Callable[[], Any]
@@ -49,6 +49,8 @@ class Signature:
         self.name, _, overload = rest.partition(".")
         self.op = getattr(getattr(getattr(torch.ops, self.namespace), self.name), overload or "default")
         self._redispatch = self.op._handle.redispatch_boxed
+        #: For each set of dispatch keys: the key whose kernel can be called with a number, if there is one.
+        self._takes_numbers_at: dict[int, Any] = {}
         self.random = torch.Tag.nondeterministic_seeded in self.op.tags
 
         #: Where each argument is in `Arguments`, by its name.
@@ -89,20 +91,25 @@ class Signature:
     def bind(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
         """A call of the kernel for the highest of the dispatch keys `keys`."""
         for position in self.operands:
-            if position < len(args) and isinstance(args[position], _NUMBERS):
+            if position < len(args) and type(args[position]) in _WIDEST:
                 return self._bind_with_numbers(keys, args, kwargs)
         return functools.partial(self._redispatch, keys, *args, **kwargs)
 
     def _bind_with_numbers(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
         """The dispatcher hands Python the 2 of `x * 2` as a number, and wants it back as a tensor."""
-        key = keys.highestPriorityTypeId()
-        if _C._should_allow_numbers_as_tensors(self.name) and self.op.has_kernel_for_dispatch_key(key):
+        if (route := keys.raw_repr()) not in self._takes_numbers_at:
+            key = keys.highestPriorityTypeId()
+            takes_them = _C._should_allow_numbers_as_tensors(
+                self.name
+            ) and self.op.has_kernel_for_dispatch_key(key)
+            self._takes_numbers_at[route] = key if takes_them else None
+        if (key := self._takes_numbers_at[route]) is not None:
             return functools.partial(self.op._op_dk, key, *args, **kwargs)
         operands = [args[position] for position in self.operands if position < len(args)]
         partner = next((each for each in reversed(operands) if isinstance(each, Tensor)), None)
         wrapped = list(args)
         for position in self.operands:
-            if position < len(args) and isinstance(args[position], _NUMBERS):
+            if position < len(args) and type(args[position]) in _WIDEST:
                 wrapped[position] = as_tensor(args[position], partner)
         return functools.partial(self._redispatch, keys, *wrapped, **kwargs)
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-from ..operators import Arguments, Run, Signature
+import torch
+from torch import Tensor
+
+from ..operators import Arguments, Observer, Run, Signature
 from . import reads, sizes
-from .computing import cpu, ones, placeholders
+from .computing import cpu, memory, ones, placeholders
 from .computing.memory import KNOWN, PLAUSIBLE, UNKNOWN, signals
 
 
@@ -14,17 +18,43 @@ def on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
     # The virtual GPU distrusts every value after a kernel that was launched while this count is 0.
     signals.watched += 1
     try:
-        if handler := reads.HANDLERS.get(signature.name):
-            return handler(signature, arguments, run)
-        if signature.name == "copy_" and not arguments[0].is_cuda:
-            return reads.copy_to_host(arguments, run)
-        if signature.name == "_grouped_mm":
-            # A card with no kernel for it reads the offsets, and multiplies each group in turn.
-            with reads.private():
-                return _run_and_compute(signature, arguments, run)
-        return _run_and_compute(signature, arguments, run)
+        return _handler(signature)(signature, arguments, run)
     finally:
         signals.watched -= 1
+
+
+@functools.cache
+def _handler(signature: Signature) -> Observer:
+    name = signature.name
+    if handler := {**reads.HANDLERS, "copy_": _copy, "_grouped_mm": _grouped_mm}.get(name):
+        return handler
+    has_placeholder = name in placeholders.RULES or name in placeholders.SCATTERS
+    may_count = torch.Tag.dynamic_output_shape in signature.op.tags
+    return _run_and_compute if has_placeholder or may_count or not signature.read else _usually_unknown
+
+
+def _copy(signature: Signature, arguments: Arguments, run: Run) -> Any:
+    if arguments[0].is_cuda:
+        return _usually_unknown(signature, arguments, run)
+    return reads.copy_to_host(arguments, run)
+
+
+def _grouped_mm(signature: Signature, arguments: Arguments, run: Run) -> Any:
+    """A card with no kernel for it reads the offsets, and multiplies each group in turn."""
+    with reads.private():
+        return _run_and_compute(signature, arguments, run)
+
+
+def _usually_unknown(signature: Signature, arguments: Arguments, run: Run) -> Any:
+    """Nearly every operator of a model has unknown floats as its first input, which leaves nothing to do."""
+    first = arguments.get(signature.read[0])
+    if not (isinstance(first, Tensor) and memory.is_unknown_float(first)) or sizes.followed or ones.storages:
+        return _run_and_compute(signature, arguments, run)
+    generation = signals.generation
+    result = run()
+    if signature.written or signals.generation != generation:
+        cpu.invalidate(signature.outputs(arguments, result))
+    return result
 
 
 def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> Any:

@@ -53,7 +53,7 @@ class _SizedTensors:
 
     def __init__(self) -> None:
         #: By the id of the storage.
-        self._storages: dict[int, _Storage] = {}
+        self.storages: dict[int, _Storage] = {}
         self._bytes = 0
         #: The count behind the running operator: from one of its inputs, or made within it.
         self._current: Count | None = None
@@ -69,7 +69,7 @@ class _SizedTensors:
 
     def run(self, arguments: Arguments, operator: Run) -> Any:
         """Run an operator. Its results inherit a count from its inputs if they have it as a dimension."""
-        if self._storages:
+        if self.storages:
             self._current = self._inherited(arguments) or self._current
         self._depth += 1
         try:
@@ -83,14 +83,14 @@ class _SizedTensors:
                 self._current = None
 
     def on_out_of_memory(self, oom: FailedAllocation) -> None:
-        count = self._current or next((each.sized_by for each in reversed(self._storages.values())), None)
+        count = self._current or next((each.sized_by for each in reversed(self.storages.values())), None)
         at_stake = self._bytes + (oom.requested if self._current else 0)
         if count is not None and at_stake > DECISIVE_SHARE * oom.capacity:
             self._flag(count, _OOM, decisive=True)
 
     def _inherited(self, arguments: Arguments) -> Count | None:
         for tensor in filter(memory.is_dense, tensors(list(arguments.values()))):
-            storage = self._storages.get(id(tensor.untyped_storage()))
+            storage = self.storages.get(id(tensor.untyped_storage()))
             if storage is not None and storage.sized_by.selected in tensor.shape:
                 return storage.sized_by
         return None
@@ -99,14 +99,14 @@ class _SizedTensors:
         for output in outputs:
             if output.is_cuda and memory.is_dense(output) and count.selected in output.shape:
                 storage = output.untyped_storage()
-                if id(storage) not in self._storages:
-                    self._storages[id(storage)] = _Storage(count, storage.nbytes())
+                if id(storage) not in self.storages:
+                    self.storages[id(storage)] = _Storage(count, storage.nbytes())
                     self._bytes += storage.nbytes()
                     weakref.finalize(storage, self._remove, id(storage)).atexit = False
                     self._flag_if_large(count, output)
 
     def _remove(self, key: int) -> None:
-        self._bytes -= self._storages.pop(key).size
+        self._bytes -= self.storages.pop(key).size
 
     def _flag_if_large(self, count: Count, output: Tensor) -> None:
         if self._bytes > NOTABLE_BYTES and 2 * self._bytes > memory.allocated("peak"):
@@ -124,3 +124,5 @@ class _SizedTensors:
 
 _sized = _SizedTensors()
 follow, run, on_out_of_memory = _sized.follow, _sized.run, _sized.on_out_of_memory
+#: It is empty unless some tensor is being followed.
+followed = _sized.storages

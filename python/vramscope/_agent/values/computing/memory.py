@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from array import array
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -46,6 +47,9 @@ _REGION = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)
 _level, _mark = _library.vramscope_vgpu_level, _library.vramscope_vgpu_mark
 _level.argtypes, _level.restype = _REGION, ctypes.c_uint8
 _mark.argtypes = (*_REGION, ctypes.c_uint8)
+_is_unknown: Callable[[int], bool] = _library.vramscope_vgpu_is_unknown
+_library.vramscope_vgpu_is_unknown.argtypes = (ctypes.c_size_t,)
+_library.vramscope_vgpu_is_unknown.restype = ctypes.c_bool
 
 #: While it is on, the virtual GPU does not flag this thread's reads, and a read of a count gets the number.
 answer_reads = _library.vramscope_vgpu_answer_reads
@@ -84,6 +88,11 @@ def allocated(which: str = "current") -> int:
 def level(tensor: Tensor) -> int:
     """The level of a CUDA tensor's least trusted byte."""
     return int(_level(*_region(tensor)))
+
+
+def is_unknown_float(tensor: Tensor) -> bool:
+    """Only its first byte is looked at. That is far quicker than `level`, and settles nearly every case."""
+    return tensor.is_floating_point() and _is_unknown(_address(tensor))
 
 
 def invalidate(tensor: Tensor) -> None:

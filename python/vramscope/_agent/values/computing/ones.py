@@ -15,19 +15,19 @@ from ...operators import Arguments, Signature
 from . import memory
 
 #: The storages that hold nothing but ones, and the dtype of those.
-_storages: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.dtype] = weakref.WeakKeyDictionary()
+storages: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.dtype] = weakref.WeakKeyDictionary()
 
 
 def follow(signature: Signature, arguments: Arguments, result: Any) -> None:
     """Note what an operator has done to such a mask, or made of one."""
-    if _storages and signature.written:
+    if storages and signature.written:
         for written in filter(memory.is_dense, signature.outputs(arguments, result)):
-            _storages.pop(written.untyped_storage(), None)
+            storages.pop(written.untyped_storage(), None)
     if signature.name in ("fill_", "copy_") and _counts(result):
         is_whole = not memory.is_small(result) and result.nbytes == result.untyped_storage().nbytes()
         if is_whole and _is_ones(arguments[1]):
-            _storages[result.untyped_storage()] = result.dtype
-    elif _storages and signature.name in ("sum", "cumsum") and _counts(result) and _is_ones(arguments[0]):
+            storages[result.untyped_storage()] = result.dtype
+    elif storages and signature.name in ("sum", "cumsum") and _counts(result) and _is_ones(arguments[0]):
         mask = arguments[0]
         if signature.name == "sum":
             totals, count = result, mask.numel() // result.numel()
@@ -49,5 +49,5 @@ def _is_ones(value: Tensor | float) -> bool:
     if not memory.is_dense(value) or value.is_meta or not value.numel():
         return False
     if value.is_cuda:
-        return _storages.get(value.untyped_storage()) == value.dtype
+        return storages.get(value.untyped_storage()) == value.dtype
     return bool(value[(0,) * value.dim()] == 1 and value.min() == value.max())

@@ -24,6 +24,9 @@ FLOAT = 1.0
 #: The sizes of the masks that were assumed to select everything. Such a count is an upper bound.
 full_counts: set[int] = set()
 
+#: The operators with which a router may place its scores.
+SCATTERS = ("scatter", "scatter_")
+
 #: Gives the values of one output, or None to leave it unknown.
 Rule = Callable[[Signature, Arguments, Tensor], Tensor | None]
 
@@ -118,7 +121,7 @@ def with_router_scores(signature: Signature, arguments: Arguments) -> Arguments 
     The router of a mixture of experts scatters its top scores into zeros, and then sends each token to the
     experts whose entry is above zero.
     """
-    scores = signature.get(arguments, "src") if signature.name in ("scatter", "scatter_") else None
+    scores = signature.get(arguments, "src") if signature.name in SCATTERS else None
     if scores is None or not scores.is_floating_point() or not memory.is_small(scores):
         return None
     return {

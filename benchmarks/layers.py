@@ -1,4 +1,4 @@
-"""What the values layer costs: a run with it, against the same run without it."""
+"""What the values layer and the virtual clock cost: a run with each, against the same run without it."""
 
 import sys
 
@@ -27,10 +27,14 @@ def main() -> bool:
     verdicts = []
     for name, arguments in WORK.items():
         quiet = ["sh", "-c", '"$@" 2>/dev/null', "sh", str(VRAMSCOPE), *arguments]
-        costs = compare({"on": quiet, "off": ["env", "VRAMSCOPE_VALUES=off", *quiet]}, rounds=3)
-        on, off = costs["on"], costs["off"]
-        verdicts.append(judge(f"{name}, time", on.seconds / off.seconds, " times", at_most=2))
-        verdicts.append(judge(f"{name}, RAM", on.memory / off.memory, " times", at_most=1.5))
+        without = {layer: ["env", f"VRAMSCOPE_{layer.upper()}=off", *quiet] for layer in ("values", "clock")}
+        costs = compare({"both": quiet, **without}, rounds=3)
+        both, no_values, no_clock = costs["both"], costs["values"], costs["clock"]
+        verdicts += [
+            judge(f"{name}, time with values", both.seconds / no_values.seconds, " times", at_most=2),
+            judge(f"{name}, RAM with values", both.memory / no_values.memory, " times", at_most=1.5),
+            judge(f"{name}, time with the clock", both.seconds / no_clock.seconds, " times", at_most=1.15),
+        ]
     return all(verdicts)
 
 
