@@ -50,7 +50,8 @@ def runner_for(python: str) -> Runner:
 
 def validate(options: argparse.Namespace) -> bool:
     known, published_steps = cases.load(), steps.load()
-    ids = cases.select([*(each.id for each in [*known, *published_steps]), outside.ID], options.words)
+    every_id = [*(case.id for case in known), outside.ID, *(step.id for step in published_steps)]
+    ids = cases.select(every_id, options.words)
     timed = [step for step in published_steps if step.id in ids]
     chosen, setups = [case for case in known if case.id in ids], outside.load() if outside.ID in ids else []
     if options.python:

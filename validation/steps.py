@@ -57,7 +57,10 @@ def load() -> list[Step]:
 
 def estimate(runner: Runner, step: Step) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
-        file, program = Path(scratch, "report.json"), [str(FOLDER / "workloads/steps.py"), *step.command.split()]
+        file, program = (
+            Path(scratch, "report.json"),
+            [str(FOLDER / "workloads/steps.py"), *step.command.split()],
+        )
         runner.output(step.stack, ["--gpu", step.gpu, "--offline", "--json", str(file)], program)
         (run,) = json.loads(file.read_text())["runs"]
     return Result(step, **run["estimated_timing"]["timers"][-1])
@@ -77,7 +80,9 @@ def check(runner: Runner, steps: Sequence[Step], page: Path | None) -> bool:
         return True
 
     in_range = mean(result.is_in_range for result in results)
-    holds = _error(results) <= OF_ALL and max(map(_error, groups.values())) <= OF_A_GROUP and in_range >= IN_RANGE
+    holds = (
+        _error(results) <= OF_ALL and max(map(_error, groups.values())) <= OF_A_GROUP and in_range >= IN_RANGE
+    )
     text = _table(results)
     console.case("time", f"the mean error is {_error(results):.1%}", is_expected=holds, details=text)
     if page:
@@ -101,5 +106,7 @@ def _table(results: Sequence[Result]) -> str:
         worst = max((result.error for result in some), key=abs)
         roofline = mean(abs(result.roofline_seconds / result.step.seconds - 1) for result in some)
         in_range = sum(result.is_in_range for result in some)
-        lines.append(f"| {name} | {len(some)} | {_error(some):.1%} | {worst:+.0%} | {in_range} | {roofline:.0%} |")
+        lines.append(
+            f"| {name} | {len(some)} | {_error(some):.1%} | {worst:+.0%} | {in_range} | {roofline:.0%} |"
+        )
     return "\n".join(lines)

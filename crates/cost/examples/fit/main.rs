@@ -28,7 +28,11 @@ fn main() -> Result<()> {
     // Each stage builds on those before it.
     let stages = [
         ("Contiguous kernels", tables.contiguous()?, "chips/{t4,v100,a100,a40,l4,h100}/memory"),
-        ("Other memory-bound kernels", tables.patterns()?, "traffic/{per_cycle,strided,softmax,normalization}"),
+        (
+            "Other memory-bound kernels",
+            tables.patterns()?,
+            "traffic/{per_cycle,strided,softmax,normalization}",
+        ),
         (
             "16-bit matrix products",
             tables.half_products()?,
@@ -88,7 +92,8 @@ fn fit(constants: &mut Value, free: &[String], samples: &[Sample]) -> Result<()>
         for (pointer, factor) in free.iter().flat_map(|pointer| [(pointer, step), (pointer, step.recip())]) {
             let mut tried = constants.clone();
             let constant = tried.pointer_mut(pointer).with_context(|| format!("there is no {pointer}"))?;
-            let most = LIMITS.iter().find(|(end, _)| pointer.ends_with(end)).map_or(f64::MAX, |limit| limit.1);
+            let most =
+                LIMITS.iter().find(|(end, _)| pointer.ends_with(end)).map_or(f64::MAX, |limit| limit.1);
             let scaled = most.min(constant.as_f64().unwrap_or(0.0) * factor);
             *constant = format!("{scaled:.2e}").parse::<f64>()?.into();
             let found = loss(&tried)?;

@@ -51,7 +51,18 @@ fn attention(backend: Backend, [batch, heads, kv_heads, queries, keys, head_size
     let (precision, value_size) = (Precision::Half, head_size);
     let (is_causal, is_backward, window) = (true, false, None);
     Attention {
-        backend, precision, batch, heads, kv_heads, queries, keys, head_size, value_size, is_causal, is_backward, window,
+        backend,
+        precision,
+        batch,
+        heads,
+        kv_heads,
+        queries,
+        keys,
+        head_size,
+        value_size,
+        is_causal,
+        is_backward,
+        window,
     }
 }
 
@@ -88,8 +99,13 @@ impl Row {
 pub struct Tables<'a>(pub &'a Path);
 
 impl Tables<'_> {
-    fn read<I: IntoIterator<Item = Sample>>(&self, file: &str, each: impl Fn(&Row) -> I) -> Result<Vec<Sample>> {
-        let mut reader = csv::Reader::from_path(self.0.join(file)).with_context(|| format!("cannot read {file}"))?;
+    fn read<I: IntoIterator<Item = Sample>>(
+        &self,
+        file: &str,
+        each: impl Fn(&Row) -> I,
+    ) -> Result<Vec<Sample>> {
+        let mut reader =
+            csv::Reader::from_path(self.0.join(file)).with_context(|| format!("cannot read {file}"))?;
         let rows: Vec<_> = reader.deserialize().collect::<Result<_, _>>()?;
         Ok(rows.into_iter().flat_map(|row| each(&Row(row))).collect())
     }
@@ -97,12 +113,16 @@ impl Tables<'_> {
     pub fn contiguous(&self) -> Result<Vec<Sample>> {
         let mut samples = self.read("neusight/elementwise_fp32.csv", |row| {
             let tensors = [("add", 3), ("mulu", 2)].into_iter().find(|(op, _)| *op == row.text("op"))?.1;
-            row.neusight("us", traffic(Pattern::Contiguous, row.sizes(["rows", "cols"]).iter().product(), 4 * tensors))
+            row.neusight(
+                "us",
+                traffic(Pattern::Contiguous, row.sizes(["rows", "cols"]).iter().product(), 4 * tensors),
+            )
         })?;
         samples.extend(self.read("vidur/layer_ops_fp16.csv", |row| {
             let elements = row.sizes(["num_tokens", "n_embd"]).iter().product();
             let work = traffic(Pattern::Contiguous, elements, 6);
-            (row.text("card") == "a40" && elements > 16 << 20).then(|| sample("a40", work, row.number("add_us")))
+            (row.text("card") == "a40" && elements > 16 << 20)
+                .then(|| sample("a40", work, row.number("add_us")))
         })?);
         samples.extend(self.operators(&[("tanh", Pattern::Contiguous), ("gelu", Pattern::Contiguous)])?);
         Ok(samples)
@@ -123,7 +143,10 @@ impl Tables<'_> {
         self.read("neusight/per_op_in_models_fp32.csv", |row| {
             let &(_, pattern) = endings.iter().find(|(name, _)| row.text("node").ends_with(name))?;
             let sizes = row.text("output").trim_matches(['(', ')']).split(',');
-            row.neusight("fw_us", traffic(pattern, sizes.filter_map(|size| size.parse::<u64>().ok()).product(), 8))
+            row.neusight(
+                "fw_us",
+                traffic(pattern, sizes.filter_map(|size| size.parse::<u64>().ok()).product(), 8),
+            )
         })
     }
 
@@ -170,7 +193,8 @@ impl Tables<'_> {
     pub fn served_attention(&self) -> Result<Vec<Sample>> {
         let read = |file, queries, keys| {
             self.read(file, |row| {
-                let sizes = row.sizes(["batch_size", "num_heads", "num_key_value_heads", queries, keys, "head_dim"]);
+                let sizes =
+                    row.sizes(["batch_size", "num_heads", "num_key_value_heads", queries, keys, "head_dim"]);
                 let work = Work::Attention(attention(Backend::Fastest, sizes));
                 if sizes[4] >= 128 && sizes[5] <= 128 { row.on_each_card(work) } else { Vec::new() }
             })
@@ -184,7 +208,9 @@ impl Tables<'_> {
         const SIZES: [&str; 5] = ["batch_size", "num_q_heads", "num_kv_heads", "q_seqlen", "kv_seqlen"];
         let both_ways = |card: &str, forward: Attention, milliseconds: [f64; 2]| {
             let works = [forward, Attention { is_backward: true, ..forward }].map(Work::Attention);
-            Vec::from_iter(works.into_iter().zip(milliseconds).map(|(work, time)| sample(card, work, 1e3 * time)))
+            Vec::from_iter(
+                works.into_iter().zip(milliseconds).map(|(work, time)| sample(card, work, 1e3 * time)),
+            )
         };
         let of_row = |row: &Row, backend, head: &str| {
             let [batch, heads, kv_heads, queries, keys] = row.sizes(SIZES);
@@ -198,7 +224,11 @@ impl Tables<'_> {
                 "pyt_flash_attention" => Backend::Flash,
                 _ => return Vec::new(),
             };
-            both_ways("b200", of_row(row, backend, "head_dim"), ["forward_time", "backward_time"].map(|it| row.number(it)))
+            both_ways(
+                "b200",
+                of_row(row, backend, "head_dim"),
+                ["forward_time", "backward_time"].map(|it| row.number(it)),
+            )
         })?;
         samples.extend(self.read("cudnn-frontend/sdpa_h200_cudnn.csv", |row| {
             if row.text("data_type") != "bfloat16" || row.text("deterministic_bwd") == "True" {
@@ -212,11 +242,14 @@ impl Tables<'_> {
             both_ways("h200", work, ["fwd_time_ms", "bwd_time_ms"].map(|column| row.number(column)))
         })?);
         samples.extend(self.read("cudnn-frontend/sdpa_hopper_tflops.csv", |row| {
-            let sizes = row.sizes(["Batch", "Heads", "Heads", "Sequence length", "Sequence length", "Head dim"]);
-            let work = Attention { is_causal: row.text("Causal") == "True", ..attention(Backend::Flash, sizes) };
+            let sizes =
+                row.sizes(["Batch", "Heads", "Heads", "Sequence length", "Sequence length", "Head dim"]);
+            let work =
+                Attention { is_causal: row.text("Causal") == "True", ..attention(Backend::Flash, sizes) };
             let products = (work.batch * work.heads * work.queries * work.keys * work.head_size) as f64;
             let gigaflop = products / 1e9 * if work.is_causal { 2.0 } else { 4.0 };
-            let [forward, backward] = ["FWD", "BWD"].map(|way| row.number(&format!("Pytorch {way} (TFLOPs/s)")));
+            let [forward, backward] =
+                ["FWD", "BWD"].map(|way| row.number(&format!("Pytorch {way} (TFLOPs/s)")));
             both_ways("h200", work, [gigaflop / forward, 2.5 * gigaflop / backward])
         })?);
         Ok(samples)

@@ -7,6 +7,7 @@ import csv
 import itertools
 import json
 import sys
+from typing import Any
 
 import timm
 import torch
@@ -26,10 +27,10 @@ CARDS = {"3090": "rtx-3090", "4090": "rtx-4090", "5090": "rtx-5090"}
 described, launched = {}, []
 
 
-def intercept():
+def intercept() -> None:
     describe = clock.describe
 
-    def remember(name, work, *rest):
+    def remember(name: str, work: Any, *rest: bool) -> int:
         number = describe(name, work, *rest)
         described[number] = json.loads(codec.encode(work))
         return number
@@ -38,7 +39,7 @@ def intercept():
     observer._price = lambda number, *_: launched.append(described[number])
 
 
-def kernels(model, is_training, layout, batch, size):
+def kernels(model: Any, is_training: bool, layout: torch.memory_format, batch: int, size: int) -> list[Any]:
     model.train(is_training).to(memory_format=layout).zero_grad()
     images = torch.empty(batch, 3, size, size, device="cuda", memory_format=layout)
     launched.clear()
@@ -49,8 +50,13 @@ def kernels(model, is_training, layout, batch, size):
     return list(launched)
 
 
-def setting(row):
-    return row["file"].startswith("train"), "nhwc" in row["file"], int(row["batch_size"]), int(row["img_size"])
+def setting(row: dict[str, str]) -> tuple[bool, bool, int, int]:
+    return (
+        row["file"].startswith("train"),
+        "nhwc" in row["file"],
+        int(row["batch_size"]),
+        int(row["img_size"]),
+    )
 
 
 intercept()
@@ -68,4 +74,5 @@ for name in CONVOLUTIONAL + OTHERS:
         works = kernels(model, is_training, layout, batch, size)
         for row in alike:
             card, seconds = CARDS[row["file"][-4:]], float(row["step_ms"]) / 1000
-            print(json.dumps({"name": f"{name} {row['file']}", "card": card, "seconds": seconds, "works": works}))
+            title = f"{name} {row['file']}"
+            print(json.dumps({"name": title, "card": card, "seconds": seconds, "works": works}))

@@ -1,4 +1,4 @@
-//! Streams, events and graphs. All work is done the moment it is queued, so only capture has state.
+//! Streams, events and graphs. The clock knows when their work is done, so only capture has state here.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

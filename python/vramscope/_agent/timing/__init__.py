@@ -1,11 +1,11 @@
 """Tells the virtual clock what each kernel does, and which part of the program to time.
 
-The clock is in the virtual GPU, which sees every launch, copy, collective and event, and the `cost` crate gives
-the prices. Only Python knows the shapes, so each operator that launched something is described here, once for
-each set of shapes.
+The clock is in the virtual GPU, which sees every launch, copy, collective and event, and the `cost` crate
+gives the prices. Only Python knows the shapes, so each operator that launched something is described here,
+once for each set of shapes.
 
-- `clock` calls the virtual GPU. It has the marks for steps and tokens, and `launch` for a stub with no kernel.
-- `observer` is what the operator hook calls. It has the table of rules, and `price_namespace` for an extension.
+- `clock` calls the virtual GPU. It has the marks for steps and tokens, and `launch` for stubs.
+- `observer` is what the operator hook calls. It has the table of rules, and `price_namespace` for extensions.
 - `products`, `attention` and `traffic` are the rules: each turns a call into `Work`.
 - `launches` does the same for Triton's kernels, which are no operators.
 

@@ -16,9 +16,9 @@ def of_tensors(
     is_backward: bool = False,
     window: int | None = None,
 ) -> Attention:
-    """For q, k and v with their heads next to last. `sequences` is for those of varying lengths, laid end to end.
+    """For q, k and v with their heads next to last.
 
-    The lengths are taken to be equal.
+    `sequences` is for those of varying lengths, laid end to end. The lengths are taken to be equal.
     """
     q, k, v = tensors
     batch = sequences or len(q)

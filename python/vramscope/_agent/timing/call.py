@@ -13,6 +13,7 @@ from ..._protocol.work import Precision
 from ..operators import Arguments, Signature, tensors
 
 _C: Any = torch._C
+_get_precision = getattr(_C, "_get_fp32_precision_getter", None)
 _BY_WIDTH: dict[int, Precision] = {1: "byte", 2: "half", 4: "float32"}
 
 
@@ -52,10 +53,9 @@ def stored_bytes(tensor: Tensor) -> int:
 
 
 def allows_tf32() -> tuple[bool, bool]:
-    """For matrix products, and for convolutions. Once a program sets the newer switches, the older ones raise."""
-    if hasattr(_C, "_get_fp32_precision_getter"):
-        get = _C._get_fp32_precision_getter
-        return get("cuda", "matmul") == "tf32", get("cuda", "conv") == "tf32"
+    """For products, and for convolutions. Once a program sets the newer switches, the older ones raise."""
+    if _get_precision:
+        return _get_precision("cuda", "matmul") == "tf32", _get_precision("cuda", "conv") == "tf32"
     return _C._get_cublas_allow_tf32(), _C._get_cudnn_allow_tf32()
 
 

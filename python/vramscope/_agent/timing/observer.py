@@ -73,13 +73,13 @@ _price = clock.library.vramscope_vgpu_price_operator
 _C: Any = torch._C
 _backward_node, _next_node_number = _C._current_autograd_node, _C._autograd._get_sequence_nr
 #: Numbers such as a learning rate change at every step, and never change a time.
-_IRRELEVANT = (float, complex, torch.Generator)
+_IRRELEVANT = {float, complex, torch.Generator}
 
 
 def price_namespace(namespace: str, rules: Mapping[str, Rule]) -> None:
-    """Price an extension's operators, once it has registered them. Those with no rule are priced by their bytes.
+    """Price an extension's operators, once it has registered them.
 
-    A rule is called once for each set of shapes and integer arguments.
+    A rule is called once for each set of shapes and integer arguments. Operators with none get their bytes.
     """
     _extensions.update({f"{namespace}::{name}": _Pricing(rule) for name, rule in rules.items()})
     operators.observe_namespace(namespace, on_operator)
@@ -125,7 +125,7 @@ def _describe(pricing: _Pricing, call: Call) -> int:
     try:
         return clock.describe(call.name, pricing.rule(call), pricing.is_lower_bound)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        # The rule does not know this form of the operator. That must not end the program, so the report names it.
+        # A form that the rule does not know must not end the program. The report names it instead.
         return clock.describe(call.name, _BY_BYTES.rule(call), is_lower_bound=True)
 
 
@@ -134,10 +134,10 @@ def shapes(values: Iterable[Any]) -> list[Hashable]:
     found: list[Hashable] = []
     for value in values:
         if isinstance(value, Tensor):
-            found += value.shape, value.layout is torch.strided and value.stride(), value.dtype, value.is_cuda
+            found += value.shape, value.stride(), value.dtype, value.is_cuda
         elif type(value) is list or type(value) is tuple:
             found += len(value), *shapes(value)
-        elif not isinstance(value, _IRRELEVANT):
+        elif type(value) not in _IRRELEVANT:
             found.append(value)
     return found
 

@@ -50,7 +50,7 @@ def packed_matmul(call: Call) -> Matmul:
 
 
 def recurrent(call: Call) -> Matmul:
-    """Every token meets every weight. That the steps wait for each other is left out, so it is a lower bound."""
+    """Every token meets every weight. The steps also wait for each other, so this is a lower bound."""
     source, k = call["input"], call["hidden_size"]
     weights = sum(each.numel() for each in call["weight"]) * (2 if "backward" in call.name else 1)
     return Matmul(1, math.prod(source.shape[:-1]), weights // k, k, precision(source, allows_tf32()[1]))

@@ -1,7 +1,7 @@
 """Cuts autotuning down to its allocations: the buffer that flushes the L2 cache, and copies of arguments.
 
-The clock cannot tell one configuration from another, so it is paused, and repeating a kernel changes no choice.
-The allocator serves each repetition from the blocks of the one before, so it changes no peak either.
+The clock cannot tell one configuration from another, so it is paused, and repeating a kernel changes no
+choice. The allocator serves each repetition from the blocks of the one before, so it changes no peak either.
 """
 
 from __future__ import annotations

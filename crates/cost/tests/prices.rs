@@ -1,0 +1,103 @@
+use proptest::{prelude::*, test_runner::RngSeed};
+use vramscope_cost::{Collective, Model};
+use vramscope_gpus::{CARDS, Card, Rates, find};
+use vramscope_protocol::work::{Attention, Backend, Convolution, Matmul, Pattern, Precision, Traffic, Work};
+
+const PRECISIONS: [Precision; 5] =
+    [Precision::Float64, Precision::Float32, Precision::Tf32, Precision::Half, Precision::Byte];
+
+fn product(m: u64, n: u64, k: u64, precision: Precision) -> Work {
+    Work::Matmul(Matmul { batch: 1, m, n, k, precision, is_aligned: true, weight_bits: None })
+}
+
+fn teraflops(card: &Card, precision: Precision) -> f64 {
+    2.0 * 16384_f64.powi(3) / Model::of(card).price(&product(16384, 16384, 16384, precision)).seconds / 1e12
+}
+
+fn assert_near(found: f64, expected: f64, tolerance: f64) {
+    assert!((found / expected - 1.0).abs() <= tolerance, "{found} is not {expected}");
+}
+
+/// One of each kind, all of which grow with `size`.
+fn works(size: u64, width: u64, precision: Precision) -> [Work; 4] {
+    let attention = Attention {
+        backend: Backend::Cudnn,
+        precision,
+        batch: 1,
+        heads: 8,
+        kv_heads: 2,
+        queries: width,
+        keys: size + width,
+        head_size: 64,
+        value_size: 64,
+        is_causal: true,
+        is_backward: false,
+        window: None,
+    };
+    let convolution = Convolution {
+        precision,
+        input_pixels: size,
+        output_pixels: size,
+        input_channels: width,
+        output_channels: width,
+        groups: 1,
+        taps: 9,
+        is_channels_last: false,
+        gradients: 2,
+    };
+    let traffic = Traffic { pattern: Pattern::Strided, bytes: 4 * size * width, elements: size * width };
+    let matmul = product(size, width, width, precision);
+    [matmul, Work::Attention(attention), Work::Convolution(convolution), Work::Traffic(traffic)]
+}
+
+#[test]
+fn large_products_reach_the_rates_in_the_tables() {
+    for (id, published) in [("a100-80gb", 242.0), ("h100", 753.0), ("b200", 1497.0), ("l40s", 192.0)] {
+        assert_near(teraflops(find(id).unwrap(), Precision::Half), published, 0.08);
+    }
+    assert_near(teraflops(find("l4").unwrap(), Precision::Float32), 0.29 * 30.3, 0.08);
+}
+
+#[test]
+fn a_card_with_no_table_is_scaled_and_gets_a_wider_range() {
+    let a100 = find("a100-80gb").unwrap();
+    let half = Card { name: "Half an A100".into(), multiprocessors: 54, ..a100.clone() };
+    assert_near(teraflops(&half, Precision::Half), teraflops(a100, Precision::Half) / 2.0, 0.02);
+    let [listed, scaled] =
+        [a100, &half].map(|card| Model::of(card).price(&product(8, 8, 8, Precision::Half)));
+    assert!(Model::of(&half).is_scaled() && scaled.spread.high > listed.spread.high);
+}
+
+#[test]
+fn measured_rates_take_the_place_of_the_datasheet() {
+    let rates =
+        Rates { float32_tflops: 10.0, half_tflops: 55.0, memory_gb_per_s: 250.0, host_gb_per_s: 12.0 };
+    let card = Card { rates: Some(rates), ..find("l4").unwrap().clone() };
+    assert_near(teraflops(&card, Precision::Half), 55.0, 0.02);
+    assert!(!Model::of(&card).is_scaled());
+}
+
+#[test]
+fn a_collective_is_slower_without_nvlink_and_between_machines() {
+    let price = |id, ranks| Model::of(find(id).unwrap()).collective(Collective::AllReduce, ranks, 512 << 20);
+    // Two rows of aiconfigurator's table.
+    assert_near(price("a100-80gb", 8).seconds, 4226e-6, 0.2);
+    assert_near(price("l40s", 2).seconds, 26700e-6, 0.1);
+    assert!(price("a100-80gb", 16).seconds > 1.2 * price("a100-80gb", 8).seconds);
+    assert!(price("a100-80gb", 16).spread.high > 2.0 * price("a100-80gb", 8).spread.high);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..ProptestConfig::with_cases(64) })]
+
+    #[test]
+    fn on_every_card_more_work_takes_longer(size in 0..1_u64 << 24, width in 1..1_u64 << 13, precision in 0..5_usize) {
+        for model in CARDS.iter().map(Model::of) {
+            let [less, more] = [size, 2 * size + 2].map(|size| works(size, width, PRECISIONS[precision]));
+            for (less, more) in less.iter().zip(&more) {
+                let [before, after] = [less, more].map(|work| model.price(work).seconds);
+                prop_assert!(0.0 < before && before <= after && after.is_finite(), "{less:?}: {before}, {after}");
+            }
+        }
+    }
+}
