@@ -23,7 +23,7 @@ def test_a_tensor_that_is_shared_with_another_process_is_counted_once(cli):
     outcome = cli.run(source, gpu="t4")
     assert (outcome.run["verdict"], outcome.printed) == ("fits", [10 * GIB, 10])
     assert outcome.device["neighbours"]["peak_allocated"] == MIB
-    assert "shares a tensor" in outcome.caveats("unmeasured")[0]["message"]
+    assert any("shares a tensor" in caveat["message"] for caveat in outcome.caveats("unknown_value"))
 
 
 def test_the_async_backend_gets_peaks_categories_and_lines(cli):

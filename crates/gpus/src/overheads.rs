@@ -1,4 +1,5 @@
-//! Estimates of what NCCL and CUDA graphs take from a card. `docs/accuracy.md` has the readings behind them.
+//! Estimates of what NCCL, CUDA graphs and a server's context take from a card. `docs/accuracy.md` and
+//! `docs/serve.md` have the readings behind them.
 
 use vramscope_report::Bytes;
 
@@ -6,6 +7,17 @@ use crate::Card;
 
 /// A larger job is taken to run on machines of this many cards.
 pub const CARDS_IN_A_MACHINE: u32 = 8;
+
+/// The driver's recommended size for memory that is multicast. FlashInfer rounds each of its buffers up to it.
+pub const MULTICAST_GRANULARITY: Bytes = Bytes::mib(512);
+
+/// The context of an inference server's rank. It grows as kernels are loaded, and the server takes that growth
+/// from its cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ServerContext {
+    pub bare: Bytes,
+    pub grown: Bytes,
+}
 
 /// NCCL's version, as `ncclGetVersion` gives it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -26,6 +38,25 @@ pub enum Direction {
 }
 
 impl Card {
+    /// Whether the NVLink switch between such cards can copy and reduce, as it can from Hopper on.
+    pub fn has_multicast(&self) -> bool {
+        self.nvlink && self.capability.0 >= 9
+    }
+
+    /// Fitted to what vLLM logs on Ampere and Hopper.
+    pub fn server_context(&self, ranks: u32) -> ServerContext {
+        let (context, growth) = (self.context(), Bytes(self.context().0 * 22 / 100));
+        if ranks > 1 {
+            // NCCL has set aside the threads' stacks already, which are most of a large card's growth.
+            return ServerContext {
+                bare: context.saturating_sub(growth.min(Bytes::mib(72))),
+                grown: context,
+            };
+        }
+        let for_hopper = Bytes::mib(if self.capability.0 >= 9 { 100 } else { 0 });
+        ServerContext { bare: context.saturating_sub(growth), grown: context + for_hopper }
+    }
+
     /// What NCCL takes once in each process, beyond its communicators.
     pub fn nccl_library(&self, ranks: usize) -> Bytes {
         // The total with one communicator hardly depends on the number of ranks.
@@ -35,8 +66,8 @@ impl Card {
 
     /// The buffers for the collectives of one communicator.
     pub fn nccl_communicator(&self, ranks: usize, version: NcclVersion) -> Bytes {
-        // Hopper and later can also reduce inside the NVLink switch, which NCCL does for three ranks or more.
-        let has_switch = self.nvlink && self.capability.0 >= 9 && ranks > 2;
+        // NCCL reduces inside the switch for three ranks or more.
+        let has_switch = self.has_multicast() && ranks > 2;
         let unused_algorithms = if has_switch && !version.connects_lazily() { 1860 } else { 0 };
         self.rings(ranks) + Bytes::mib(unused_algorithms)
     }
@@ -79,6 +110,15 @@ mod tests {
     fn with_one_communicator(card: &str, ranks: usize, version: i32) -> Bytes {
         let card = crate::find(card).unwrap();
         card.nccl_library(ranks) + card.nccl_communicator(ranks, NcclVersion(version))
+    }
+
+    #[test]
+    fn a_servers_context_grows_by_what_vllm_logs() {
+        for (card, ranks, logged_gib) in [("h100", 1, 0.25), ("h100", 2, 0.07), ("rtx-3090", 1, 0.07)] {
+            let ServerContext { bare, grown } = crate::find(card).unwrap().server_context(ranks);
+            let growth = grown.saturating_sub(bare).share_of(Bytes::gib(1));
+            assert!((growth - logged_gib).abs() < 0.01, "{ranks} x {card}: {growth}");
+        }
     }
 
     #[test]

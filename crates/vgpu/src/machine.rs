@@ -42,6 +42,8 @@ pub struct Machine {
 
 pub struct Pinned {
     pub end: usize,
+    /// The device that was current when it was pinned.
+    pub ordinal: c_int,
     /// Keeps the memory mapped. It is `None` for memory that the program allocated and then registered.
     pub mapping: Option<MmapMut>,
 }
@@ -191,19 +193,19 @@ impl Machine {
 
     pub fn allocate(&mut self, holder: Holder, card: u32, size: usize) -> Result<usize> {
         let allocated = self.memory.allocate(holder, card, size);
-        self.report(holder, card, size, allocated.is_ok())?;
+        self.report(holder, card, size, allocated.is_ok());
         allocated
     }
 
     /// Allocates memory that has no addresses.
     pub fn create(&mut self, handle: usize, holder: Holder, card: u32, size: usize) -> Result {
         let created = self.memory.create(handle, holder, card, size);
-        self.report(holder, card, size, created.is_ok())?;
+        self.report(holder, card, size, created.is_ok());
         created
     }
 
     /// Tells the probe how a request for memory went.
-    fn report(&self, holder: Holder, card: u32, size: usize, was_granted: bool) -> Result {
+    fn report(&self, holder: Holder, card: u32, size: usize, was_granted: bool) {
         let (usage, ordinal) = (self.memory.usage(card), config::ordinal(card));
         match holder {
             _ if was_granted => probe::card_usage(ordinal, usage),
@@ -214,12 +216,11 @@ impl Machine {
                 requested: Bytes(size as u64),
                 free: Bytes(self.memory.available(card) as u64),
                 reserved: Bytes(usage.reserved()),
-                process: Bytes(usage.total) + config::gpu()?.card.context(),
+                process: Bytes(usage.total + self.memory.context() as u64),
                 allocated: Bytes::ZERO,
                 origin: 0,
             }),
         }
-        Ok(())
     }
 
     pub fn free(&mut self, address: usize) -> Result {
@@ -248,7 +249,15 @@ impl Machine {
         Ok(())
     }
 
+    pub fn pinned_at(&self, address: usize) -> Option<&Pinned> {
+        self.pinned
+            .range(..=address)
+            .next_back()
+            .map(|(_, pinned)| pinned)
+            .filter(|pinned| address < pinned.end)
+    }
+
     pub fn is_pinned(&self, address: usize) -> bool {
-        self.pinned.range(..=address).next_back().is_some_and(|(_, pinned)| address < pinned.end)
+        self.pinned_at(address).is_some()
     }
 }

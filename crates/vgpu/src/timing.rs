@@ -162,6 +162,16 @@ pub fn launch(stream: Handle) {
     }
 }
 
+/// Runs a kernel that the agent has described so many times over, for the cost of one launch.
+pub fn run_described(described: usize, times: u32, stream: Handle) {
+    let Some(mut kernel) = state().and_then(|state| state.described.get(described).copied()) else { return };
+    for seconds in [&mut kernel.price.seconds, &mut kernel.price.peak_compute, &mut kernel.price.peak_memory]
+    {
+        *seconds *= f64::from(times);
+    }
+    run_with(stream, |_| kernel);
+}
+
 pub fn copy_within_card(bytes: usize, stream: Handle) {
     let work = Work::Traffic(Traffic { pattern: Pattern::Contiguous, bytes: 2 * bytes as u64, elements: 0 });
     run_with(stream, |model| priced(model, "memcpy", &work, false));

@@ -38,6 +38,15 @@ extern "C" fn vramscope_vgpu_expect_split(size: u32, rank: u32) {
     collectives::expect_split(size as usize, rank as usize);
 }
 
+/// Gives this process the context of one of a server's `ranks`, as it is before or after its model `has_run`.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_vgpu_server_context(ranks: u32, has_run: bool) {
+    if let (Ok(mut machine), Ok(gpu)) = (machine::lock(), config::gpu()) {
+        let context = gpu.card.server_context(ranks);
+        machine.memory.resize_context(if has_run { context.grown } else { context.bare }.0 as usize);
+    }
+}
+
 /// # Safety
 /// `dimensions` must point to `rank` elements, unless `rank` is 0.
 unsafe fn strided(address: usize, run: usize, dimensions: *const Dimension, rank: usize) -> Strided {

@@ -5,8 +5,10 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
+use vramscope_cost::Collective;
+
 use crate::{
-    abi::{Handle, Text},
+    abi::{Handle, Out, Text},
     timing,
 };
 
@@ -41,6 +43,26 @@ extern "C" fn vramscope_vgpu_price_operator(described: u32, node: u32, is_backwa
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_vgpu_launch(stream: Handle) {
     timing::launch(stream);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_vgpu_run_described(described: u32, times: u32, stream: Handle) {
+    timing::run_described(described as usize, times, stream);
+}
+
+/// For an all-reduce that does not go through NCCL.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_vgpu_all_reduce(ranks: u32, bytes: u64, stream: Handle) {
+    timing::collectives("all-reduce", &[(Collective::AllReduce, ranks.into(), bytes)], stream);
+}
+
+/// Writes when all that has been launched will be done: as is likely, and at each end of the range.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_vgpu_now(times: Out<[f64; 3]>) {
+    timing::with_clock(|clock| {
+        let now = clock.queues.horizon();
+        times.set_optional([now.likely, now.low, now.high]);
+    });
 }
 
 /// Stops or starts the clock for this thread, and returns whether it was stopped.

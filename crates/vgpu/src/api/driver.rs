@@ -40,7 +40,7 @@ struct LaunchConfiguration {
     stream: Handle,
 }
 
-fn status(result: Result) -> c_int {
+pub fn status(result: Result) -> c_int {
     result.map_or_else(|error| error as c_int, |()| CUDA_SUCCESS)
 }
 
@@ -174,6 +174,18 @@ exports! { status;
         new.set(new_handle())
     }
 
+    fn cuLibraryLoadData | cuLibraryLoadFromFile | cuLibraryGetKernel | cuKernelGetFunction(new: Out<Handle>) {
+        new.set(new_handle())
+    }
+
+    fn cuLibraryGetKernelCount(count: Out<u32>) {
+        count.set(1)
+    }
+
+    fn cuLibraryEnumerateKernels(kernels: Out<Handle>, room: u32) {
+        if room == 0 { Ok(()) } else { kernels.set(new_handle()) }
+    }
+
     /// The attributes that are not listed are mostly sizes of memory, and a kernel here uses none.
     fn cuFuncGetAttribute | cuKernelGetAttribute(value: Out<c_int>, attribute: c_int) {
         value.set(match attribute {
@@ -212,7 +224,20 @@ exports! { status;
         Ok(())
     }
 
-    fn cuMemsetD32Async(to: usize, _value: u32, count: usize) {
+    fn cuMemcpyHtoD_v2(to: usize, from: usize, size: usize) {
+        // SAFETY: CUDA requires `size` bytes at both addresses.
+        unsafe { transfer::copy(to, from, size) }
+    }
+
+    fn cuMemsetD8_v2(to: usize, _value: u8, count: usize) {
+        transfer::fill(to, count)
+    }
+
+    fn cuMemsetD16_v2(to: usize, _value: u16, count: usize) {
+        transfer::fill(to, count.saturating_mul(size_of::<u16>()))
+    }
+
+    fn cuMemsetD32_v2 | cuMemsetD32Async(to: usize, _value: u32, count: usize) {
         transfer::fill(to, count.saturating_mul(size_of::<u32>()))
     }
 
@@ -262,8 +287,8 @@ exports! { status;
 }
 
 no_ops!("cu" [
-    CtxSetLimit DevicePrimaryCtxRelease_v2 FuncSetAttribute FuncSetCacheConfig LogsUnregisterCallback
-    MemMap MemSetAccess ModuleUnload
+    CtxSetLimit DevicePrimaryCtxRelease_v2 FuncSetAttribute FuncSetCacheConfig LibraryUnload
+    LogsUnregisterCallback MemMap MemSetAccess ModuleUnload
 ]);
 
 // PyTorch looks all of these up at the start, but calls them only if the program uses that feature.
@@ -271,7 +296,6 @@ unsupported!(status; "cu" [
     CtxFromGreenCtx CtxPopCurrent CtxPushCurrent DevResourceGenerateDesc DevSmResourceSplitByCount
     DeviceGetDevResource GreenCtxCreate GreenCtxDestroy GreenCtxStreamCreate
     LinkAddData_v2 LinkComplete LinkCreate_v2
-    MemExportToShareableHandle MemGetAllocationPropertiesFromHandle MemImportFromShareableHandle
-    MemRetainAllocationHandle MulticastAddDevice MulticastBindMem MulticastCreate MulticastUnbind
+    MemGetAllocationPropertiesFromHandle MemRetainAllocationHandle
     PointerGetAttributes StreamGetCtx StreamWriteValue32
 ]);

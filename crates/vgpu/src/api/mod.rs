@@ -8,6 +8,7 @@ mod clock;
 mod cublas;
 mod cudnn;
 mod driver;
+mod multicast;
 mod nccl;
 mod nvml;
 mod properties;

@@ -8,6 +8,8 @@ use std::{
 
 use nvml_wrapper_sys::bindings::{
     nvmlGpuFabricInfo_v2_t, nvmlGpuFabricInfo_v3_t,
+    nvmlGpuP2PCapsIndex_enum_NVML_P2P_CAPS_INDEX_NVLINK as NVML_P2P_CAPS_INDEX_NVLINK,
+    nvmlGpuP2PStatus_enum_NVML_P2P_STATUS_NOT_SUPPORTED as NVML_P2P_STATUS_NOT_SUPPORTED,
     nvmlGpuP2PStatus_enum_NVML_P2P_STATUS_OK as NVML_P2P_STATUS_OK, nvmlGpuP2PStatus_t, nvmlMemory_t,
     nvmlMemory_v2_t, nvmlProcessInfo_v1_t, nvmlProcessInfo_v2_t,
     nvmlReturn_enum_NVML_ERROR_DRIVER_NOT_LOADED as NVML_ERROR_DRIVER_NOT_LOADED,
@@ -68,8 +70,8 @@ fn find(handle: Out<Handle>, wanted: impl Fn(u32) -> bool) -> Result {
 
 /// What this process holds on a card, its context included.
 fn own_total(card: u32) -> Option<u64> {
-    let used = machine::lock_if_started()?.memory.used(card)?;
-    Some(used as u64 + config::gpu().ok()?.card.context().0)
+    let machine = machine::lock_if_started()?;
+    Some((machine.memory.used(card)? + machine.memory.context()) as u64)
 }
 
 /// That figure, or 0, for the agent. Asking NVML by name could load a real driver.
@@ -240,7 +242,8 @@ exports! { status;
         Err(Error::NotSupported)
     }
 
-    fn nvmlDeviceGetP2PStatus(_one: Handle, _other: Handle, _kind: c_int, state: Out<nvmlGpuP2PStatus_t>) {
-        state.set(NVML_P2P_STATUS_OK)
+    fn nvmlDeviceGetP2PStatus(_one: Handle, _other: Handle, kind: u32, state: Out<nvmlGpuP2PStatus_t>) {
+        let is_lacking = kind == NVML_P2P_CAPS_INDEX_NVLINK && !config::gpu()?.card.nvlink;
+        state.set(if is_lacking { NVML_P2P_STATUS_NOT_SUPPORTED } else { NVML_P2P_STATUS_OK })
     }
 }

@@ -198,6 +198,7 @@ pub fn attribute(attribute: c_int, ordinal: c_int) -> Result<c_int> {
         CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR => card.max_blocks_per_multi_processor,
         CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK => card.reserved_shared_mem_per_block as c_int,
         CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH => card.cluster_launch,
+        CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED => config::gpu()?.card.has_multicast().into(),
         CU_DEVICE_ATTRIBUTE_GPU_OVERLAP
         | CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY
         | CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS
@@ -228,7 +229,7 @@ pub fn attribute(attribute: c_int, ordinal: c_int) -> Result<c_int> {
         | CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR_V1
         | CU_DEVICE_ATTRIBUTE_COOPERATIVE_MULTI_DEVICE_LAUNCH
         | CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES => 0,
-        // From here on, nearly all are features that the virtual GPU lacks: memory pools, RDMA, multicast.
+        // From here on, nearly all are features that the virtual GPU lacks: memory pools, RDMA, fabrics.
         CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES.. => 0,
         _ => return probe::unsupported(&format!("the device attribute {attribute}")).map(|()| 0),
     })

@@ -84,6 +84,18 @@ impl Memory {
         if self.used(card).is_none() { self.charge(None, card, 0).map(drop) } else { Ok(()) }
     }
 
+    /// Changes the size of this process's context on each of its cards.
+    pub fn resize_context(&mut self, context: usize) {
+        self.card_size.context = context;
+        for (card, usage) in &self.used {
+            self.others.publish(*card, context + usage.total as usize);
+        }
+    }
+
+    pub fn context(&self) -> usize {
+        self.card_size.context
+    }
+
     /// The bytes in use, not counting the context, or `None` if the card has no context.
     pub fn used(&self, card: u32) -> Option<usize> {
         self.used.get(&card).map(|usage| usage.total as usize)
@@ -129,6 +141,11 @@ impl Memory {
         let charge = self.physical.remove(&handle).ok_or(Error::InvalidValue)?;
         self.refund(charge);
         Ok(())
+    }
+
+    /// Whether this physical memory is part of an expandable segment.
+    pub fn is_allocators(&self, handle: usize) -> bool {
+        self.physical.get(&handle).is_some_and(|charge| charge.holder.is_none() && charge.size > 0)
     }
 
     /// The card and the allocation that an address belongs to.

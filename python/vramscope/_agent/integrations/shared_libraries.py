@@ -12,7 +12,7 @@ from typing import Any
 
 from ..tracebacks import call_original, wrapper_of
 
-_REPLACED = re.compile(r"lib(cudart|nccl|cublas|cublasLt|cudnn)(-[0-9a-f]+)?\.so[.\d]*")
+_REPLACED = re.compile(r"lib(cudart|nccl|cublas|cublasLt|cudnn)([-.][0-9a-f]+)?\.so[.\d]*")
 
 
 def redirect(ctypes: ModuleType) -> None:
@@ -29,3 +29,11 @@ def redirect(ctypes: ModuleType) -> None:
         return function
 
     library.__getitem__ = look_up_virtual_first
+
+
+def redirect_bindings(runtime: ModuleType) -> None:
+    """NVIDIA's Python bindings have the runtime linked in. Code that uses the driver needs only this."""
+    import ctypes
+
+    virtual = ctypes.CDLL("libcuda.so.1")
+    vars(runtime)["cudaSetDevice"] = lambda device: (runtime.cudaError_t(virtual.cudaSetDevice(device)),)

@@ -8,7 +8,7 @@ use crate::{
     caller, config,
     constants::*,
     error::Error,
-    machine::{self, Pinned},
+    machine::{self, CURRENT, Pinned},
     timing, transfer,
 };
 
@@ -54,12 +54,13 @@ exports! { status;
         let map = MmapOptions::new().len(size.max(1)).no_reserve_swap().map_anon();
         let map = map.map_err(|_| Error::OutOfMemory)?;
         let start = map.as_ptr() as usize;
-        machine::lock()?.pin(start, Pinned { end: start + map.len(), mapping: Some(map) });
+        machine::lock()?.pin(start, Pinned { end: start + map.len(), ordinal: CURRENT.get(), mapping: Some(map) });
         address.set(start)
     }
 
     fn cudaHostRegister(address: usize, size: usize) {
-        machine::lock()?.pin(address, Pinned { end: address.saturating_add(size), mapping: None });
+        let pinned = Pinned { end: address.saturating_add(size), ordinal: CURRENT.get(), mapping: None };
+        machine::lock()?.pin(address, pinned);
         Ok(())
     }
 
@@ -73,10 +74,11 @@ exports! { status;
 
     fn cudaPointerGetAttributes(attributes: Out<PointerAttributes>, address: usize) {
         let machine = machine::lock()?;
-        let (kind, device, device_pointer, host_pointer) = match machine.memory.find(address) {
-            Some((card, _)) => (cudaMemoryTypeDevice, config::ordinal(card), address, 0),
-            None if machine.is_pinned(address) => (cudaMemoryTypeHost, 0, address, address),
-            None => (cudaMemoryTypeUnregistered, cudaInvalidDeviceId, 0, address),
+        let found = (machine.memory.find(address), machine.pinned_at(address));
+        let (kind, device, device_pointer, host_pointer) = match found {
+            (Some((card, _)), _) => (cudaMemoryTypeDevice, config::ordinal(card), address, 0),
+            (None, Some(pinned)) => (cudaMemoryTypeHost, pinned.ordinal, address, address),
+            (None, None) => (cudaMemoryTypeUnregistered, cudaInvalidDeviceId, 0, address),
         };
         attributes.set(PointerAttributes { kind, device, device_pointer, host_pointer })
     }

@@ -19,7 +19,7 @@ exports! { status;
     fn cudaIpcGetMemHandle(handle: Out<IpcHandle>, address: usize) {
         let (_, range) = machine::lock()?.memory.find(address).ok_or(Error::InvalidValue)?;
         let message = "It shares a tensor with another process. What one writes there, the other does not see.";
-        probe::caveat(CaveatKind::Unmeasured, message);
+        probe::caveat(CaveatKind::UnknownValue, message);
         let mut new = IpcHandle::default();
         // PyTorch opens each handle once, so they have to differ.
         new.0[..3].copy_from_slice(&[range.len(), range.start, std::process::id() as usize]);
