@@ -33,6 +33,7 @@ struct Cli {
 enum Command {
     Fit(commands::fit::Arguments),
     Run(commands::run::Arguments),
+    Serve(commands::serve::Arguments),
     Bench(commands::bench::Arguments),
     Explain(commands::explain::Arguments),
     Diff(commands::diff::Arguments),
@@ -54,6 +55,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Fit(arguments) => arguments.run(),
         Command::Run(arguments) => arguments.run(),
+        Command::Serve(arguments) => arguments.run(),
         Command::Bench(arguments) => arguments.run(),
         Command::Explain(arguments) => arguments.run(),
         Command::Diff(arguments) => arguments.run(),

@@ -21,6 +21,7 @@ fn describe(progress: Progress) -> String {
                 "step {steps}: {allocated} allocated, peak {peak_allocated}, peak reserved {peak_reserved}"
             )
         }
+        Progress::StartingEngine => "starting vLLM".into(),
         Progress::Predicting => "running the same cells on the virtual GPU".into(),
         Progress::Replaying => "replaying the trace".into(),
         Progress::Cells { .. } => "running".into(),

@@ -22,6 +22,8 @@ pub fn set_verdict(run: &mut Run, pressure: Pressure) {
     } else if let Some(reason) = why_tight(run, pressure) {
         run.caveats.push(reason);
         Verdict::Tight
+    } else if run.caveats.iter().any(|caveat| caveat.kind == CaveatKind::Tight) {
+        Verdict::Tight
     } else {
         Verdict::Fits
     };

@@ -135,6 +135,10 @@ impl Runner {
         run: Run,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Run> {
+        // A server sizes itself to its card, so a card with no limit would show nothing.
+        if run.server().is_some() {
+            return Ok(run);
+        }
         let mut result = [(program, run)];
         find_needs(&mut result, |_| Ok(vec![self.run_unlimited(program, progress)?]))?;
         let [(_, mut run)] = result;
@@ -190,14 +194,14 @@ impl Runner {
         let mut guarded = Guarded::new(guard, &stage, &program.command[0])?;
         let exit_file = stage.root().join("exit-code");
         let mut command = keeper::around(guarded.command.args(&program.command[1..]), Some(&exit_file))?;
-        let child = if is_shown {
+        let mut child = if is_shown {
             Child::in_foreground(&mut command)?
         } else {
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stage.stderr().create()?);
             Child::in_background(&mut command)?
         };
         let supervisor = Supervisor { stage: &stage, exit_file, has_terminal: is_shown, allowance };
-        let ending = supervisor.wait(child, &mut self.interrupts, progress)?;
+        let ending = supervisor.wait(&mut child, &mut self.interrupts, progress)?;
 
         let mut findings = Findings::gather(&stage.records_folder(), program.gpu, guarded.mirror.as_deref())?;
         if !is_shown {

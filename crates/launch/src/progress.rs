@@ -22,6 +22,8 @@ pub enum Progress {
         done: u64,
         total: u64,
     },
+    /// An inference engine is starting, which takes a minute or more.
+    StartingEngine,
     /// A search is running this value.
     Trying(u64),
     /// Changes that may make the work fit are being run.

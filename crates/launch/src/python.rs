@@ -12,21 +12,21 @@ use vramscope_protocol::variables;
 
 use crate::error::{Error, Result};
 
-/// The interpreter that vramscope is installed in, if that has torch. Otherwise vramscope was installed
+/// The interpreter that vramscope is installed in, if that has `package`. Otherwise vramscope was installed
 /// apart, as by pipx, and the one on `PATH` is the user's.
-pub fn default_python() -> PathBuf {
+pub fn default_python(package: &str) -> PathBuf {
     let own = env::var_os(variables::OWN_PYTHON).map(PathBuf::from);
     let on_path = ["python", "python3"].into_iter().find_map(|name| locate(name.as_ref()).ok());
     match (own, on_path) {
-        (Some(own), Some(other)) if own != other && !has_torch(&own) && has_torch(&other) => other,
+        (Some(own), Some(other)) if own != other && !has(&own, package) && has(&other, package) => other,
         (own, other) => own.or(other).unwrap_or_else(|| "python3".into()),
     }
 }
 
-fn has_torch(python: &Path) -> bool {
-    let script = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))";
+fn has(python: &Path, package: &str) -> bool {
+    let script = format!("import importlib.util as u; raise SystemExit(not u.find_spec('{package}'))");
     let status =
-        Command::new(python).args(["-c", script]).stdin(Stdio::null()).stderr(Stdio::null()).status();
+        Command::new(python).args(["-c", &script]).stdin(Stdio::null()).stderr(Stdio::null()).status();
     status.is_ok_and(|status| status.success())
 }
 

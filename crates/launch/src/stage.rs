@@ -30,7 +30,7 @@ const PACKAGE: &str = "vramscope_agent";
 const COMPILE_WORKERS: &str = "TORCHINDUCTOR_COMPILE_THREADS";
 
 /// Caches that a dry run would fill with meaningless results, for a real run to find.
-const CACHES: [&str; 8] = [
+const CACHES: [&str; 13] = [
     "HF_DATASETS_CACHE",
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
@@ -39,6 +39,11 @@ const CACHES: [&str; 8] = [
     "HF_XET_CACHE",
     "CLEARML_CACHE_DIR",
     "TRACKIO_DIR",
+    "VLLM_CACHE_ROOT",
+    "FLASHINFER_WORKSPACE_BASE",
+    "DG_JIT_CACHE_DIR",
+    "CUTE_DSL_CACHE_DIR",
+    "TILELANG_CACHE_DIR",
 ];
 
 /// No file guard stops an upload, so experiment trackers and their telemetry are switched off. The agent sees
@@ -61,6 +66,19 @@ const NO_UPLOADS: [(&str, &str); 16] = [
     ("HF_HUB_DISABLE_TELEMETRY", "1"),
     // transformers would have a Space open a pull request on a model that has no safetensors.
     ("DISABLE_SAFETENSORS_CONVERSION", "1"),
+];
+
+/// vLLM would post usage statistics, find its own address by way of a public one, and have FlashInfer ask
+/// NVIDIA's servers for kernels. A production image has those kernels, and a dry run needs none.
+const FOR_VLLM: [(&str, &str); 7] = [
+    ("VLLM_NO_USAGE_STATS", "1"),
+    ("DO_NOT_TRACK", "1"),
+    ("VLLM_HOST_IP", "127.0.0.1"),
+    ("VLLM_LOOPBACK_IP", "127.0.0.1"),
+    ("FLASHINFER_NO_DOWNLOAD", "1"),
+    ("VLLM_HAS_FLASHINFER_CUBIN", "1"),
+    // On import, this library of kernels would start a compiler in the background.
+    ("HUMMING_DISABLE_PARALLEL_BUILD", "1"),
 ];
 
 pub struct Stage {
@@ -106,6 +124,10 @@ impl Stage {
     pub(crate) fn is_one(folder: &Path) -> bool {
         let is_named = folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX));
         is_named && folder.join(PACKAGE).is_symlink()
+    }
+
+    pub(crate) fn gpu(&self) -> Option<VirtualGpu> {
+        self.gpu
     }
 
     /// Whether processes get the virtual GPU.
@@ -173,6 +195,7 @@ impl Stage {
             .env_remove(variables::REAL_CARDS)
             .envs(gpu.to_env())
             .envs(NO_UPLOADS)
+            .envs(FOR_VLLM)
             .env(variables::STAGE, &self.root)
             // MLflow makes its default experiment only if it also makes the folder.
             .env("MLFLOW_TRACKING_URI", self.root.join(MLFLOW_FOLDER))

@@ -43,7 +43,8 @@ pub struct Allowance {
 
 pub struct Supervisor<'a> {
     pub stage: &'a Stage,
-    /// The file in which the keeper says that the command itself has ended.
+    /// The file in which the keeper says that the command itself has ended. It is empty if all its
+    /// processes end with it.
     pub exit_file: PathBuf,
     /// Whether the program has the terminal, and so gets the chance to answer an interrupt.
     pub has_terminal: bool,
@@ -61,7 +62,7 @@ struct Activity {
 impl Supervisor<'_> {
     pub fn wait(
         &self,
-        mut child: Child,
+        child: &mut Child,
         interrupts: &mut Interrupts,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Ending> {

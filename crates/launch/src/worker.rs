@@ -19,9 +19,10 @@ use crate::{
     error::{Context, Error, Result},
     guard::Guarded,
     interrupts::Interrupts,
-    judge::{Findings, describe_exit},
+    judge::{Ending, Findings, describe_exit},
     keeper, python,
     stage::Stage,
+    supervise::Supervisor,
 };
 
 pub struct Worker<'a> {
@@ -118,6 +119,24 @@ impl<'a> Worker<'a> {
     pub(crate) fn close(mut self) -> Result<()> {
         drop(self.child.process.stdin.take());
         self.try_receive()?.map_or(Ok(()), |reply| Err(self.unexpected(&reply)))
+    }
+
+    /// For a worker that has one request, and starts processes of its own: waits until they have all ended or
+    /// stalled. Gives its reply if it made one, and what they recorded.
+    pub fn run_to_end(mut self, request: &Request) -> Result<(Option<Reply>, Findings, Ending)> {
+        self.send(request)?;
+        let supervisor =
+            Supervisor { stage: self.stage, exit_file: PathBuf::new(), has_terminal: false, allowance: None };
+        let ending = supervisor.wait(&mut self.child, &mut self.interrupts, &mut |_| ())?;
+        if self.interrupts.has_any() {
+            return Err(Error::Interrupted);
+        }
+        let (reply, mirror) = (self.try_receive()?, self.guarded.mirror.as_deref());
+        let mut findings = Findings::gather(&self.stage.records_folder(), self.stage.gpu(), mirror)?;
+        findings.last_line = self.stage.stderr().last_line();
+        findings.keep_own_traceback(self.stage);
+        self.finish(&mut findings.run)?;
+        Ok((reply, findings, ending))
     }
 
     /// Ends the worker, and adds what its guard saw to `run`.

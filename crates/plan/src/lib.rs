@@ -1,9 +1,10 @@
-//! Answers that take many runs on the virtual GPU: sweeps, searches, suggestions and replays.
+//! Answers that take many runs on the virtual GPU: sweeps, searches, suggestions, replays and servers.
 
 mod fit;
 mod job;
 mod program;
 mod search;
+mod serve;
 mod sizes;
 mod what_if;
 
@@ -11,5 +12,6 @@ pub use fit::Fit;
 pub use job::{Prepared, conflict};
 pub use program::search_program;
 pub use search::LIMIT;
+pub use serve::{EngineFlags, Serve};
 pub use sizes::{Pixels, Shape, Sizes};
 pub use what_if::WhatIf;

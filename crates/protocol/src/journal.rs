@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use vramscope_diagnose::growth::{Climb, Pile};
-use vramscope_report::{Bytes, CaveatKind, Line, Oom, Outsider};
+use vramscope_report::{Bytes, CaveatKind, EngineSettings, Line, Oom, Outsider};
 
 use crate::clock::Reading;
 
@@ -66,6 +66,38 @@ impl From<FailedAllocation> for Oom {
             ..Self::default()
         }
     }
+}
+
+/// An inference engine, or one replica of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Engine {
+    pub settings: EngineSettings,
+    /// Whether the program is a server and nothing else.
+    pub is_standalone: bool,
+    /// It has one once it has started, unless its model needs none.
+    pub cache: Option<EngineCache>,
+    /// If the cache would not hold one request: the longest that it would.
+    pub longest_length: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EngineCache {
+    pub blocks: u64,
+    pub tokens: u64,
+    /// How many requests of the full length it holds.
+    pub requests: f64,
+    /// Whether it was sized from what was left after the warm-up, and not from a forecast of that.
+    pub is_sized_last: bool,
+}
+
+/// What one of an engine's ranks has taken so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EngineRank {
+    pub weights: Option<Bytes>,
+    pub activations: Option<Bytes>,
+    pub cuda_graphs: Option<Bytes>,
+    /// The size of one block of the cache.
+    pub block: Option<Bytes>,
 }
 
 /// One line of a process's journal.
@@ -179,8 +211,12 @@ pub enum Entry {
     Unusable {
         message: String,
     },
-    /// The process took the steps that `--steps` asks for, and is ending for that reason.
+    /// The process has done what was asked, and is ending for that reason: it took the steps of `--steps`, or
+    /// its server is ready.
     Stopped,
+    /// For each of these two, a later entry replaces an earlier one.
+    Engine(Box<Engine>),
+    EngineRank(EngineRank),
 }
 
 impl Entry {

@@ -28,6 +28,8 @@ variables! {
     JOB;
     /// Set once a process has joined that job, so that its children are not taken for other ranks.
     JOINED;
+    /// Set once the program has turned out to be an inference server, for its engine to see.
+    SERVER;
 
     /// Set in a run on real cards, whose driver the probe then reads.
     REAL_CARDS;

@@ -12,6 +12,7 @@
 //! | `doctor` | none | a `Check` for each package |
 //! | `card` | `ReadCard` | `CardReading` |
 //! | | `ReadRates` | `CardRates` |
+//! | `serve` | `StartEngine`, once | `Served`, if it starts and its model generates text |
 //!
 //! A trial may break off with `TrialFailed` and `Done`, and a worker with `Refused`, `Unusable` or `Crashed`.
 
@@ -19,7 +20,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
-use vramscope_report::{Bytes, Method};
+use vramscope_report::{Bytes, Estimate, Method};
 
 use crate::{
     job::{Job, Resolved},
@@ -35,6 +36,7 @@ pub enum Role {
     Replay,
     Doctor,
     Card,
+    Serve,
 }
 
 #[derive(Debug, Serialize, Deserialize, VariantNames)]
@@ -69,6 +71,12 @@ pub enum Request {
     ReadCard,
     /// Time a few large kernels on it.
     ReadRates,
+    /// Start vLLM with these flags and no weights, and give it some requests.
+    StartEngine {
+        model: String,
+        flags: Vec<String>,
+        new_tokens: Option<u64>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize, VariantNames)]
@@ -106,6 +114,7 @@ pub enum Reply {
         memory_gb_per_s: f64,
         host_gb_per_s: f64,
     },
+    Served(Served),
     /// The user's input is wrong. The message gives the fix.
     Refused {
         message: String,
@@ -205,6 +214,28 @@ pub struct Sample {
 pub struct TrialFailed {
     pub failure: Failure,
     pub allocations: Vec<FailedAllocation>,
+}
+
+/// The times of an engine's steps, for requests of its full length.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Served {
+    /// How many it has finished.
+    pub requests: u64,
+    pub prompt_tokens: u64,
+    pub new_tokens: u64,
+    /// Of one whole prompt, with nothing else running.
+    pub prefill: Estimate,
+    /// From one user up.
+    pub decoding: Vec<Decoding>,
+    /// Whether the model has layers with a state that is no KV cache.
+    pub has_unpriced_layers: bool,
+}
+
+/// One step that gives a token to each of so many users, halfway through their answers.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Decoding {
+    pub users: u64,
+    pub step: Estimate,
 }
 
 /// One line of `doctor`. It is also that command's JSON, which is released.

@@ -1,7 +1,7 @@
 //! One row for each device of each run. Sizes are bytes, times are seconds, and what is not known is empty.
 
 use vramscope_report::{
-    Bytes, Device, EstimatedTiming, HostPeaks, Latency, Media, Report, Run, Split, Timing,
+    Bytes, Device, EstimatedTiming, HostPeaks, Latency, Media, Report, Run, Serving, Split, Timing,
 };
 
 struct Row<'a> {
@@ -19,6 +19,10 @@ impl Row<'_> {
     fn media<T: ToString>(&self, field: impl Fn(Media) -> Option<T>) -> Option<String> {
         let shared = || field(self.report.workload.as_ref()?.media);
         field(self.run.media).or_else(shared).map(|size| size.to_string())
+    }
+
+    fn serving<T: ToString>(&self, field: impl Fn(&Serving) -> Option<T>) -> Option<String> {
+        self.run.serving.as_ref().and_then(field).map(|figure| figure.to_string())
     }
 
     fn predicted(&self) -> Option<&Device> {
@@ -46,7 +50,10 @@ impl Row<'_> {
 type Column = (&'static str, fn(&Row) -> Option<String>);
 
 const COLUMNS: &[Column] = &[
-    ("model", |row| Some(escape_formula(&row.report.model.as_ref()?.name))),
+    ("model", |row| {
+        let served = row.run.server().map(|serving| &serving.settings.model);
+        Some(escape_formula(row.report.model.as_ref().map(|model| &model.name).or(served)?))
+    }),
     ("gpu", |row| Some(escape_formula(&row.run.gpu.as_ref().or(row.report.gpu.as_ref())?.name))),
     ("source", |row| Some(row.run.source.name().into())),
     ("batch", |row| Some(row.run.batch?.to_string())),
@@ -125,6 +132,28 @@ fn estimate_of(run: &Run) -> Option<&EstimatedTiming> {
     run.predicted.as_deref().unwrap_or(run).estimated_timing.as_ref()
 }
 
+/// These come last, and only if a run started a server.
+const SERVING: &[Column] = &[
+    ("serving_weights", |row| row.serving(|serving| Some(serving.weights?.0))),
+    ("serving_activations", |row| row.serving(|serving| Some(serving.activations?.0))),
+    ("serving_cuda_graphs", |row| row.serving(|serving| Some(serving.cuda_graphs?.0))),
+    ("serving_kv_cache", |row| row.serving(|serving| Some(serving.kv_cache?.0))),
+    ("kv_cache_tokens", |row| row.serving(|serving| serving.kv_cache_tokens)),
+    ("users", |row| row.serving(|serving| serving.users)),
+    ("longest_length", |row| row.serving(|serving| serving.longest_length)),
+    ("busiest_users", |row| row.serving(|serving| Some(serving.busiest()?.users))),
+    ("busiest_first_token", |row| row.serving(|serving| Some(serving.busiest()?.first_token.seconds))),
+    ("busiest_first_token_low", |row| row.serving(|serving| Some(serving.busiest()?.first_token.low))),
+    ("busiest_first_token_high", |row| row.serving(|serving| Some(serving.busiest()?.first_token.high))),
+    ("busiest_per_token", |row| row.serving(|serving| Some(serving.busiest()?.per_token.seconds))),
+    ("busiest_per_token_low", |row| row.serving(|serving| Some(serving.busiest()?.per_token.low))),
+    ("busiest_per_token_high", |row| row.serving(|serving| Some(serving.busiest()?.per_token.high))),
+    ("busiest_tokens_per_s", |row| row.serving(|serving| Some(serving.busiest()?.tokens_per_s))),
+    ("busiest_cost_per_million_tokens", |row| {
+        row.serving(|serving| serving.busiest()?.cost_per_million_tokens)
+    }),
+];
+
 type Figure = (&'static str, fn(Latency) -> Option<f64>);
 
 /// These come twice in a benchmark: for eager execution, and then with `graph_` in front.
@@ -151,10 +180,15 @@ pub fn csv(report: &Report) -> String {
         ["", "graph_"].into_iter().flat_map(|way| times.iter().map(move |(name, _)| format!("{way}{name}")));
     let mut sizes = report.runs.iter().map(|run| run.media).chain(report.workload.iter().map(|it| it.media));
     let media = if sizes.any(|media| media != Media::default()) { MEDIA } else { &[] };
+    let serving = if report.runs.iter().any(|run| run.serving.is_some()) { SERVING } else { &[] };
     let estimate = if report.runs.iter().any(|run| estimate_of(run).is_some()) { ESTIMATE } else { &[] };
     let names = |columns: &'static [Column]| columns.iter().map(|(name, _)| name.to_string());
-    let head =
-        names(COLUMNS).chain(time_names).chain(names(OUTSIDE)).chain(names(media)).chain(names(estimate));
+    let head = names(COLUMNS)
+        .chain(time_names)
+        .chain(names(OUTSIDE))
+        .chain(names(media))
+        .chain(names(estimate))
+        .chain(names(serving));
     let mut records = vec![head.collect::<Vec<_>>()];
     for run in &report.runs {
         let Timing { eager, cuda_graph } = run.timing.clone().unwrap_or_default();
@@ -164,7 +198,8 @@ pub fn csv(report: &Report) -> String {
         for row in devices.map(|device| Row { report, run, device }) {
             let read = |columns: &'static [Column]| columns.iter().map(|(_, cell)| cell(&row));
             let cells = read(COLUMNS).chain(figures(eager)).chain(figures(cuda_graph));
-            let cells = cells.chain(read(OUTSIDE)).chain(read(media)).chain(read(estimate));
+            let cells =
+                cells.chain(read(OUTSIDE)).chain(read(media)).chain(read(estimate)).chain(read(serving));
             records.push(cells.map(Option::unwrap_or_default).collect());
         }
     }

@@ -31,6 +31,9 @@ pub fn answers(report: &Report) -> Vec<Answer> {
         (tone_of_file(run), blocks::statistics::answer(run).unwrap_or_else(|| for_file(run)))
     } else if report.method.is_some() {
         (Tone::Plain, format!("{finished} of {total} ran on {}.", benchmark_device(report)))
+    } else if blocks::serving::is_subject(report) {
+        let answers = blocks::serving::answers(report).into_iter().chain(for_budget(report));
+        return with_decisive_caveats(report, answers.collect());
     } else if !report.maxima.is_empty() {
         return with_decisive_caveats(report, for_search(report, &card));
     } else {
@@ -100,7 +103,7 @@ fn tone_of_file(run: &Run) -> Tone {
     }
 }
 
-fn cards(gpu: &Gpu) -> String {
+pub fn cards(gpu: &Gpu) -> String {
     match gpu.count {
         1 => format!("one {} ({})", gpu.name, gpu.capacity),
         many => format!("{many} × {} ({} each)", gpu.name, gpu.capacity),

@@ -54,6 +54,9 @@ impl Group<'_> {
 /// A cell as `8×512`, with its card in front if there are several.
 fn short_name(run: &Run) -> Option<String> {
     let card = run.gpu.as_ref().and_then(|gpu| gpu.id.as_ref()).map(|id| format!("{id} "));
+    if run.server().is_some() {
+        return run.gpu.as_ref()?.id.clone();
+    }
     let size = match (run.batch, run.length) {
         (Some(batch), Some(length)) => format!("{batch}×{length}"),
         (Some(batch), None) => format!("batch {batch}"),
@@ -95,7 +98,7 @@ fn source(report: &Report) -> String {
     };
     let version = |name| Some(format!("{name} {}", report.versions.get(name)?));
     let mut parts: Vec<_> =
-        ["torch", "transformers", "diffusers", "driver"].into_iter().filter_map(version).collect();
+        ["vllm", "torch", "transformers", "diffusers", "driver"].into_iter().filter_map(version).collect();
     parts.extend(report.allocator_settings.iter().map(|settings| format!("allocator settings {settings}")));
     let with = if parts.is_empty() { String::new() } else { format!(", with {}", parts.join(", ")) };
     let files = match report.guard {

@@ -2,12 +2,18 @@
 
 use vramscope_report::{Comparison, Report, Workload};
 
-use crate::text::{command, count};
+use crate::{
+    blocks::serving,
+    text::{command, count},
+};
 
 /// A line or two on what was run or read.
 pub fn lines(report: &Report) -> Vec<String> {
     if let Some(Comparison { before, after, .. }) = &report.diff {
         return vec![format!("before: {before}"), format!("after:  {after}")];
+    }
+    if serving::is_subject(report) {
+        return serving::subject(report);
     }
     if let (Some(model), Some(workload)) = (&report.model, &report.workload) {
         let size = count(model.parameters);

@@ -31,6 +31,14 @@ pub fn count(number: u64) -> String {
     three_figures(scaled) + "T"
 }
 
+/// A whole number with commas, such as `476,016`.
+pub fn thousands(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", thousands(number / 1000), number % 1000),
+    }
+}
+
 /// A figure, or a dash if it is not known.
 pub fn known(figure: Option<impl ToString>) -> String {
     figure.map_or("-".into(), |figure| figure.to_string())

@@ -81,4 +81,7 @@ pub struct Suggestion {
     /// Its time for the same data, over that of the work as it was given, on a card with no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slowdown: Option<f64>,
+    /// For a server: how many its cache then holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub users: Option<u64>,
 }

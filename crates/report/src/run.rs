@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, Caveat, Device, EstimatedTiming, Gpu, Graph, Host, Media, Site, Suggestion, TimelineEvent, Timing,
+    Bytes, Caveat, Device, EstimatedTiming, Gpu, Graph, Host, Media, Serving, Site, Suggestion,
+    TimelineEvent, Timing,
 };
 
 /// One cell of a sweep, or one run of a program.
@@ -44,6 +45,9 @@ pub struct Run {
     pub boundless: Option<Device>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<Host>,
+    /// If it started an inference server.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serving: Option<Serving>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub phases: Vec<Phase>,
     /// What a benchmark measured.
@@ -78,6 +82,11 @@ impl Run {
 
     pub fn had_nothing_for_gpu(&self) -> bool {
         self.error.as_ref().is_some_and(|error| error.starts_with(Self::NO_GPU_USED))
+    }
+
+    /// Its server, if that was all that ran.
+    pub fn server(&self) -> Option<&Serving> {
+        self.serving.as_ref().filter(|serving| serving.standalone)
     }
 
     /// The device with the highest allocated peak.

@@ -14,7 +14,7 @@ from .._protocol import variables
 OLDEST_TORCH = (2, 6)
 NEWEST_TESTED_TORCH = (2, 16)
 CUDA_SERIES = ("12", "13")
-PACKAGES = ("torch", "transformers", "diffusers", "accelerate", "peft", "bitsandbytes", "triton")
+PACKAGES = ("torch", "transformers", "diffusers", "accelerate", "peft", "bitsandbytes", "triton", "vllm")
 #: Those that only some flags need.
 OPTIONAL = ("peft", "bitsandbytes", "accelerate", "liger_kernel")
 

@@ -121,6 +121,49 @@ class Exited:
     at: int
 
 
+@dataclass(frozen=True)
+class EngineSettings:
+    engine: str
+    model: str
+    architecture: str
+    quantization: str | None
+    dtype: str
+    kv_cache_dtype: str
+    length: int
+    tensor_parallel: int
+    pipeline_parallel: int
+    data_parallel: int
+    max_sequences: int
+    max_batched_tokens: int
+    memory_utilization: float
+    eager: bool
+    speculative: bool
+
+
+@dataclass(frozen=True)
+class EngineCache:
+    blocks: int
+    tokens: int
+    requests: float
+    is_sized_last: bool
+
+
+@dataclass(frozen=True)
+class Engine:
+    settings: EngineSettings
+    is_standalone: bool
+    cache: EngineCache | None
+    longest_length: int | None
+
+
+@dataclass(frozen=True)
+class EngineRank:
+    weights: int | None = None
+    activations: int | None = None
+    cuda_graphs: int | None = None
+    block: int | None = None
+
+
 Entry = (
     Process
     | Card
@@ -135,4 +178,6 @@ Entry = (
     | Unusable
     | Stopped
     | Exited
+    | Engine
+    | EngineRank
 )

@@ -6,7 +6,7 @@ from typing import Literal
 from .job import Job, Resolved
 from .journal import FailedAllocation, Failure
 
-Role = Literal["fit", "bench", "replay", "doctor", "card"]
+Role = Literal["fit", "bench", "replay", "doctor", "card", "serve"]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,16 @@ class ReadRates:
     pass
 
 
-Request = Build | RunCells | Load | DescribeHardware | Trial | Time | Replay | ReadCard | ReadRates
+@dataclass(frozen=True)
+class StartEngine:
+    model: str
+    flags: list[str]
+    new_tokens: int | None
+
+
+Request = (
+    Build | RunCells | Load | DescribeHardware | Trial | Time | Replay | ReadCard | ReadRates | StartEngine
+)
 
 
 @dataclass(frozen=True)
@@ -186,6 +195,29 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    seconds: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Decoding:
+    users: int
+    step: Estimate
+
+
+@dataclass(frozen=True)
+class Served:
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+    prefill: Estimate
+    decoding: list[Decoding]
+    has_unpriced_layers: bool
+
+
+@dataclass(frozen=True)
 class Refused:
     message: str
 
@@ -212,6 +244,7 @@ Reply = (
     | Check
     | CardReading
     | CardRates
+    | Served
     | Refused
     | Unusable
     | Crashed

@@ -10,4 +10,6 @@ if "_vramscope" not in sys.modules:
     package = sys.modules["_vramscope"] = types.ModuleType("_vramscope")
     package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
 
-importlib.import_module("_vramscope._worker.main").main(*sys.argv[1:])
+# A process that `multiprocessing` spawns runs this script again, under another name.
+if __name__ == "__main__":
+    importlib.import_module("_vramscope._worker.main").main(*sys.argv[1:])

@@ -50,12 +50,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report::new();
-        let gpus = self.card.resolve_all(&mut report.assumed)?;
-        if gpus.is_empty() {
-            return Err(bad_input(
-                "name a card with --gpu, such as `--gpu h100` or `--gpu all`. `vramscope gpus` lists them",
-            ));
-        }
+        let gpus = self.card.resolve_some(&mut report.assumed)?;
         if self.strategy.is_some() && !self.card.has_count() {
             return Err(bad_input("--strategy is for several cards. Add --count N"));
         }

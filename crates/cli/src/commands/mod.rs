@@ -6,4 +6,5 @@ pub mod explain;
 pub mod fit;
 pub mod gpus;
 pub mod run;
+pub mod serve;
 pub mod watch;

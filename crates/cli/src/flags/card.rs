@@ -21,7 +21,7 @@ const SIMILAR_CARD: &str = "a100-80gb";
 #[derive(Args)]
 #[command(next_help_heading = "Virtual GPU")]
 pub struct CardFlags {
-    /// The card, such as h100, A100-80GB or 4090, or a card file; see `vramscope gpus`. `fit` takes a list, or `all`
+    /// The card, such as h100, A100-80GB or 4090, or a card file; see `vramscope gpus`. `fit` and `serve` take a list, or `all`
     #[arg(long, value_name = "NAME", value_parser = CardsParser, hide_possible_values = true)]
     gpu: Option<Cards>,
 
@@ -60,8 +60,15 @@ impl CardFlags {
                 "a machine has at most {} cards. Lower --count; `run --world-size` stands for a larger job",
                 VirtualGpu::MAX_COUNT
             ))),
-            _ => Err(bad_input("only `fit` compares cards. Give --gpu one name")),
+            _ => Err(bad_input("only `fit` and `serve` compare cards. Give --gpu one name")),
         }
+    }
+
+    /// One card of each kind, for a command that cannot do without one.
+    pub fn resolve_some(&self, assumed: &mut Vec<Assumption>) -> Result<Vec<VirtualGpu>> {
+        let advice =
+            "name a card with --gpu, such as `--gpu h100` or `--gpu all`. `vramscope gpus` lists them";
+        Some(self.resolve_all(assumed)?).filter(|gpus| !gpus.is_empty()).ok_or_else(|| bad_input(advice))
     }
 
     /// One card of each kind that is asked for.

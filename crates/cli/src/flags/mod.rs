@@ -10,17 +10,26 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-pub use self::{card::CardFlags, time::TimeFlags, workload::WorkloadFlags};
+pub use self::{
+    card::CardFlags,
+    time::{PriceFlag, TimeFlags},
+    workload::WorkloadFlags,
+};
 
 #[derive(Args)]
 pub struct PythonFlag {
-    /// The interpreter that has torch [default: the one that vramscope is installed in]
+    /// The interpreter that has torch, or vLLM for `serve` [default: the one that vramscope is installed in]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
 }
 
 impl PythonFlag {
     pub fn path(&self) -> PathBuf {
-        self.python.clone().unwrap_or_else(vramscope_launch::default_python)
+        self.path_with("torch")
+    }
+
+    /// The default is one that has this package, if there is one.
+    pub fn path_with(&self, package: &str) -> PathBuf {
+        self.python.clone().unwrap_or_else(|| vramscope_launch::default_python(package))
     }
 }

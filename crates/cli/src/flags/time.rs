@@ -83,8 +83,16 @@ impl Prices {
     pub fn apply(&self, report: &mut Report, cards: u32) {
         for run in &mut report.runs {
             let id = run.gpu.as_ref().or(report.gpu.as_ref()).and_then(|gpu| gpu.id.as_deref());
-            if let (Some(timing), Some(price)) = (&mut run.estimated_timing, id.and_then(|id| self.of(id))) {
-                let per_hour = price * f64::from(cards);
+            let Some(per_hour) = id.and_then(|id| self.of(id)).map(|price| price * f64::from(cards)) else {
+                continue;
+            };
+            if let Some(speed) = run.serving.as_mut().and_then(|serving| serving.speed.as_mut()) {
+                speed.cost_per_hour = Some(per_hour);
+                for load in &mut speed.loads {
+                    load.cost_per_million_tokens = Some(per_hour / 3600.0 * 1e6 / load.tokens_per_s);
+                }
+            }
+            if let Some(timing) = &mut run.estimated_timing {
                 timing.cost = Some(Cost {
                     per_hour,
                     per_thousand_steps: per_hour / 3600.0 * 1e3 * timing.time.seconds,

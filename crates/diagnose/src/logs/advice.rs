@@ -131,7 +131,7 @@ pub fn how_to_check(oom: &Oom) -> String {
             format!("A dry run counts the host's tensors: `vramscope run {card} -- COMMAND`.")
         }
         (Cause::KvCache, _) => {
-            format!("To see what length fits: `vramscope fit MODEL {card} --mode generate --max length`.")
+            format!("To see what starts, with no GPU: `vramscope serve MODEL {card} -- FLAGS`.")
         }
         (Cause::OtherProcesses, Platform::Cuda) => "To see that the card is free: `vramscope watch`.".into(),
         (_, Platform::Cuda) => format!("To try a change with no GPU: `vramscope run {card} -- COMMAND`."),

@@ -7,6 +7,7 @@ mod host;
 mod measured;
 mod outcome;
 mod process;
+mod serving;
 mod sharing;
 mod time;
 mod verdict;
@@ -28,7 +29,7 @@ pub use self::{
     outcome::{Ending, Stop, describe_exit},
     process::Process,
 };
-use self::{host::HostUser, sharing::CardUser};
+use self::{host::HostUser, serving::Engines, sharing::CardUser};
 use crate::{
     error::{Error, Result},
     stage::{Stage, read_records},
@@ -61,11 +62,15 @@ impl Findings {
         let mut findings = Self::default();
         findings.run.source = if gpu.is_some() { Source::Virtual } else { Source::Measured };
         let paths = Paths { here: env::current_dir().unwrap_or_default(), mirror };
-        let mut users = Vec::new();
+        let (mut users, mut engines) = (Vec::new(), Engines::default());
         for record in &read_records(folder)? {
+            engines.take(record);
             users.extend(findings.take(record, gpu, &paths)?);
         }
         findings.share_cards(users, gpu);
+        if let Some(gpu) = gpu {
+            engines.describe(&mut findings.run, gpu);
+        }
         findings.run.caveats.extend(findings.convolution_workspace.map(estimates::workspace_caveat));
         findings.run.caveats.extend(estimates::nccl_caveat(&findings.run.devices));
         findings.run.caveats.extend(gpu.and_then(|gpu| gpu.card.caveat()));

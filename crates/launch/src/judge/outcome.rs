@@ -75,8 +75,8 @@ pub fn decide(processes: &[Process], ending: &Ending) -> Outcome {
     };
 
     let mut decisive = faults(&on_gpu, on_gpu.len() == 1 && others.iter().all(|other| other.rank.is_none()));
-    // A process that never reached the GPU may have been of no importance, unless it was a rank.
-    let is_rank = |process: &&Process| process.rank.is_some() && !process.is_one_liner;
+    // A process that never reached the GPU may have been of no importance, unless it was a rank or led them.
+    let is_rank = |process: &&Process| process.is_engine || (process.rank.is_some() && !process.is_one_liner);
     let (ranks, non_ranks): (Vec<_>, Vec<_>) = others.into_iter().partition(is_rank);
     decisive.extend(faults(&ranks, false));
     let incidental = faults(&non_ranks, true);
@@ -121,6 +121,7 @@ fn fault(process: &Process, is_alone: bool, ending: &Ending) -> Option<Fault> {
     let who = match process.rank {
         _ if is_alone => "it".into(),
         Some(rank) => format!("rank {rank}"),
+        None if process.is_engine => "the engine".into(),
         None => "one of its processes".into(),
     };
     let (began, at) = (process.life.start, process.life.end);
@@ -242,6 +243,16 @@ mod tests {
                 vec![rank(0, Exited(0)), Process { rank: Some(1), ..host().raising("OSError") }],
                 0,
                 failed("in rank 1, OSError"),
+            ),
+            (
+                "an engine fails, and its ranks are killed",
+                vec![
+                    rank(0, Missing),
+                    rank(1, Missing),
+                    Process { is_engine: true, ..host().raising("KeyError") },
+                ],
+                1,
+                failed("in the engine, KeyError"),
             ),
             (
                 "a launcher takes a stop for a failure",

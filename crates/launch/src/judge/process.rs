@@ -18,6 +18,8 @@ pub struct Process {
     /// Whether it compiles kernels for `torch.compile`. It starts CUDA only to ask about the card, inherits its
     /// parent's rank, and may be killed as that ends. Its errors reach the parent, so its own end says nothing.
     pub is_compile_worker: bool,
+    /// Whether it schedules the work of an inference engine's ranks, which end when it does.
+    pub is_engine: bool,
     /// Whether an allocation failed, though the program may have gone on.
     pub ran_out: bool,
     /// Whether `--steps` ended it.
@@ -60,6 +62,7 @@ impl Process {
                         Self { rank, local_rank, is_daemon, is_one_liner, is_compile_worker, ..process };
                 }
                 Entry::Card { .. } => process.used_gpu = true,
+                Entry::Engine(_) => process.is_engine = true,
                 Entry::Oom { .. } => process.ran_out = true,
                 Entry::Refused { .. } => (process.ran_out, was_refused) = (true, true),
                 Entry::Stopped => process.stopped = true,

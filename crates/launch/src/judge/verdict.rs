@@ -72,6 +72,7 @@ impl Findings {
             let read = process.errors_mut().filter_map(|failure| message::parse(&failure.message));
             self.run.ooms.extend(read.map(|oom| Oom { rank, ..oom }));
         }
+        self.run.ooms.dedup();
     }
 
     fn fail(&mut self, reason: String) {
@@ -83,7 +84,8 @@ impl Findings {
     }
 
     fn what_steps_left_out(&self) -> Option<String> {
-        self.processes.iter().any(|process| process.stopped).then(|| match self.run.steps {
+        let was_stopped = self.processes.iter().any(|process| process.stopped);
+        (was_stopped && self.run.server().is_none()).then(|| match self.run.steps {
             None | Some(1) => "It was stopped after one step, and the rest of the program was not run. The second \
                                step is the first beside the optimizer's state, and usually needs more."
                 .into(),

@@ -61,6 +61,7 @@ impl Candidate {
             peak_reserved: run.fullest().and_then(|device| device.peak_reserved),
             estimated_time: run.estimated_timing.as_ref().map(|timing| timing.time),
             slowdown: pace::slowdown(base, (&self.cell, run)),
+            users: None,
         }
     }
 }

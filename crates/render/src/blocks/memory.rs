@@ -3,7 +3,7 @@
 use vramscope_diagnose::advice;
 use vramscope_report::{Bytes, Cause, Device, Oom, Phase, Run, Site, Source, Verdict};
 
-use super::{Block, Table, card, host, snapshot, statistics};
+use super::{Block, Table, card, host, serving, snapshot, statistics};
 use crate::text::known;
 
 const MAX_SITES: usize = 5;
@@ -36,6 +36,7 @@ pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
     }
     blocks.extend(advice::waste(run, settings).map(Block::Paragraph));
     blocks.extend(statistics::advice(run));
+    blocks.extend(serving::within_program(run));
 
     let mut tables = vec![errors(run), every_device(run)];
     if let Some(device) = run.main_device() {

@@ -5,6 +5,8 @@ mod changes;
 mod host;
 mod memory;
 mod planning;
+pub mod serving;
+mod serving_speed;
 mod snapshot;
 pub mod statistics;
 mod time;
@@ -64,6 +66,8 @@ pub fn body(report: &Report) -> Vec<Block> {
     let suggestions = Block::Table(planning::suggestions(report));
     if let Some(comparison) = &report.diff {
         blocks.extend(changes::blocks(comparison));
+    } else if serving::is_subject(report) {
+        blocks.extend(serving::blocks(report));
     } else if let [maximum] = &report.maxima[..] {
         blocks.extend([Block::Table(planning::boundary(maximum, &report.runs)), suggestions]);
         blocks.extend(report.runs.iter().take(1).flat_map(|run| of_one_run(run, settings)));

@@ -14,6 +14,7 @@ from .attention import packages
 #: For each module of the program's, the function of this package that adapts it.
 _ALWAYS = {
     "ctypes": "shared_libraries.redirect",
+    "cuda.bindings.runtime": "shared_libraries.redirect_bindings",
     "huggingface_hub.hf_api": "hub_uploads.allow_reading_methods",
     "huggingface_hub.utils._http": "hub_uploads.allow_reading_requests",
     "mlflow.tracking._tracking_service.registry": "mlflow.redirect_tracking",
@@ -56,6 +57,18 @@ _COMPILERS = [
     ("triton.runtime.cache", "compilers.versions.of_triton"),
     ("triton.testing", "compilers.tuning.shorten_do_bench"),
 ]
+#: vLLM moves its modules often, so some are here under several names.
+_VLLM = [
+    ("vllm", "vllm.kernels.stand_in"),
+    ("vllm.engine.arg_utils", "vllm.models.leave_out_weights"),
+    ("vllm.entrypoints.common.cli_args", "vllm.server.watch"),
+    ("vllm.entrypoints.launchers.cli_args", "vllm.server.watch"),
+    ("vllm.entrypoints.openai.cli_args", "vllm.server.watch"),
+    ("vllm.model_executor.models.registry", "vllm.models.inspect_in_a_fork"),
+    ("vllm.v1.core.sched.scheduler", "vllm.tokens.supply"),
+    ("vllm.v1.engine.core", "vllm.engine.watch"),
+    ("vllm.v1.worker.gpu_worker", "vllm.ranks.watch"),
+]
 _UNDER_A_FILE_GUARD = {
     "huggingface_hub.file_download": "hub_downloads.keep_hub_files",
     "huggingface_hub._snapshot_download": "hub_downloads.keep_hub_snapshots",
@@ -73,7 +86,7 @@ _HUB_CACHE_READERS = ("file_download", "_snapshot_download", "hf_api")
 
 def install() -> None:
     packages.install()
-    hooks = [*_ALWAYS.items(), *_COMPILERS]
+    hooks = [*_ALWAYS.items(), *_COMPILERS, *_VLLM]
     if variables.INBOXES in os.environ:
         hooks += _UNDER_A_FILE_GUARD.items()
     if variables.NO_WEIGHTS in os.environ:

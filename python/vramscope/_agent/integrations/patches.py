@@ -31,7 +31,11 @@ class Call:
     @property
     def first(self) -> Any:
         """For a function whose names a decorator has hidden."""
-        return [*self._args, *self._kwargs.values()][0]
+        return self.values[0]
+
+    @property
+    def values(self) -> list[Any]:
+        return [*self._args, *self._kwargs.values()]
 
     def __call__(self, **changes: Any) -> Any:
         """Make the call, with other values for those of these arguments that the function has."""

@@ -1,0 +1,89 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, builder::NonEmptyStringValueParser};
+use vramscope_plan::{EngineFlags, Serve};
+use vramscope_report::{Assumption, Report};
+
+use crate::{
+    flags::{CardFlags, PriceFlag, PythonFlag, values},
+    outputs::Outputs,
+    progress,
+    status::Status,
+};
+
+/// How many users does this card hold? Starts your own vLLM, with no weights and no GPU
+#[derive(Args)]
+#[command(
+    after_help = "Example: vramscope serve Qwen/Qwen3-8B --gpu l40s --length 8k -- --kv-cache-dtype fp8"
+)]
+pub struct Arguments {
+    /// A Hub id, a model's folder, or a config file
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    model: String,
+
+    /// Any flags of `vllm serve`. They override --length and --count
+    #[arg(last = true, value_name = "VLLM_FLAGS")]
+    engine_flags: Vec<String>,
+
+    /// The most tokens of one request, with its prompt and its answer [default: the model's longest]
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    length: Option<u64>,
+
+    /// How many of those are the answer, for the speed [default: 256]
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    new_tokens: Option<u64>,
+
+    /// If it does not start, do not look for changes that do
+    #[arg(long)]
+    no_suggestions: bool,
+
+    /// Cut the network. The model's config must be local, or in the Hub's cache
+    #[arg(long)]
+    offline: bool,
+
+    #[command(flatten)]
+    python: PythonFlag,
+    #[command(flatten)]
+    price: PriceFlag,
+    #[command(flatten)]
+    card: CardFlags,
+    #[command(flatten)]
+    outputs: Outputs,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Status> {
+        let mut report = Report::new();
+        let gpus = self.card.resolve_some(&mut report.assumed)?;
+        let count = self.card.has_count().then(|| self.card.count());
+        let flags = EngineFlags::new(count, self.length, self.engine_flags)?;
+        if let (Some(asked), cards) = (count, flags.cards()?)
+            && asked != cards
+        {
+            report.assumed.push(Assumption::new(
+                "--count",
+                cards,
+                &format!("vLLM's flags override your {asked}"),
+            ));
+        }
+        let (prices, cards) = (self.price.resolve(&gpus)?, flags.cards()?);
+        let model = PathBuf::from(&self.model);
+        self.outputs.check(&[vec![model.join("config.json"), model], self.card.inputs()].concat())?;
+
+        let (python, suggest) = (self.python.path_with("vllm"), !self.no_suggestions);
+        Serve {
+            python,
+            model: self.model,
+            gpus,
+            flags,
+            new_tokens: self.new_tokens,
+            suggest,
+            offline: self.offline,
+        }
+        .run(&mut report, &mut progress::bar())?;
+        prices.apply(&mut report, cards);
+        self.outputs.deliver(&report, false)?;
+        Ok(Status::of(&report))
+    }
+}

@@ -1,0 +1,106 @@
+"""Turns a model and the flags of `vllm serve` into vLLM's config, with the API server's defaults."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..._protocol import variables
+from ..._protocol.journal import Caveat
+from .. import Refusal, source
+
+#: Where the server's flags are defined, from the newest version of vLLM to the oldest.
+_FLAG_PACKAGES = ("common", "launchers", "openai")
+#: A model that has none of these has no tokenizer, and so no processor for images or sound either.
+_TOKENIZER_FILES = ("tokenizer_config.json", "tekken.json")
+_NO_PROCESSOR = (
+    "A config alone has no processor for images or sound, so only the language model was loaded. With its "
+    "encoders, the cache is smaller. Give the model's folder or Hub id."
+)
+
+
+def configure(name: str, flags: list[str]) -> tuple[Any, list[Caveat]]:
+    """The config, and the ways in which it differs from that of a real server."""
+    model = source.find(name, _revision(flags))
+    if model.is_pipeline:
+        raise Refusal(f"{name} is a diffusion pipeline, which vLLM does not serve. Use `vramscope fit`.")
+    has_tokenizer = not model.is_lone_config and any(model.file(file) for file in _TOKENIZER_FILES)
+    arguments = _parse(_home(model), flags)
+    arguments.load_format = "dummy"
+    # Only a processor's output takes memory, and text needs none.
+    is_multimodal = any(key.endswith(("vision_config", "audio_config")) for key in model.config)
+    arguments.skip_tokenizer_init |= not (arguments.tokenizer or has_tokenizer)
+    doubts = []
+    if is_multimodal and arguments.skip_tokenizer_init and not arguments.language_model_only:
+        arguments.language_model_only = True
+        doubts.append(Caveat("model", _NO_PROCESSOR, decisive=True))
+    return _create(name, arguments), doubts
+
+
+def _revision(flags: list[str]) -> str | None:
+    found = re.findall(r"\0--revision[=\0]([^\0]*)", "\0".join(["", *flags]))
+    return found[-1] if found else None
+
+
+def _home(model: source.Source) -> str:
+    """vLLM reads a folder, and only UTF-8 with no byte order mark."""
+    if not model.is_local:
+        return model.home
+    folder = Path(os.environ[variables.STAGE], "model")
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(model.config))
+    for path in [] if model.is_lone_config else Path(model.home).absolute().iterdir():
+        if path.name != "config.json":
+            (folder / path.name).symlink_to(path)
+    return str(folder)
+
+
+def _parse(home: str, flags: list[str]) -> Any:
+    import vllm
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    class Parser(FlexibleArgumentParser):  # type: ignore[misc]
+        def error(self, message: str) -> NoReturn:
+            raise Refusal(f"vLLM does not take these flags: {message}. See `vllm serve --help=all`.")
+
+        def print_help(self, *_: object) -> NoReturn:
+            raise Refusal("for vLLM's flags, run `vllm serve --help=all`.")
+
+    entrypoints = Path(vllm.__file__).with_name("entrypoints")
+    package = next(each for each in _FLAG_PACKAGES if (entrypoints / each / "cli_args.py").exists())
+    parser = Parser()
+    server = parser.add_subparsers().add_parser("serve")
+    importlib.import_module(f"vllm.entrypoints.{package}.cli_args").make_arg_parser(server)
+    arguments = parser.parse_args(["serve", home, *flags])
+    arguments.model = home
+    return arguments
+
+
+def _create(name: str, arguments: Any) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.model_executor.models import registry
+    from vllm.usage.usage_lib import UsageContext
+
+    cards = int(os.environ[variables.COUNT])
+    if cards == 1:
+        # No rank will be forked, so the model's class may be imported here, and once.
+        registry._run_in_subprocess = lambda function: function()
+    try:
+        config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except (ValueError, NotImplementedError, AssertionError) as error:
+        raise Refusal(f"vLLM refuses {name}: {_reason(error)}") from error
+    if (ranks := config.parallel_config.world_size_across_dp) != cards:
+        raise Refusal(f"these settings take {ranks} cards. Give their -tp and -pp on the command line.")
+    return config
+
+
+def _reason(error: Exception) -> str:
+    """Pydantic puts the message among all of the input, and vLLM may list every model that it knows."""
+    first: Any = error.errors()[0] if hasattr(error, "errors") else {"msg": str(error), "loc": ()}
+    where = "".join(f"{part}: " for part in first["loc"])
+    text = " ".join(first["msg"].removeprefix("Value error, ").split())
+    return where + text.partition(" Supported architectures:")[0]
