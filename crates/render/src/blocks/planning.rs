@@ -80,6 +80,6 @@ pub fn suggestions(report: &Report) -> Table {
         Some(cell) => format!("Each of these was run, and makes {cell} fit"),
         None => "Each of these was run, and fits".into(),
     };
-    let head = ["append", "peak allocated", "estimated time", "for the same data", "price"];
+    let head = ["append", "peak allocated", "estimated time", "for the same data", "trade-off"];
     Table::new(&title, "lrrrl", &head, run.suggestions.iter().map(row))
 }
