@@ -67,6 +67,12 @@ def test_an_extension_that_is_refused_runs_out_of_memory_and_the_cache_is_named(
 
 
 @pytest.mark.slow
+def test_an_error_long_after_a_refusal_is_not_taken_for_running_out(cli):
+    outcome = cli.run(EXTENSION + "assert malloc(20) != 0\nassert malloc(1) == 0\nint('one')", gpu="t4")
+    assert (outcome.run["verdict"], "ValueError" in outcome.run["error"]) == ("unknown", True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "variables"),
     [("assert malloc(3) == 0", {}), ("x = tensor(3)", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})],

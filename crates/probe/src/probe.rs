@@ -43,6 +43,8 @@ pub struct Probe {
     phase_origin: u32,
     caveats: FxHashSet<(CaveatKind, String, u32)>,
     ooms: usize,
+    /// Whether CUDA has refused memory to code other than the allocator, and nothing was allocated since.
+    was_refused: bool,
 }
 
 /// Set in a child that was forked from a recording process. It shares the parent's mapped file,
@@ -76,6 +78,7 @@ static PROBE: LazyLock<Option<Mutex<Probe>>> = LazyLock::new(|| {
         phase_origin: 0,
         caveats: FxHashSet::default(),
         ooms: 0,
+        was_refused: false,
     }))
 });
 
@@ -103,6 +106,7 @@ fn abort(error: impl Display) -> ! {
 
 impl Probe {
     pub fn allocate(&mut self, device: u16, address: usize, size: i64, totals: Totals) {
+        self.was_refused = false;
         if usize::from(device) < MAX_DEVICES {
             let position = self.position();
             self.note(Change::Allocate { device, address, size, position, totals });
@@ -163,6 +167,7 @@ impl Probe {
     }
 
     pub fn note_card(&mut self, device: usize, usage: CardUsage) {
+        self.was_refused = false;
         if let Some(device) = self.writer.counters().summary.devices.get_mut(device) {
             device.ledger_peaks = device.ledger_peaks.max(usage);
         }
@@ -220,12 +225,14 @@ impl Probe {
             Entry::Refused { index, allocated, origin, .. } => {
                 let device = self.writer.counters().summary.devices.get(*index as usize);
                 *allocated = Bytes(device.map_or(0, |device| device.allocated));
-                *origin = self.origin();
+                (*origin, self.was_refused) = (self.origin(), true);
                 self.ooms += 1;
                 self.ooms <= MAX_REPEATS
             }
-            Entry::Failed(Failure { origin: Some(origin), .. }) => {
-                *origin = self.origin();
+            Entry::Failed(Failure { origin, out_of_memory, .. }) => {
+                *origin = origin.map(|_| self.origin());
+                // Code that calls CUDA itself has its own words for running out.
+                *out_of_memory |= self.was_refused;
                 true
             }
             _ => true,

@@ -51,7 +51,6 @@ impl Process {
         let used_gpu = devices
             .any(|counts| counts.allocations > 0 || counts.ledger_peaks.total > counts.ledger_peaks.nccl);
         let mut process = Self { used_gpu, life: 0..u64::MAX, ..Self::default() };
-        let mut was_refused = false;
         for entry in &record.entries {
             match *entry {
                 Entry::Began { at } => process.life.start = at,
@@ -63,18 +62,13 @@ impl Process {
                 }
                 Entry::Card { .. } => process.used_gpu = true,
                 Entry::Engine(_) => process.is_engine = true,
-                Entry::Oom { .. } => process.ran_out = true,
-                Entry::Refused { .. } => (process.ran_out, was_refused) = (true, true),
+                Entry::Oom { .. } | Entry::Refused { .. } => process.ran_out = true,
                 Entry::Stopped => process.stopped = true,
                 Entry::Undone { ref message } => process.undone = Some(message.clone()),
                 // What else goes wrong as it unwinds from being stopped is not the program's doing.
                 Entry::Failed(ref failure) | Entry::LastError(ref failure)
                     if process.stopped && !failure.out_of_memory => {}
-                // Code that calls CUDA itself has its own words for running out.
-                Entry::Failed(ref failure) => {
-                    let out_of_memory = failure.out_of_memory || was_refused;
-                    process.failures.push(Failure { out_of_memory, ..failure.clone() })
-                }
+                Entry::Failed(ref failure) => process.failures.push(failure.clone()),
                 Entry::LastError(ref failure) => process.last_error = Some(failure.clone()),
                 _ => {}
             }
