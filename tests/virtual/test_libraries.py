@@ -66,6 +66,13 @@ def test_a_compiled_function_fuses_its_temporaries_and_what_it_writes_is_flagged
     assert flagged() == {"unknown_value"}
 
 
+@pytest.mark.filterwarnings("error:.*global hooks")
+def test_a_compiled_module_is_not_warned_of_hooks_that_the_program_never_added():
+    layer = torch.nn.Linear(8, 4, device="cuda")
+    torch.optim.SGD(layer.parameters()).step()
+    assert torch.compile(layer, backend="eager")(torch.ones(8, device="cuda")).shape == (4,)
+
+
 def test_a_read_during_capture_fails_as_on_a_real_card():
     stream, value = torch.cuda.Stream(), torch.ones(1, device="cuda")
     runtime = ctypes.CDLL("libcuda.so.1")

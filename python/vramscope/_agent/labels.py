@@ -270,7 +270,14 @@ def _watch_deepspeed(engine: ModuleType) -> None:
     categories.install(engine)
 
 
+def _hide_forward_hook() -> None:
+    """`torch.compile(module)` warns of any global hook, and the program has none."""
+    if has_any := getattr(module_hooks, "_has_any_global_hook", None):
+        module_hooks._has_any_global_hook = lambda: _labeller.forward_hook is None and has_any()
+
+
 def install() -> None:
+    _hide_forward_hook()
     module_hooks.register_module_parameter_registration_hook(_labeller.on_new_parameter)
     _surround(torch.nn.Module, "__setstate__", _labeller.on_new_module)
     for name in ("to", "cuda", "to_empty"):
