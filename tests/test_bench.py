@@ -53,9 +53,7 @@ SPY = """
 def bench(cli, model, *flags, virtual=None, **options):
     if isinstance(model, dict):
         model, flags = cli.write("config.json", json.dumps(model)), ("--random-weights", *flags)
-    # With a record of a trial that ran out of memory, the outer run would start again on a larger card.
-    unrecorded = ("env", "-u", "VRAMSCOPE_RECORD", VRAMSCOPE)
-    outer = ("run", "--gpu", virtual, "--allow-writes", "--", *unrecorded) if virtual else ()
+    outer = ("run", "--gpu", virtual, "--allow-writes", "--", VRAMSCOPE) if virtual else ()
     return cli(*outer, "bench", model, "--json", cli.report, *flags, **options)
 
 
