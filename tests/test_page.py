@@ -104,5 +104,5 @@ def test_a_sweeps_page_has_its_curves_and_its_grid(cli, look):
     outcome = cli.fit(TINY_LLAMA, "--batch", "1,4096", "--length", "64,2k", "--html", "page.html", gpu="t4")
     seen = look("page.html")
     assert seen["highest"][-2] == outcome.report["gpu"]["capacity"]
-    assert seen["canvases"] == 1
+    assert (seen["canvases"], "Estimated tokens a second" in seen["text"]) == (2, True)
     assert re.search(r"batch 4096\s+fits .*\s+oom needs", seen["text"])

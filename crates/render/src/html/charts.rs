@@ -111,11 +111,11 @@ const PEAK_ALLOCATED: &str = "Peak allocated";
 const CURVES: [Curve; 6] = [
     ("Median latency", "seconds", |run| Some(run.timing.as_ref()?.eager?.median)),
     ("Tokens a second", "rate", |run| run.timing.as_ref()?.eager?.tokens_per_s),
+    (PEAK_ALLOCATED, "bytes", |run| Some(run.boundless.as_ref().or(grid::finished(run))?.peak().0 as f64)),
     ("Estimated tokens a second", "rate", |run| run.estimated_timing.as_ref()?.tokens_per_s),
     ("Estimated sequences a second", "rate", |run| {
         run.estimated_timing.as_ref().filter(|timing| timing.tokens_per_s.is_none())?.sequences_per_s
     }),
-    (PEAK_ALLOCATED, "bytes", |run| Some(run.boundless.as_ref().or(grid::finished(run))?.peak().0 as f64)),
     ("Peak resident", "bytes", |run| Some(run.peak_resident()?.0 as f64)),
 ];
 
