@@ -124,7 +124,8 @@ def test_a_length_that_does_not_start_gets_the_longest_and_changes_that_were_run
     assert (outcome.status, outcome.run["verdict"]) == (3, "oom"), outcome.stdout + outcome.stderr
     assert [oom["cause"] for oom in outcome.run["ooms"]] == ["kv_cache"]
     longest = outcome.run["serving"]["longest_length"]
-    assert 5 * GIB < longest * (32 << 10) < 8 * GIB
+    # vLLM's first forecast is over 7 GiB, and leaves out the GiB that it keeps free after its warm-up.
+    assert 5 * GIB < longest * (32 << 10) < 7 * GIB
     assert f"{longest:,}" in outcome.stdout
     found = dict(suggestion["flags"] for suggestion in outcome.run["suggestions"])
     assert list(found) == ["--max-model-len", "--kv-cache-dtype", "--tensor-parallel-size"]
@@ -158,12 +159,14 @@ def test_experts_in_fp8_share_two_cards_over_symmetric_memory(with_vllm):
 
 
 @pytest.mark.slow
-def test_each_stage_of_a_pipeline_caches_its_own_layers(with_vllm):
-    outcome = serve(with_vllm, TINY_LLAMA, "--gpu l4 -- -pp 2 --enforce-eager --max-num-seqs 4")
+def test_each_stage_of_a_pipeline_caches_its_own_layers_and_takes_time_to_read_them(with_vllm):
+    outcome = serve(with_vllm, WIDE, "--gpu l4 -- -pp 2 --enforce-eager --max-num-seqs 4")
     serving = outcome.run["serving"]
     assert (outcome.run["verdict"], outcome.report["gpu"]["count"]) == ("fits", 2), outcome.stdout
-    assert serving["kv_cache"] == serving["kv_cache_tokens"] * TOKEN_BYTES // 2
-    assert serving["requests_served"] > 0
+    assert serving["kv_cache"] == serving["kv_cache_tokens"] * (32 << 10) // 2
+    # Each token reads its request's 8 GiB of cache, at 300 GB/s at best.
+    reading = 8 * GIB / 300e9
+    assert reading < serving["speed"]["loads"][0]["per_token"]["seconds"] < 2 * reading
 
 
 @pytest.mark.slow
@@ -184,7 +187,7 @@ def test_an_image_encoder_is_counted_if_there_is_a_processor_and_flagged_if_not(
         with_vllm.write(f"llava/{name}.json", json.dumps(content))
     flags = "--gpu l4 -- --enforce-eager --max-num-seqs 4"
     whole, alone = serve(with_vllm, "llava", flags), serve(with_vllm, LLAVA, flags)
-    assert (whole.run["verdict"], whole.run["caveats"]) == ("fits", []), whole.stdout
+    assert (whole.run["verdict"], whole.caveats("model")) == ("fits", []), whole.stdout
     assert whole.run["serving"]["weights"] > alone.run["serving"]["weights"] + 40e6
     assert [caveat["decisive"] for caveat in alone.caveats("model")] == [True]
 
@@ -196,14 +199,15 @@ def test_what_vllm_refuses_is_bad_input(with_vllm):
 
 
 @pytest.mark.slow
-def test_the_real_server_ends_once_it_is_ready(with_vllm):
+@pytest.mark.parametrize("cards", [1, 2])
+def test_the_real_server_ends_once_it_is_ready(with_vllm, cards):
     with_vllm.write("model/config.json", json.dumps(TINY_LLAMA))
     server = [VLLM_PYTHON.with_name("vllm"), "serve", "model", "--skip-tokenizer-init", "--enforce-eager"]
-    flags = ["--gpu", "l4", "--offline", "--no-weights", "--json", with_vllm.report]
-    outcome = with_vllm("run", *flags, "--", *server)
+    flags = ["--gpu", "l4", "--count", str(cards), "--offline", "--no-weights", "--json", with_vllm.report]
+    outcome = with_vllm("run", *flags, "--", *server, "-tp", str(cards))
     assert (outcome.status, outcome.run["verdict"]) == (0, "fits"), outcome.stderr[-3000:]
     serving = outcome.run["serving"]
-    assert serving["kv_cache"] == serving["kv_cache_tokens"] * TOKEN_BYTES
+    assert serving["kv_cache"] == serving["kv_cache_tokens"] * TOKEN_BYTES // cards
     assert outcome.headline.startswith(f"Holds {serving['users']:,} users of 4,096 tokens")
     assert not [caveat for caveat in outcome.run["caveats"] if caveat.get("decisive")]
     assert "estimated_timing" not in outcome.run

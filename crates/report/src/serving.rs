@@ -22,7 +22,7 @@ pub struct Serving {
     pub kv_cache_tokens: Option<u64>,
     /// How many requests of the full length the cache holds.
     pub users: Option<u64>,
-    /// If it holds none: the longest that it would hold, by the engine's own estimate.
+    /// If it holds none: the longest that it would hold. Under `run`, that is only the engine's forecast.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub longest_length: Option<u64>,
     /// The requests that it was given, and finished.

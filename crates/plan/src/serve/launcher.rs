@@ -17,7 +17,7 @@ use vramscope_monitor::cgroup;
 use vramscope_protocol::worker::{Reply, Request, Role};
 use vramscope_report::{Bytes, Guard, Report, Run};
 
-use super::{EngineFlags, speed};
+use super::{EngineFlags, flags::LENGTH, speed};
 
 /// What one rank takes of this machine's RAM, at most.
 pub const RAM_OF_A_RANK: Bytes = Bytes::gib(2);
@@ -53,6 +53,30 @@ impl Launcher {
             if let Some(Reply::Served(served)) = reply {
                 serving.requests_served = Some(served.requests);
                 serving.speed = Some(speed::estimate(&served, &serving.settings, gpu));
+            }
+        }
+        Ok(run)
+    }
+
+    /// The same, and if one request is too long, checks the longest length that vLLM names. That is a forecast
+    /// from before the warm-up, and vLLM takes more from the cache after it, and may then refuse again.
+    pub fn start_and_find_longest(&self, gpu: VirtualGpu, flags: &EngineFlags) -> Result<Run> {
+        let mut run = self.start(gpu, flags)?;
+        if let Some(serving) = &mut run.serving
+            && let Some(forecast) = serving.longest_length
+        {
+            let again = match self.start(gpu, &flags.with(&[LENGTH.into(), forecast.to_string()])) {
+                // The other flags rule that length out.
+                Err(Error::Input(_)) => Run::default(),
+                other => other?,
+            };
+            if !again.verdict.finished() {
+                serving.longest_length = again.serving.and_then(|serving| serving.longest_length);
+                if let Some((first, second)) = run.ooms.last_mut().zip(again.ooms.last())
+                    && serving.longest_length.is_some()
+                {
+                    first.free = second.free;
+                }
             }
         }
         Ok(run)

@@ -48,7 +48,7 @@ impl Serve {
 
         progress(Progress::StartingEngine);
         if let [gpu] = self.gpus[..] {
-            let mut run = launcher.start(gpu, &self.flags)?;
+            let mut run = launcher.start_and_find_longest(gpu, &self.flags)?;
             if run.verdict == Verdict::Oom {
                 match self.explain(&launcher, gpu, &mut run, progress) {
                     Err(Error::Interrupted) => {
@@ -62,7 +62,8 @@ impl Serve {
         } else {
             let total = self.gpus.len();
             let on_done = &mut |done| progress(Progress::Cells { done, total });
-            let results = side_by_side(&self.gpus, count, |gpu| launcher.start(*gpu, &self.flags), on_done);
+            let start = |gpu: &VirtualGpu| launcher.start_and_find_longest(*gpu, &self.flags);
+            let results = side_by_side(&self.gpus, count, start, on_done);
             let runs = one_row_each(results)?.into_iter().zip(&self.gpus);
             report.runs = runs.map(|(run, gpu)| Run { gpu: Some(describe(gpu)), ..run }).collect();
         }

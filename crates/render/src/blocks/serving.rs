@@ -16,7 +16,9 @@ pub fn is_subject(report: &Report) -> bool {
 
 pub fn answers(report: &Report) -> Vec<Answer> {
     match (&report.runs[..], &report.gpu) {
-        ([run @ Run { serving: Some(serving), .. }], Some(gpu)) => for_one_card(run, serving, &cards(gpu)),
+        ([run @ Run { serving: Some(serving), .. }], Some(gpu)) => {
+            for_one_card(run, serving, &cards(gpu), !report.program.is_empty())
+        }
         (runs, _) => vec![for_several_cards(runs)],
     }
 }
@@ -25,15 +27,18 @@ fn users(count: u64) -> String {
     format!("{} user{}", thousands(count), if count == 1 { "" } else { "s" })
 }
 
-fn for_one_card(run: &Run, serving: &Serving, card: &str) -> Vec<Answer> {
+fn for_one_card(run: &Run, serving: &Serving, card: &str, is_program: bool) -> Vec<Answer> {
     let (length, most_running) = (thousands(serving.settings.length), serving.settings.most_running());
     let tone = if run.verdict == Verdict::Fits { Tone::Good } else { Tone::Doubtful };
     let (answer, more) = match (run.verdict, serving.users.zip(serving.kv_cache_tokens)) {
         (Verdict::Oom, _) => (
             (Tone::Bad, format!("vLLM does not start on {card}: {}.", why_not(run, serving))),
-            serving
-                .longest_length
-                .map(|it| format!("The longest length that would is about {}.", thousands(it))),
+            serving.longest_length.map(thousands).map(|longest| match is_program {
+                true => {
+                    format!("vLLM forecasts that {longest} would, which may be too high. `serve` checks it.")
+                }
+                false => format!("The longest length that would is about {longest}."),
+            }),
         ),
         (Verdict::Unknown, _) => ((tone, format!("No verdict: {}.", error(run))), None),
         (_, None) => ((tone, format!("vLLM starts on {card}. This model keeps no KV cache.")), None),

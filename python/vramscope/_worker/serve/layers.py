@@ -8,8 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from ..._protocol.work import Attention, Matmul, Precision, Work
+
+#: What plain and latent attention have, and the other layers with a cache do not.
+_OF_ATTENTION = ("impl", "num_heads", "num_kv_heads", "head_size", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,12 @@ class Layers:
     def __init__(self, model: Any) -> None:
         language = model.get_language_model() if hasattr(model, "get_language_model") else model
         modules = list(language.modules())
-        cached = [each for each in modules if hasattr(each, "get_kv_cache_spec")]
-        self._attention = [each for each in cached if hasattr(each, "impl") and hasattr(each, "num_kv_heads")]
+        cached = [each for each in modules if isinstance(each, AttentionLayerBase)]
+        self._attention = [each for each in cached if all(hasattr(each, name) for name in _OF_ATTENTION)]
         self._experts = [each for each in modules if _holds_experts(each)]
         self._quantized = [each for each in modules if _is_quantized_linear(each)]
         #: Whether some have a state of another kind, as those of Mamba do. Their time is not known.
-        self.has_others = len(cached) > len(self._attention)
+        self.has_others = len(cached) > len(self._attention) or not cached
 
     def work(self, step: Step) -> Counter[Work]:
         found: Counter[Work] = Counter(_attention(each, step) for each in self._attention)
