@@ -3,32 +3,27 @@
 import os
 import sys
 
-from timing import GIB, ROOT, VRAMSCOPE, compare, judge
+from timing import GIB, ROOT, VRAMSCOPE, Command, compare, judge
 
-PYTHON = str(ROOT / ".venv-vllm/bin/python")
+PYTHON = ROOT / ".venv-vllm/bin/python"
+MODEL = ROOT / "examples/llama-3.1-8b.json"
 
 
 def main() -> bool:
-    # With no card vLLM would skip its CUDA modules, so the import has a virtual one. Its report is of no use.
-    imports = f"{VRAMSCOPE} run --gpu h100 --offline -- {PYTHON} -c 'from vllm import LLM' 2>{os.devnull}"
-    model = str(ROOT / "examples/llama-3.1-8b.json")
-    serve = [
-        str(VRAMSCOPE),
-        "serve",
-        model,
-        "--gpu",
-        "h100",
-        "--length",
-        "8k",
-        "--offline",
-        "--python",
-        PYTHON,
-    ]
-    costs = compare({"imports": ["sh", "-c", imports], "eager": [*serve, "--", "--enforce-eager"]}, rounds=3)
-    imports_cost, eager = costs["imports"], costs["eager"]
-    print(f"The imports took {imports_cost.seconds:.1f} s.")
+    # The baseline runs outside vramscope, which would set these.
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", FLASHINFER_NO_DOWNLOAD="1")
+    flags = ["--gpu", "h100", "--length", "8k", "--offline"]
+    commands: dict[str, Command] = {
+        # `import vllm` alone is lazy, and loads no part of the engine.
+        "imports": [PYTHON, "-c", "from vllm import LLM"],
+        "eager": [VRAMSCOPE, "serve", MODEL, *flags, "--python", PYTHON, "--", "--enforce-eager"],
+    }
+    costs = compare(commands, rounds=3)
+    imports, eager = costs["imports"], costs["eager"]
+    print(f"The imports took {imports.seconds:.1f} s, and {imports.cpu_seconds:.1f} s of CPU time.")
+    print(f"An eager answer took {eager.seconds:.1f} s, and {eager.cpu_seconds:.1f} s of CPU time.")
     verdicts = [
-        judge("An eager answer", eager.seconds / imports_cost.seconds, " times the imports", at_most=2),
+        judge("An eager answer", eager.seconds / imports.seconds, " times the imports", at_most=2),
         judge("Its RAM", eager.memory / GIB, " GiB", at_most=3),
     ]
     return all(verdicts)
