@@ -98,7 +98,8 @@ def test_the_cache_is_what_is_left_and_graphs_serve_at_a_price(with_vllm):
     outcome = serve(with_vllm, TINY_LLAMA, flags)
     assert (outcome.status, outcome.run["verdict"], outcome.run["caveats"]) == (0, "fits", []), outcome.stdout
     serving, device = outcome.run["serving"], outcome.device
-    assert (serving["engine"], outcome.report["versions"]["vllm"]) == ("vllm", "0.36.0")
+    assert serving["engine"] == "vllm"
+    assert f"vllm=={outcome.report['versions']['vllm']}\n" in (ROOT / "requirements/vllm.txt").read_text()
     assert serving["kv_cache"] == serving["kv_cache_tokens"] * TOKEN_BYTES
     assert serving["users"] == serving["kv_cache_tokens"] // 2048
     assert (
