@@ -37,9 +37,14 @@ impl Engines {
         // Replicas are alike, but for a few blocks.
         let cache =
             self.engines.iter().map(|engine| engine.cache).min_by_key(|cache| cache.map(|it| it.blocks));
-        let (cache, replicas) = (cache.flatten(), u64::from(first.settings.data_parallel));
+        let mut settings = first.settings.clone();
+        if first.is_standalone {
+            // The replicas of a model with no experts share nothing, and each takes itself for the only one.
+            settings.data_parallel = settings.data_parallel.max(self.engines.len() as u32);
+        }
+        let (cache, replicas) = (cache.flatten(), u64::from(settings.data_parallel));
         run.serving = Some(Serving {
-            settings: first.settings.clone(),
+            settings,
             standalone: first.is_standalone,
             weights: rank.weights,
             activations: rank.activations,
@@ -89,4 +94,34 @@ fn barely_holds_one(cache: Bytes, requests: f64, margin: Bytes) -> Option<Caveat
          be {margin} more."
     );
     (surplus < margin).then(|| Caveat::decisive(CaveatKind::Tight, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use vramscope_protocol::journal::EngineCache;
+    use vramscope_report::EngineSettings;
+
+    use super::*;
+
+    /// What two engines make between them, if each says that there are `data_parallel`.
+    fn two_engines(data_parallel: u32, is_standalone: bool) -> (u32, Option<u64>, Option<u64>) {
+        let engine = |blocks: u64| Engine {
+            settings: EngineSettings { data_parallel, ..EngineSettings::default() },
+            is_standalone,
+            cache: Some(EngineCache { blocks, tokens: 16 * blocks, requests: 2.5, is_sized_last: true }),
+            longest_length: None,
+        };
+        let gpu = VirtualGpu::new(vramscope_gpus::find("l4").unwrap(), Bytes::gib(22));
+        let mut run = Run::default();
+        Engines { engines: vec![engine(101), engine(100)], ranks: Vec::new() }.describe(&mut run, gpu);
+        let serving = run.serving.unwrap();
+        (serving.settings.data_parallel, serving.kv_cache_tokens, serving.users)
+    }
+
+    #[test]
+    fn a_servers_replicas_add_up_whether_or_not_they_know_of_each_other() {
+        assert_eq!(two_engines(2, true), (2, Some(3200), Some(4)));
+        assert_eq!(two_engines(1, true), (2, Some(3200), Some(4)));
+        assert_eq!(two_engines(1, false), (1, Some(1600), Some(2)));
+    }
 }

@@ -15,6 +15,7 @@ from ..patches import Call, wrap
 from . import server
 
 _LONGEST = re.compile(r"estimated maximum model length is (\d+)")
+_IN_THE_HUBS_CACHE = re.compile(r"/models--([^/]+)/snapshots/")
 
 
 def watch(core: ModuleType) -> None:
@@ -50,9 +51,11 @@ def _record(config: Any, cache: journal.EngineCache | None, longest_length: int 
 
 def _settings(config: Any) -> journal.EngineSettings:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    # Offline, vLLM replaces a Hub id with its folder, which a dry run has in a temporary place.
+    cached = _IN_THE_HUBS_CACHE.search(model.model)
     return journal.EngineSettings(
         engine="vllm",
-        model=model.model,
+        model=cached[1].replace("--", "/") if cached else model.model,
         architecture=model.architecture,
         quantization=model.quantization,
         dtype=str(model.dtype).removeprefix("torch."),
