@@ -247,10 +247,11 @@ pub fn poll(handle: Handle, end: impl FnOnce(&Clock) -> Times) -> Result {
 pub fn between(start: Handle, end: Handle) -> f64 {
     let mut seconds = PAUSED_SECONDS;
     with_clock(|clock| seconds = clock.between(start, end));
-    let message = "The program timed the GPU with CUDA events. What it read are estimates, with no range.";
-    if !IS_PAUSED.get() {
-        probe::caveat(CaveatKind::VirtualTime, message);
-    }
+    probe::caveat(
+        CaveatKind::VirtualTime,
+        "The program timed the GPU, and read estimates with no range. An autotuner may choose differently on a \
+         real card.",
+    );
     if seconds.abs() < LEAST_SECONDS { LEAST_SECONDS } else { seconds }
 }
 

@@ -51,8 +51,11 @@ def _benchmark_for_inductor(call: Call) -> Any:
             return call_original(call["_callable"])
 
     graphs.note_allocation()
+    # Whether padding a matrix product pays is one choice that the clock can make.
+    is_priced = getattr(call["_callable"], "__module__", None) == "torch._inductor.fx_passes.pad_mm"
+    timing = contextlib.nullcontext() if is_priced else clock.paused()
     # A small card's flush buffer is small enough to be given values, which nothing reads.
-    with _set(_is_tuning, True), _set(is_computing, False), clock.paused():
+    with _set(_is_tuning, True), _set(is_computing, False), timing:
         return call(_callable=work, estimation_iters=1, memory_warmup_iters=0, benchmark_iters=1)
 
 
