@@ -1,4 +1,4 @@
-"""GPU memory for PyTorch: will it fit, where does it go, and why did it run out.
+"""GPU memory for PyTorch: will it fit, why did it run out, how fast will it be, and how many can it serve.
 
 Sizes are bytes. Importing this package does not import torch, and every call works with no GPU.
 """

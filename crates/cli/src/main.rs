@@ -17,7 +17,7 @@ use std::{env, process::ExitCode};
 use clap::{CommandFactory, Parser, Subcommand};
 use vramscope_launch::{guard, keeper};
 
-/// GPU memory for PyTorch: will it fit, where does it go, and why did it run out.
+/// GPU memory for PyTorch: will it fit, why did it run out, how fast will it be, and how many can it serve.
 #[derive(Parser)]
 #[command(name = "vramscope", version, args_override_self = true, max_term_width = 110)]
 struct Cli {

@@ -7,6 +7,13 @@ use vramscope_gpus::VirtualGpu;
 use vramscope_protocol::worker::{Decoding, Served};
 use vramscope_report::{EngineSettings, Estimate, Load, Speed};
 
+/// The range allows for the API server and the scheduler, which no clock sees: this much for each request, and for
+/// each user in each step. Like the next, they are just enough for the published times in `docs/serve.md`.
+const SERVER_PER_REQUEST: f64 = 5e-3;
+const SERVER_PER_USER: f64 = 0.15e-3;
+/// vLLM's own kernels can be faster than those in the tables.
+const LEAST_SHARE: f64 = 0.85;
+
 pub fn estimate(served: &Served, settings: &EngineSettings, gpu: VirtualGpu) -> Speed {
     let left_out = [
         (true, "the API server"),
@@ -34,9 +41,11 @@ fn loads(served: &Served, budget: u64) -> Vec<Load> {
             steps.as_seen(served, users, budget)
         };
         let [likely, low, high] = [at(|time| time.seconds), at(|time| time.low), at(|time| time.high)];
+        let server = Seen::new(served, SERVER_PER_REQUEST, users as f64 * SERVER_PER_USER);
         let range = |pick: fn(Seen) -> f64| {
             let seconds = pick(likely);
-            Estimate { seconds, low: pick(low).min(seconds), high: pick(high).max(seconds) }
+            let (low, high) = (pick(low).min(LEAST_SHARE * seconds), pick(high).max(seconds) + pick(server));
+            Estimate { seconds, low, high }
         };
         let request = range(|seen| seen.request);
         Load {
@@ -65,17 +74,18 @@ struct Seen {
     request: f64,
 }
 
+impl Seen {
+    fn new(served: &Served, first_token: f64, per_token: f64) -> Self {
+        Self { first_token, per_token, request: first_token + (served.new_tokens - 1) as f64 * per_token }
+    }
+}
+
 impl Steps {
     fn as_seen(&self, served: &Served, users: u64, budget: u64) -> Seen {
         let (chunks, decoded) =
             (served.prompt_tokens.div_ceil(budget) as f64, (served.new_tokens - 1) as f64);
-        let seen = |first_token, per_token| Seen {
-            first_token,
-            per_token,
-            request: first_token + decoded * per_token,
-        };
         if users == 1 {
-            return seen(self.prefill, self.loaded);
+            return Seen::new(served, self.prefill, self.loaded);
         }
         let (users, prompt) = (users as f64, served.prompt_tokens as f64);
         // In the life of one request, every user has one prompt read. If those do not fit in its own steps, it
@@ -85,7 +95,7 @@ impl Steps {
         let per_token = self.loaded + (users - 1.0) * added / (steps - chunks).max(1.0);
         // It also waits for the step that is under way.
         let waiting = self.loaded + (steps - chunks - decoded) * per_token;
-        seen(waiting + chunks * self.loaded + added, per_token)
+        Seen::new(served, waiting + chunks * self.loaded + added, per_token)
     }
 }
 
@@ -114,6 +124,14 @@ mod tests {
         assert_eq!((alone.first_token.seconds, alone.per_token.seconds), (0.11, 0.01));
         assert!((busy.per_token.seconds - 0.03).abs() < 1e-9, "{busy:?}");
         assert!((busy.first_token.seconds - 0.14).abs() < 1e-9, "{busy:?}");
+    }
+
+    #[test]
+    fn the_range_allows_for_the_server_and_widens_with_the_load() {
+        let [alone, busy] = &served(101, 11)[..] else { panic!() };
+        let above = |time: Estimate| time.high - time.seconds;
+        assert!(alone.per_token.low < 0.009 && above(alone.first_token) > 0.004, "{alone:?}");
+        assert!(above(busy.per_token) > 10.0 * above(alone.per_token), "{busy:?}");
     }
 
     #[test]

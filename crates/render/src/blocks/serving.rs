@@ -185,7 +185,7 @@ fn suggestions(suggestions: &[Suggestion]) -> Table {
     Table::new(
         "Each of these was run, and starts",
         "lrl",
-        &["append", "users", "price"],
+        &["append", "users", "trade-off"],
         suggestions.iter().map(row),
     )
 }
