@@ -202,6 +202,12 @@ def test_a_program_that_never_uses_the_gpu_has_no_verdict(cli):
     assert outcome.stdout == "2.0\n"
 
 
+@pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="this machine has a driver")
+def test_a_real_run_with_no_driver_points_to_the_virtual_gpu(cli):
+    outcome = cli("run", "--json", cli.report, "false", "--gpu", "t4")
+    assert (outcome.status, "put --gpu NAME before the command" in outcome.headline) == (1, True)
+
+
 def test_a_call_that_is_not_covered_fails_by_name(cli):
     outcome = cli.run(
         "import ctypes, torch; torch.ones(4).cuda()\nassert ctypes.CDLL(None).cudaGraphAddNode() == 0"

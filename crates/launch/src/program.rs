@@ -8,7 +8,7 @@ use std::{
 };
 
 use vramscope_gpus::VirtualGpu;
-use vramscope_monitor::host;
+use vramscope_monitor::{Driver, host};
 use vramscope_protocol::variables;
 use vramscope_report::{Bytes, Caveat, CaveatKind, Guard, Report, Run};
 
@@ -66,6 +66,14 @@ impl Program {
         if let Err(error) = saved.iter().try_for_each(|path| snapshots::add_causes(path, &run.ooms)) {
             let message = format!("The causes could not be added to the snapshot: {error}.");
             run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
+        }
+        if self.gpu.is_none()
+            && run.devices.is_empty()
+            && matches!(Driver::open(), Err(vramscope_monitor::Error::NoDriver))
+        {
+            let message =
+                "This machine has no NVIDIA driver. For a virtual card, put --gpu NAME before the command.";
+            run.caveats.push(Caveat::decisive(CaveatKind::Environment, message));
         }
         report.runs.push(run);
         Ok(())
