@@ -118,7 +118,7 @@ fn width(precision: Precision) -> f64 {
     match precision {
         Precision::Float64 => 8.0,
         Precision::Float32 | Precision::Tf32 => 4.0,
-        Precision::Half => 2.0,
+        Precision::Half | Precision::Bfloat16 => 2.0,
         Precision::Byte => 1.0,
     }
 }

@@ -2,7 +2,7 @@
 
 use vramscope_protocol::work::{Matmul, Precision};
 
-use crate::{Model, Price, constants::Curve, overlapped, rates::Flops, round_up, width};
+use crate::{Model, Price, Spread, constants::Curve, overlapped, rates::Flops, round_up, width};
 
 /// The side of the smallest tile that is used much.
 const TILE: f64 = 64.0;
@@ -27,7 +27,9 @@ impl Model<'_> {
         let compute = if m == 1.0 || n == 1.0 { 0.0 } else { self.tiled(outputs, k, flops) };
         let memory = bytes / (self.rates.bandwidth * curve.bandwidth);
         let seconds = curve.latency + overlapped(compute, memory, curve.overlap);
-        self.kernel(seconds, 2.0 * batch * m * n * k / flops.peak, bytes)
+        let price = self.kernel(seconds, 2.0 * batch * m * n * k / flops.peak, bytes);
+        let is_emulated = matmul.precision == Precision::Bfloat16 && !flops.on_tensor_cores;
+        Price { spread: if is_emulated { Spread::SCALED } else { price.spread }, ..price }
     }
 
     pub(crate) fn curve(&self, flops: Flops) -> &Curve {

@@ -12,6 +12,9 @@ const TERA: f64 = 1e12;
 const GIGA: f64 = 1e9;
 /// What a copy from pinned memory reaches of the link's rate, after the packets' headers.
 const HOST_COPY_SHARE: f64 = 0.8;
+/// Before Ampere, bfloat16 is widened on the CUDA cores. It reaches this much of float32's rate: about a half on a
+/// T4 (jax-ml/jax#21212), and 0.69 on a V100 (lablup/mlxcel#1654).
+const EMULATED_SHARE: f64 = 0.6;
 
 /// Dense TFLOP/s, with sums in float32, as PyTorch has them.
 #[derive(Deserialize)]
@@ -109,7 +112,10 @@ impl Rates {
             (Precision::Float64, _) => part(self.float32, 1.0 / 64.0),
             (Precision::Tf32, (..=7, _)) => self.float32,
             (Precision::Tf32, _) => part(self.half, 0.5),
-            (Precision::Half, _) => self.half,
+            (Precision::Bfloat16, (..=7, _)) => {
+                Flops { reached: self.float32.reached * EMULATED_SHARE, ..self.float32 }
+            }
+            (Precision::Half | Precision::Bfloat16, _) => self.half,
             (Precision::Byte, _) => self.byte,
         }
     }

@@ -3,8 +3,14 @@ use vramscope_cost::{Collective, Model};
 use vramscope_gpus::{CARDS, Card, Rates, find};
 use vramscope_protocol::work::{Attention, Backend, Convolution, Matmul, Pattern, Precision, Traffic, Work};
 
-const PRECISIONS: [Precision; 5] =
-    [Precision::Float64, Precision::Float32, Precision::Tf32, Precision::Half, Precision::Byte];
+const PRECISIONS: [Precision; 6] = [
+    Precision::Float64,
+    Precision::Float32,
+    Precision::Tf32,
+    Precision::Half,
+    Precision::Bfloat16,
+    Precision::Byte,
+];
 
 fn product(m: u64, n: u64, k: u64, precision: Precision) -> Work {
     Work::Matmul(Matmul { batch: 1, m, n, k, precision, is_aligned: true, weight_bits: None })
@@ -59,6 +65,13 @@ fn large_products_reach_the_rates_in_the_tables() {
 }
 
 #[test]
+fn bfloat16_has_tensor_cores_only_from_ampere_on() {
+    let (v100, a100) = (find("v100").unwrap(), find("a100-80gb").unwrap());
+    assert_near(teraflops(v100, Precision::Bfloat16), 9.6, 0.1);
+    assert_eq!(teraflops(a100, Precision::Bfloat16), teraflops(a100, Precision::Half));
+}
+
+#[test]
 fn a_card_with_no_table_is_scaled_and_gets_a_wider_range() {
     let a100 = find("a100-80gb").unwrap();
     let half = Card { name: "Half an A100".into(), multiprocessors: 54, ..a100.clone() };
@@ -91,7 +104,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..ProptestConfig::with_cases(64) })]
 
     #[test]
-    fn on_every_card_more_work_takes_longer(size in 0..1_u64 << 24, width in 1..1_u64 << 13, precision in 0..5_usize) {
+    fn on_every_card_more_work_takes_longer(size in 0..1_u64 << 24, width in 1..1_u64 << 13, precision in 0..PRECISIONS.len()) {
         for model in CARDS.iter().map(Model::of) {
             let [less, more] = [size, 2 * size + 2].map(|size| works(size, width, PRECISIONS[precision]));
             for (less, more) in less.iter().zip(&more) {

@@ -81,8 +81,8 @@ pub enum Precision {
     Float64,
     Float32,
     Tf32,
-    /// float16 or bfloat16.
     Half,
+    Bfloat16,
     /// FP8 or int8.
     Byte,
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Precision = Literal["float64", "float32", "tf32", "half", "byte"]
+Precision = Literal["float64", "float32", "tf32", "half", "bfloat16", "byte"]
 Backend = Literal["flash", "efficient", "cudnn", "fastest"]
 Pattern = Literal[
     "contiguous",

@@ -60,4 +60,6 @@ def allows_tf32() -> tuple[bool, bool]:
 
 
 def precision(tensor: Tensor, has_tf32: bool = False) -> Precision:
+    if tensor.dtype is torch.bfloat16:
+        return "bfloat16"
     return "tf32" if has_tf32 and tensor.itemsize == 4 else _BY_WIDTH.get(tensor.itemsize, "float64")
