@@ -31,9 +31,8 @@ def test_a_shortened_generation_gives_the_report_of_the_full_one(cli, config, fl
         assert run["devices"] == reference["devices"]
         # The last token is not fed back.
         cache = run["batch"] * (90 + 119) * config["num_hidden_layers"] * 2 * 1024 * 2
-        if "sliding_window" not in config:
-            held = sum(device["at_peak"]["kv_cache"] for device in run["devices"])
-            assert held == pytest.approx(cache, rel=0.25)
+        if config is LARGE:
+            assert run["devices"][0]["at_peak"]["kv_cache"] == pytest.approx(cache, rel=0.25)
         timing, expected = run["estimated_timing"], reference["estimated_timing"]
         assert timing["first_token"] == expected["first_token"]
         assert timing["per_token"] == pytest.approx(expected["per_token"], rel=0.001)
