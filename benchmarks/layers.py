@@ -28,7 +28,8 @@ def main() -> bool:
     for name, arguments in WORK.items():
         quiet = ["sh", "-c", '"$@" 2>/dev/null', "sh", str(VRAMSCOPE), *arguments]
         without = {layer: ["env", f"VRAMSCOPE_{layer.upper()}=off", *quiet] for layer in ("values", "clock")}
-        costs = compare({"both": quiet, **without}, rounds=3)
+        # The imports alone vary by as much as the clock may add.
+        costs = compare({"both": quiet, **without}, rounds=7)
         both, no_values, no_clock = costs["both"], costs["values"], costs["clock"]
         verdicts += [
             judge(f"{name}, time with values", both.seconds / no_values.seconds, " times", at_most=2),

@@ -84,6 +84,12 @@ def test_the_hooks_leave_cpu_results_bit_identical(cli):
     assert before == after
 
 
+@pytest.mark.slow
+def test_transformers_exports_what_it_does_without_the_agent(cli):
+    source = "import transformers.models; print(sorted(transformers.__all__ + transformers.models.__all__))"
+    assert cli.run(source).stdout == subprocess.check_output([sys.executable, "-c", source], text=True)
+
+
 def test_peaks_cover_the_whole_run_although_the_program_resets_them_and_meet_a_budget(cli):
     source = """
         import torch

@@ -21,6 +21,7 @@ _ALWAYS = {
     "mlflow.tracking._model_registry.registry": "mlflow.redirect_models",
     "mlflow.store.artifact.artifact_repository_registry": "mlflow.skip_uploads",
     "transformers.utils": "attention.models.note_probes",
+    "transformers.utils.import_utils": "model_index.read_once",
     "transformers.modeling_utils": "attention.models.provide_when_chosen",
     "transformers.dynamic_module_utils": "attention.models.provide_to_remote_code",
     "bitsandbytes._ops": "bitsandbytes.compile_on_first_call",
