@@ -101,10 +101,17 @@ extern "C" fn vramscope_probe_sum_up() {
     probe::with(probe::Probe::record_growth);
 }
 
+/// An operator begins on this thread.
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_probe_enter_operator() {
+    probe::LAST_ALLOCATED_AT.set(None);
+}
+
 /// Returns this thread's origin, and writes its place in a model if it is in one.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_source(place: &mut u64) -> u32 {
-    let (origin, found) = probe::with(probe::Probe::source).unwrap_or_default();
+extern "C" fn vramscope_probe_source(place: &mut u64, is_of_operator: bool) -> u32 {
+    let known = probe::LAST_ALLOCATED_AT.get().filter(|_| is_of_operator);
+    let (origin, found) = probe::with(|probe| probe.source(known)).unwrap_or_default();
     *place = found.unwrap_or(0);
     origin
 }

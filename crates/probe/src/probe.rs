@@ -1,6 +1,7 @@
 //! The state of the probe: one for each process, made at the first event.
 
 use std::{
+    cell::Cell,
     env,
     fmt::Display,
     io::{self, Write},
@@ -50,6 +51,11 @@ pub struct Probe {
 /// Set in a child that was forked from a recording process. It shares the parent's mapped file,
 /// and cannot use CUDA anyway.
 static FORKED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// An operator usually allocates its result, which saves reading the stack again to price it.
+    pub static LAST_ALLOCATED_AT: Cell<Option<Position>> = const { Cell::new(None) };
+}
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 
@@ -109,6 +115,7 @@ impl Probe {
         self.was_refused = false;
         if usize::from(device) < MAX_DEVICES {
             let position = self.position();
+            LAST_ALLOCATED_AT.set(position);
             self.note(Change::Allocate { device, address, size, position, totals });
         }
     }
@@ -243,8 +250,10 @@ impl Probe {
     }
 
     /// This thread's origin, and its place in a model.
-    pub fn source(&mut self) -> (u32, Option<u64>) {
-        self.position().map_or((self.phase_origin, None), |position| (position.origin, position.in_model))
+    pub fn source(&mut self, known: Option<Position>) -> (u32, Option<u64>) {
+        known
+            .or_else(|| self.position())
+            .map_or((self.phase_origin, None), |position| (position.origin, position.in_model))
     }
 
     fn position(&mut self) -> Option<Position> {

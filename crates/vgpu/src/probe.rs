@@ -33,7 +33,8 @@ imports! {
     LABEL: extern "C" fn(usize, u16) = c"vramscope_probe_label";
     CARD_USAGE: extern "C" fn(usize, &CardUsage) = c"vramscope_probe_card_usage";
     BLOCK: extern "C" fn(u16, usize, i64, Totals) = c"vramscope_probe_block";
-    SOURCE: extern "C" fn(&mut u64) -> u32 = c"vramscope_probe_source";
+    ENTER_OPERATOR: extern "C" fn() = c"vramscope_probe_enter_operator";
+    SOURCE: extern "C" fn(&mut u64, bool) -> u32 = c"vramscope_probe_source";
     PIN: extern "C" fn(i64, bool) = c"vramscope_probe_pin";
 }
 
@@ -99,10 +100,16 @@ pub fn pinned(size: i64, is_registered: bool) {
 }
 
 /// Where this thread is in Python.
-pub fn source() -> Source {
+pub fn source(is_of_operator: bool) -> Source {
     let mut place = 0;
-    let origin = SOURCE.map_or(0, |source| source(&mut place));
+    let origin = SOURCE.map_or(0, |source| source(&mut place, is_of_operator));
     Source { origin, place: Some(place).filter(|place| *place != 0) }
+}
+
+pub fn enter_operator() {
+    if let Some(enter) = *ENTER_OPERATOR {
+        enter();
+    }
 }
 
 pub fn label_workspace(address: usize) {

@@ -117,6 +117,7 @@ fn priced(model: &Model, name: &'static str, work: &Work, is_lower_bound: bool) 
 }
 
 pub fn enter_operator() {
+    probe::enter_operator();
     RUNNING.with_borrow_mut(|running| running.push(Launches::default()));
 }
 
@@ -129,7 +130,7 @@ pub fn leave_operator() -> bool {
 /// Gives the operator that has just ended its price. `node` is autograd's number for it, or in a backward pass
 /// for the operator that it differentiates.
 pub fn price_operator(described: usize, node: u64, is_backward: bool) {
-    let (Launches { count, stream }, mut source) = (ENDED.take(), probe::source());
+    let (Launches { count, stream }, mut source) = (ENDED.take(), probe::source(true));
     let Some(mut state) = state() else { return };
     let (kernel, forward) = (state.described.get(described).copied(), &mut state.forward);
     if is_backward {
@@ -207,7 +208,7 @@ fn transfer(name: &'static str, kind: KernelKind, engine: Engine, price: Price) 
 
 fn run_with(stream: Handle, kernel: impl FnOnce(&Model) -> Kernel) {
     if let Some(kernel) = state().map(|state| kernel(&state.model)) {
-        run(&kernel, 1, stream, Source { place: None, ..probe::source() });
+        run(&kernel, 1, stream, Source { place: None, ..probe::source(false) });
     }
 }
 

@@ -51,7 +51,7 @@ def _price_runs(kernel_class: Any, describe: Describe) -> None:
 
     def describe_once(kernel: Any, arguments: list[Any], _result: Any) -> int:
         relevant = [each for each in arguments if isinstance(each, Tensor) or type(each) is int]
-        return remembered((id(kernel), *shapes(relevant)), lambda: describe(kernel, relevant))
+        return remembered(shapes(relevant, (id(kernel),)), lambda: describe(kernel, relevant))
 
     @hide_from_dynamo
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:

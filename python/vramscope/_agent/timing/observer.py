@@ -74,6 +74,8 @@ _C: Any = torch._C
 _backward_node, _next_node_number = _C._current_autograd_node, _C._autograd._get_sequence_nr
 #: Numbers such as a learning rate change at every step, and never change a time.
 _IRRELEVANT = {float, complex, torch.Generator}
+#: `isinstance` is slow to say that these are no tensors.
+_PLAIN = {int, bool, float, list, tuple, type(None)}
 
 
 def price_namespace(namespace: str, rules: Mapping[str, Rule]) -> None:
@@ -93,16 +95,34 @@ def priced(run: Run, describe: Callable[[Any], int]) -> Any:
     finally:
         has_launched = _leave()
     if has_launched:
-        node = _backward_node()
-        if node is None:
-            _price(describe(result), _next_node_number(), 0)
-        else:
-            _price(describe(result), min(node._sequence_nr() + 1, _NO_NODE), 1)
+        _charge(describe(result))
     return result
 
 
 def on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
-    return priced(run, partial(_number, signature, arguments))
+    """`priced`, written out: this runs for every operator, and the probe reads each frame on the stack."""
+    _enter()
+    try:
+        result = run()
+    finally:
+        has_launched = _leave()
+    if has_launched:
+        pricing = _pricing(signature)
+        may_be_tf32 = pricing.depends_on_tf32 and getattr(arguments.get(0), "itemsize", 4) == 4
+        key = shapes(arguments.values(), (signature, may_be_tf32 and allows_tf32()))
+        number = _described.get(key)
+        if number is None:
+            number = remembered(key, partial(_describe, pricing, Call(signature, arguments, result)))
+        _charge(number)
+    return result
+
+
+def _charge(number: int) -> None:
+    node = _backward_node()
+    if node is None:
+        _price(number, _next_node_number(), 0)
+    else:
+        _price(number, min(node._sequence_nr() + 1, _NO_NODE), 1)
 
 
 def remembered(key: Hashable, describe: Callable[[], int]) -> int:
@@ -113,14 +133,6 @@ def remembered(key: Hashable, describe: Callable[[], int]) -> int:
     return _described[key]
 
 
-def _number(signature: Signature, arguments: Arguments, result: Any) -> int:
-    pricing = _pricing(signature)
-    key = (signature, pricing.depends_on_tf32 and allows_tf32(), *shapes(arguments.values()))
-    if (number := _described.get(key)) is not None:
-        return number
-    return remembered(key, partial(_describe, pricing, Call(signature, arguments, result)))
-
-
 def _describe(pricing: _Pricing, call: Call) -> int:
     try:
         return clock.describe(call.name, pricing.rule(call), pricing.is_lower_bound)
@@ -129,16 +141,17 @@ def _describe(pricing: _Pricing, call: Call) -> int:
         return clock.describe(call.name, _BY_BYTES.rule(call), is_lower_bound=True)
 
 
-def shapes(values: Iterable[Any]) -> list[Hashable]:
-    """All about these arguments that can change a kernel's time."""
-    found: list[Hashable] = []
+def shapes(values: Iterable[Any], found: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """`found`, and all about these arguments that can change a kernel's time."""
     for value in values:
-        if isinstance(value, Tensor):
+        kind = type(value)
+        if kind is Tensor or (kind not in _PLAIN and isinstance(value, Tensor)):
             found += value.shape, value.stride(), value.dtype, value.is_cuda
-        elif type(value) is list or type(value) is tuple:
-            found += len(value), *shapes(value)
-        elif type(value) not in _IRRELEVANT:
-            found.append(value)
+        elif kind is list or kind is tuple:
+            are_sizes = not value or type(value[0]) is int
+            found += (tuple(value if are_sizes else [shapes((each,), ()) for each in value]),)
+        elif kind not in _IRRELEVANT:
+            found += (value,)
     return found
 
 

@@ -54,7 +54,7 @@ def _work(name: str, given: Iterable[Tensor]) -> Work:
 def run(name: str, arguments: Iterable[object], launch: Callable[[], None]) -> None:
     """Call `launch`, which stands in for the kernel of this name."""
     given = [each for each in arguments if isinstance(each, Tensor)]
-    key = (name, *observer.shapes(given))
+    key = observer.shapes(given, (name,))
     observer.priced(
         launch, lambda _: observer.remembered(key, lambda: clock.describe(name, _work(name, given)))
     )
