@@ -21,7 +21,6 @@ QUESTIONS = {
         3,
     ),
     "8B, --max batch with LoRA": ("llama-3.1-8b", "--gpu l40s --mode train --lora 16 --max batch", 3),
-    "8B, --max batch": ("llama-3.1-8b", f"{_TRAINING} --length 1k --max batch", 4),
     "8B, a sweep of 12 cells": ("llama-3.1-8b", f"{_TRAINING} --batch 1,2,4,8 --length 512,1k,2k", 4),
     "405B training, with suggestions": ("llama-3.1-405b", f"{_TRAINING} --length 1k", 3),
     "405B training, without": ("llama-3.1-405b", f"{_TRAINING} --length 1k --no-suggestions", 3),
