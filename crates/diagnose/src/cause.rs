@@ -84,7 +84,7 @@ pub(crate) fn cause_in_log(oom: &Oom) -> Cause {
 
 /// Corrects a cause from the whole work, which ran on a card with no limit. NCCL, graphs and other code are the
 /// cause if it would fit without them, and not otherwise.
-pub(crate) fn weigh_outside(oom: &Oom, whole: &Device) -> Cause {
+pub fn weigh_outside(oom: &Oom, whole: &Device) -> Cause {
     let Some(capacity) = oom.capacity.filter(|_| oom.requested_by.is_none()) else { return oom.cause };
     let fits_without = whole.peak() + whole.context.unwrap_or_default() <= capacity;
     let fits_with = whole.peak() + whole.overhead() <= capacity;

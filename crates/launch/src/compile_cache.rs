@@ -1,7 +1,7 @@
 //! Keeps what Triton and `torch.compile` made in one dry run, for later ones.
 //!
 //! A dry run only reads the cache, so the file guards need no exception for it. The agent leaves each new entry
-//! in the stage's outbox, and an empty file for each old one that it used. They are taken in when the run is over.
+//! in the scratch folder's outbox, and an empty file for each old one that it used. They are taken in when the run is over.
 //! An entry is one file that is replaced whole, so runs need no lock, and any file may be deleted at any time.
 
 use std::{

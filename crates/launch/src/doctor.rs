@@ -6,7 +6,7 @@ use vramscope_gpus::{CARDS, VirtualGpu};
 use vramscope_protocol::worker::{Check, Reply, Role};
 use vramscope_report::Guard;
 
-use crate::{error::Result, guard, stage::Stage, worker::Worker};
+use crate::{error::Result, guard, scratch::Scratch, worker::Worker};
 
 fn check(name: &str, outcome: Result<String>) -> Check {
     Check {
@@ -18,13 +18,13 @@ fn check(name: &str, outcome: Result<String>) -> Check {
 
 pub fn check_setup(python: &Path) -> Result<Vec<Check>> {
     let card = &CARDS[0];
-    let stage = Stage::new(Some(VirtualGpu::new(card, card.capacity)))?;
+    let scratch = Scratch::new(Some(VirtualGpu::new(card, card.capacity)))?;
     let platform = format!("{}, for Linux on {}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
     let mut checks = vec![check("vramscope", Ok(platform))];
 
     // It imports each library that has an adapter, and some write files as they are imported.
     let guard = guard::choose(None);
-    let mut worker = Worker::start(python, Role::Doctor, &stage, *guard.as_ref().unwrap_or(&Guard::None))?;
+    let mut worker = Worker::start(python, Role::Doctor, &scratch, *guard.as_ref().unwrap_or(&Guard::None))?;
     while let Some(Reply::Check(check)) = worker.try_receive()? {
         checks.push(check);
     }
@@ -42,7 +42,7 @@ pub fn check_setup(python: &Path) -> Result<Vec<Check>> {
         _ => "landlock: a dry run can make files in the working directory, and overwriting fails".into(),
     });
     checks.push(check("file guard", guard));
-    let network = guard::check_network(&guard::Policy::default());
+    let network = guard::check_network(&Default::default());
     checks
         .push(check("network", network.map(|()| "closed: a dry run can download, and sends nothing".into())));
     Ok(checks)

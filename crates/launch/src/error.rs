@@ -26,12 +26,8 @@ pub enum Error {
         .0.display()
     )]
     FullScratch(PathBuf),
-    /// `traceback` says where that was kept.
-    #[error(
-        "vramscope itself failed ({message}). This is a bug in vramscope: please report it with the traceback, \
-         which is {traceback}"
-    )]
-    Internal { message: String, traceback: String },
+    #[error(transparent)]
+    Internal(vramscope_judge::Bug),
     #[error("interrupted")]
     Interrupted,
     #[error("cannot {action}: {cause}")]

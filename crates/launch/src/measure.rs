@@ -11,7 +11,7 @@ use vramscope_report::Bytes;
 
 use crate::{
     error::{Error, Result},
-    stage::Stage,
+    scratch::Scratch,
     worker::Worker,
 };
 
@@ -25,9 +25,9 @@ pub struct Measured {
 }
 
 pub fn measure_card(python: &Path) -> Result<Measured> {
-    let stages = [Stage::new(None)?, Stage::new(None)?];
-    let mut first = Worker::start_bare(python, Role::Card, &stages[0])?;
-    let mut second = Worker::start_bare(python, Role::Card, &stages[1])?;
+    let scratches = [Scratch::new(None)?, Scratch::new(None)?];
+    let mut first = Worker::start_bare(python, Role::Card, &scratches[0])?;
+    let mut second = Worker::start_bare(python, Role::Card, &scratches[1])?;
     let alone = read(&mut first)?;
     let (context, doubt) = match read(&mut second) {
         Ok(together) => context(&alone, &together),

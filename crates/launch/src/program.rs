@@ -8,6 +8,8 @@ use std::{
 };
 
 use vramscope_gpus::VirtualGpu;
+use vramscope_guard::Policy;
+use vramscope_judge::{Contacts, Ending, Findings, Stop, find_needs, stand_for_ranks};
 use vramscope_monitor::{Driver, host};
 use vramscope_protocol::variables;
 use vramscope_report::{Bytes, Caveat, CaveatKind, Guard, Report, Run};
@@ -16,13 +18,11 @@ use crate::{
     Progress,
     child::Child,
     error::{Error, Result},
-    guard::{self, Guarded, Policy, Traffic},
+    guard::{self, Guarded},
     interrupts::Interrupts,
-    judge::{Ending, Findings, Stop, stand_for_ranks},
     python, snapshots,
-    stage::Stage,
+    scratch::Scratch,
     supervise::{Allowance, Supervisor},
-    unlimited::find_needs,
 };
 
 /// The run on a card with no limit may take this long, beyond three times the longest run so far.
@@ -60,9 +60,8 @@ impl Program {
         let mut runner = Runner::new(self, report)?;
         let (findings, ending) = runner.launch(self, runner.guard, Output::Shown, None, progress)?;
         findings.describe_setup(report);
-        let saved = findings.snapshots.clone();
         let mut run = runner.complete(self, findings.judge(ending), progress)?;
-        if let Err(error) = saved.iter().try_for_each(|path| snapshots::add_causes(path, &run.ooms)) {
+        if let Err(error) = runner.snapshots.iter().try_for_each(|path| snapshots::add_causes(path, &run.ooms)) {
             let message = format!("The causes could not be added to the snapshot: {error}.");
             run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
         }
@@ -74,32 +73,32 @@ impl Program {
                 "This machine has no NVIDIA driver. For a virtual card, put --gpu NAME before the command.";
             run.caveats.push(Caveat::decisive(CaveatKind::Environment, message));
         }
-        runner.traffic.describe(&mut run);
+        runner.contacts.describe(&mut run);
         report.runs.push(run);
         Ok(())
     }
 
-    fn stage(&self) -> Result<Stage> {
-        let mut stage = Stage::new(self.gpu)?;
-        stage.network = self.network.clone();
-        stage.keep_timeline(self.trace);
-        stage.set(variables::STEPS, self.steps.unwrap_or(0).to_string());
-        stage.set(variables::LOOK_AHEAD, self.look_ahead.to_string());
+    fn scratch(&self) -> Result<Scratch> {
+        let mut scratch = Scratch::new(self.gpu)?;
+        scratch.network = self.network.clone();
+        scratch.keep_timeline(self.trace);
+        scratch.set(variables::STEPS, self.steps.unwrap_or(0).to_string());
+        scratch.set(variables::LOOK_AHEAD, self.look_ahead.to_string());
         if let Some(size) = self.world_size {
-            stage.set(variables::WORLD_SIZE, size.to_string());
-            stage.set(variables::RANK, self.rank.to_string());
+            scratch.set(variables::WORLD_SIZE, size.to_string());
+            scratch.set(variables::RANK, self.rank.to_string());
             // Whatever the user's shell has left there would be taken for a launcher's word.
-            stage.set("LOCAL_RANK", "-1");
+            scratch.set("LOCAL_RANK", "-1");
         }
         if self.no_weights {
-            let cache = stage.folder("hub")?;
-            stage.set("HF_HUB_CACHE", &cache);
-            stage.set(variables::NO_WEIGHTS, &cache);
-            if let Some(own) = guard::hub_cache().and_then(|own| own.canonicalize().ok()) {
-                stage.set(variables::USERS_HUB_CACHE, own);
+            let cache = scratch.folder("hub")?;
+            scratch.set("HF_HUB_CACHE", &cache);
+            scratch.set(variables::NO_WEIGHTS, &cache);
+            if let Some(own) = vramscope_guard::hub_cache().and_then(|own| own.canonicalize().ok()) {
+                scratch.set(variables::USERS_HUB_CACHE, own);
             }
         }
-        Ok(stage)
+        Ok(scratch)
     }
 }
 
@@ -114,8 +113,10 @@ pub struct Runner {
     guard: Guard,
     interrupts: Interrupts,
     longest_run: Duration,
+    /// Where the snapshots of the run that was shown were saved.
+    snapshots: Vec<PathBuf>,
     /// That of every run so far, hidden or not.
-    pub traffic: Traffic,
+    pub contacts: Contacts,
 }
 
 impl Runner {
@@ -132,7 +133,8 @@ impl Runner {
             guard,
             interrupts: Interrupts::catch()?,
             longest_run: Duration::ZERO,
-            traffic: Traffic::default(),
+            snapshots: Vec::new(),
+            contacts: Contacts::default(),
         })
     }
 
@@ -158,7 +160,7 @@ impl Runner {
             return Ok(run);
         }
         let mut result = [(program, run)];
-        find_needs(&mut result, |_| Ok(vec![self.run_unlimited(program, progress)?]))?;
+        find_needs(&mut result, |_| self.run_unlimited(program, progress).map(|run| vec![run]))?;
         let [(_, mut run)] = result;
 
         let refusals = ["Permission denied", "Read-only file", "Value too large for defined data type"];
@@ -205,38 +207,34 @@ impl Runner {
         allowance: Option<Allowance>,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Findings, Ending)> {
-        let (started, mut stage, is_shown) = (Instant::now(), program.stage()?, output == Output::Shown);
+        let (started, mut scratch, is_shown) = (Instant::now(), program.scratch()?, output == Output::Shown);
         let (snapshot, snapshots) =
-            (program.snapshot.as_ref().filter(|_| is_shown), stage.folder("snapshots")?);
+            (program.snapshot.as_ref().filter(|_| is_shown), scratch.folder("snapshots")?);
         if snapshot.is_some() {
-            stage.set(variables::SNAPSHOTS, &snapshots);
+            scratch.set(variables::SNAPSHOTS, &snapshots);
         }
         log::info!("starting {:?}", program.command);
-        let mut guarded = Guarded::new(guard, &stage, &program.command[0])?;
-        let exit_file = stage.root().join("exit-code");
+        let mut guarded = Guarded::new(guard, &scratch, &program.command[0])?;
+        let exit_file = scratch.root().join("exit-code");
         guarded.command.args(&program.command[1..]);
         let mut command = guarded.kept(Some(&exit_file))?;
         let mut child = if is_shown {
             Child::in_foreground(&mut command)?
         } else {
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stage.stderr().create()?);
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(scratch.stderr().create()?);
             Child::in_background(&mut command)?
         };
-        let supervisor = Supervisor { stage: &stage, exit_file, has_terminal: is_shown, allowance };
+        let supervisor = Supervisor { scratch: &scratch, exit_file, has_terminal: is_shown, allowance };
         let ending = supervisor.wait(&mut child, &mut self.interrupts, progress)?;
 
-        let mut findings =
-            Findings::gather(&stage, &stage.records_folder(), program.gpu, guarded.mirror.as_deref())?;
-        if !is_shown {
-            findings.last_line = stage.stderr().last_line();
-            findings.keep_own_traceback(&stage);
-        }
-        self.traffic.extend(guarded.finish(&stage, &mut findings.run)?);
+        let mut findings = scratch.findings(&scratch.records_folder(), program.gpu, guarded.mirror())?;
+        findings.last_line = scratch.stderr().last_line();
+        self.contacts.extend(guarded.finish(&scratch, &mut findings.run)?);
         if let Some(target) = snapshot {
             match snapshots::collect(&snapshots, target) {
                 Ok(saved) if saved.is_empty() => findings
                     .unmeasured("No snapshot was saved: the program was killed, or never used the GPU."),
-                Ok(saved) => findings.snapshots = saved,
+                Ok(saved) => self.snapshots = saved,
                 Err(error) => findings.unmeasured(&format!("The snapshot could not be saved: {error}.")),
             }
         }

@@ -1,4 +1,4 @@
-//! Brings the snapshots that a program's processes saved out of the stage.
+//! Brings the snapshots that a program's processes saved out of the scratch folder.
 
 use std::{
     collections::BTreeMap,

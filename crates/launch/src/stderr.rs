@@ -9,15 +9,15 @@ use std::{
 
 use crate::error::{Context, Result};
 
-/// A file in the stage, which goes with it unless it is kept.
+/// A file in the scratch folder, which goes with it unless it is kept.
 pub struct StderrFile {
     path: PathBuf,
-    /// Beside the stage, under the same random name.
+    /// Beside the scratch folder, under the same random name.
     kept_path: PathBuf,
 }
 
 impl StderrFile {
-    pub fn in_stage(root: &Path) -> Self {
+    pub fn in_scratch(root: &Path) -> Self {
         Self { path: root.join("stderr"), kept_path: root.with_extension("log") }
     }
 
@@ -31,6 +31,10 @@ impl StderrFile {
         Ok(file)
     }
 
+    pub fn exists(&self) -> bool {
+        self.path.exists()
+    }
+
     /// The last line that is not blank.
     pub fn last_line(&self) -> Option<String> {
         let content = fs::read(&self.path).ok()?;
@@ -38,7 +42,7 @@ impl StderrFile {
         text.split(['\n', '\r']).map(str::trim).rfind(|line| !line.is_empty()).map(Into::into)
     }
 
-    /// Lets the file outlast the stage, with all that is still written to it. Says where it is, as in "in
+    /// Lets the file outlast the scratch folder, with all that is still written to it. Says where it is, as in "in
     /// /tmp/vramscope-x.log".
     pub fn keep(&self) -> String {
         match fs::hard_link(&self.path, &self.kept_path) {

@@ -8,6 +8,7 @@ use std::{
 };
 
 use rustix::process::Signal;
+use vramscope_judge::{Ending, Process, Stop};
 use vramscope_monitor::host;
 use vramscope_record::Record;
 use vramscope_report::Bytes;
@@ -17,8 +18,7 @@ use crate::{
     child::{Child, TICK},
     error::Result,
     interrupts::Interrupts,
-    judge::{Ending, Process, Stop},
-    stage::{Stage, read_records},
+    scratch::{Scratch, read_records},
     tree::Tree,
 };
 
@@ -42,7 +42,7 @@ pub struct Allowance {
 }
 
 pub struct Supervisor<'a> {
-    pub stage: &'a Stage,
+    pub scratch: &'a Scratch,
     /// The file in which the keeper says that the command itself has ended. It is empty if all its
     /// processes end with it.
     pub exit_file: PathBuf,
@@ -79,7 +79,7 @@ impl Supervisor<'_> {
             if sampled.elapsed() > SAMPLE {
                 ended = ended.or(fs::exists(&self.exit_file).unwrap_or(false).then(Instant::now));
                 progress(self.progress());
-                self.stage.has_been_full();
+                self.scratch.has_been_full();
                 sampled = Instant::now();
             }
             let is_urgent = ended.is_some() || self.allowance.is_some() || interrupts.has_any();
@@ -117,12 +117,12 @@ impl Supervisor<'_> {
                 return Ok(Some(Stop::HostMemory));
             }
         }
-        let is_stalled = self.stage.is_dry() && activity.idle > STALL;
+        let is_stalled = self.scratch.is_dry() && activity.idle > STALL;
         if !has_lingered && !is_stalled {
             return Ok(None);
         }
 
-        let records = read_records(&self.stage.records_folder())?;
+        let records = read_records(&self.scratch.records_folder())?;
         let is_alive = |record: &Record| activity.tree.0.contains_key(&record.pid);
         let on_gpu = || {
             records
@@ -141,7 +141,7 @@ impl Supervisor<'_> {
 
     fn progress(&self) -> Progress {
         // A record that is still being made can be skipped: this is only the progress line.
-        let summaries = vramscope_record::read_summaries(&self.stage.records_folder()).unwrap_or_default();
+        let summaries = vramscope_record::read_summaries(&self.scratch.records_folder()).unwrap_or_default();
         let devices =
             summaries.iter().flat_map(|summary| &summary.devices).filter(|counts| counts.allocations > 0);
         devices.max_by_key(|counts| counts.peak_allocated).map_or(Progress::Starting, |counts| {

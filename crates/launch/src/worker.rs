@@ -8,6 +8,7 @@ use std::{
     thread,
 };
 
+use vramscope_judge::{Bug, Contacts, Ending, Findings, describe_exit};
 use vramscope_protocol::{
     job::Resolved,
     worker::{Reply, Request, Role},
@@ -17,11 +18,10 @@ use vramscope_report::{Guard, Run};
 use crate::{
     child::{Child, TICK},
     error::{Context, Error, Result},
-    guard::{Guarded, Traffic},
+    guard::Guarded,
     interrupts::Interrupts,
-    judge::{Ending, Findings, describe_exit},
     python,
-    stage::Stage,
+    scratch::Scratch,
     supervise::Supervisor,
 };
 
@@ -29,36 +29,36 @@ pub struct Worker<'a> {
     child: Child,
     lines: Receiver<Vec<u8>>,
     interrupts: Interrupts,
-    stage: &'a Stage,
+    scratch: &'a Scratch,
     python: PathBuf,
     guarded: Guarded,
 }
 
 impl<'a> Worker<'a> {
-    /// Starts a worker that has the stage's libraries and agent.
-    pub fn start(python: &Path, role: Role, stage: &'a Stage, guard: Guard) -> Result<Self> {
+    /// Starts a worker that has the scratch folder's libraries and agent.
+    pub fn start(python: &Path, role: Role, scratch: &'a Scratch, guard: Guard) -> Result<Self> {
         let python = python::locate(python.as_os_str())?;
-        Self::spawn(Guarded::new(guard, stage, python.as_os_str())?, python, role, stage)
+        Self::spawn(Guarded::new(guard, scratch, python.as_os_str())?, python, role, scratch)
     }
 
     /// Starts a worker with nothing preloaded and no hooks, which would cost time.
-    pub fn start_bare(python: &Path, role: Role, stage: &'a Stage) -> Result<Self> {
+    pub fn start_bare(python: &Path, role: Role, scratch: &'a Scratch) -> Result<Self> {
         let python = python::locate(python.as_os_str())?;
         let mut command = Command::new(&python);
-        command.envs(stage.variables());
-        Self::spawn(Guarded::not(command), python, role, stage)
+        command.envs(scratch.variables());
+        Self::spawn(Guarded::not(command), python, role, scratch)
     }
 
-    fn spawn(mut guarded: Guarded, python: PathBuf, role: Role, stage: &'a Stage) -> Result<Self> {
+    fn spawn(mut guarded: Guarded, python: PathBuf, role: Role, scratch: &'a Scratch) -> Result<Self> {
         let (interrupts, role): (_, &str) = (Interrupts::catch()?, role.into());
         log::info!("starting the {role} worker in {python:?}");
-        let command = guarded.command.arg(stage.worker_script()).arg(role);
+        let command = guarded.command.arg(scratch.worker_script()).arg(role);
         // Asking the CUDA runtime whether there is a card would break CUDA in every child that is forked.
         command.env("PYTORCH_NVML_BASED_CUDA_CHECK", "1").env("TOKENIZERS_PARALLELISM", "false");
         // With `kernels` installed, transformers would fetch other code from the Hub for a model that it loads.
         command.env("USE_HUB_KERNELS", "0");
         let mut command = guarded.kept(None)?;
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stage.stderr().create()?);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(scratch.stderr().create()?);
         let mut child = Child::in_background(&mut command)?;
 
         let (sender, lines) = mpsc::channel();
@@ -66,7 +66,7 @@ impl<'a> Worker<'a> {
             let mut lines = BufReader::new(output).split(b'\n').map_while(|line| line.ok());
             thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
         }
-        Ok(Self { child, lines, interrupts, stage, python, guarded })
+        Ok(Self { child, lines, interrupts, scratch, python, guarded })
     }
 
     pub fn is_interrupted(&mut self) -> bool {
@@ -95,9 +95,9 @@ impl<'a> Worker<'a> {
         log::debug!("reply: {:.2000}", String::from_utf8_lossy(&line));
         match serde_json::from_slice(&line) {
             Ok(Reply::Refused { .. } | Reply::Unusable { .. } | Reply::Crashed { .. })
-                if self.stage.has_been_full() =>
+                if self.scratch.has_been_full() =>
             {
-                Err(self.stage.full())
+                Err(self.scratch.full())
             }
             Ok(Reply::Refused { message }) => Err(Error::Input(message)),
             Ok(Reply::Unusable { message }) => Err(Error::Setup(message)),
@@ -128,27 +128,26 @@ impl<'a> Worker<'a> {
 
     /// For a worker that has one request, and starts processes of its own: waits until they have all ended or
     /// stalled. Gives its reply if it made one, what they recorded, and what they sent.
-    pub fn run_to_end(mut self, request: &Request) -> Result<(Option<Reply>, Findings, Ending, Traffic)> {
+    pub fn run_to_end(mut self, request: &Request) -> Result<(Option<Reply>, Findings, Ending, Contacts)> {
         self.send(request)?;
         let supervisor =
-            Supervisor { stage: self.stage, exit_file: PathBuf::new(), has_terminal: false, allowance: None };
+            Supervisor { scratch: self.scratch, exit_file: PathBuf::new(), has_terminal: false, allowance: None };
         let ending = supervisor.wait(&mut self.child, &mut self.interrupts, &mut |_| ())?;
         if self.interrupts.has_any() {
             return Err(Error::Interrupted);
         }
-        let (reply, mirror) = (self.try_receive()?, self.guarded.mirror.as_deref());
+        let (reply, mirror) = (self.try_receive()?, self.guarded.mirror());
         let mut findings =
-            Findings::gather(self.stage, &self.stage.records_folder(), self.stage.gpu(), mirror)?;
-        findings.last_line = self.stage.stderr().last_line();
-        findings.keep_own_traceback(self.stage);
-        let traffic = self.finish(&mut findings.run)?;
-        Ok((reply, findings, ending, traffic))
+            self.scratch.findings(&self.scratch.records_folder(), self.scratch.gpu(), mirror)?;
+        findings.last_line = self.scratch.stderr().last_line();
+        let contacts = self.finish(&mut findings.run)?;
+        Ok((reply, findings, ending, contacts))
     }
 
     /// Ends the worker, and adds to `run` what its guard could not keep.
-    pub fn finish(self, run: &mut Run) -> Result<Traffic> {
+    pub fn finish(self, run: &mut Run) -> Result<Contacts> {
         drop(self.child);
-        self.guarded.finish(self.stage, run)
+        self.guarded.finish(self.scratch, run)
     }
 
     /// The error for a reply that does not answer the request.
@@ -158,17 +157,17 @@ impl<'a> Worker<'a> {
 
     /// The error for a fault in vramscope's own code. It keeps what the worker printed.
     pub fn internal_error(&self, message: &str) -> Error {
-        Error::Internal { message: message.into(), traceback: self.stage.stderr().keep() }
+        Error::Internal(Bug { message: message.into(), traceback: self.scratch.stderr().keep() })
     }
 
     /// Why the worker closed its output with no reply.
     pub(crate) fn cause_of_death(&mut self) -> Error {
-        if self.stage.has_been_full() {
-            return self.stage.full();
-        } else if let Err(error) = Findings::gather(self.stage, &self.stage.records_folder(), None, None) {
+        if self.scratch.has_been_full() {
+            return self.scratch.full();
+        } else if let Err(error) = self.scratch.findings(&self.scratch.records_folder(), None, None) {
             return error;
         }
-        let stderr = self.stage.stderr();
+        let stderr = self.scratch.stderr();
         let ending = self.child.end().map_or("it gave no reason".into(), describe_exit);
         Error::Setup(format!(
             "{} ended before its work was done ({}). What it printed is {}. It must be Python 3.10 or later; \

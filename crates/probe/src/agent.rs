@@ -1,4 +1,4 @@
-//! The functions that the Python agent and the virtual GPU call.
+//! The functions that the Python agent and the virtual GPU call. Those that are `pub` get bindings in Python.
 
 use std::{
     ffi::{CStr, c_char},
@@ -22,7 +22,7 @@ use crate::{
 /// # Safety
 /// As for [`Interpreter::attach`]; and `internal_folders` must be a C string.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn vramscope_probe_attach(build: &Build, internal_folders: *const c_char) -> bool {
+pub unsafe extern "C" fn vramscope_probe_attach(build: &Build, internal_folders: *const c_char) -> bool {
     // SAFETY: the caller's promise.
     let (interpreter, internal_folders) =
         unsafe { (Interpreter::attach(*build), CStr::from_ptr(internal_folders)) };
@@ -40,7 +40,7 @@ unsafe extern "C" fn vramscope_probe_attach(build: &Build, internal_folders: *co
 /// # Safety
 /// `file` and `traceback` must be C strings.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn vramscope_probe_add_source(
+pub unsafe extern "C" fn vramscope_probe_add_source(
     file: *const c_char,
     first_line: u32,
     traceback: *const c_char,
@@ -59,7 +59,7 @@ unsafe extern "C" fn vramscope_probe_add_source(
 /// # Safety
 /// `entry` must be a C string.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn vramscope_probe_tell(entry: *const c_char) -> bool {
+pub unsafe extern "C" fn vramscope_probe_tell(entry: *const c_char) -> bool {
     // SAFETY: the caller's promise.
     let entry = serde_json::from_slice(unsafe { CStr::from_ptr(entry) }.to_bytes());
     entry.map(|entry| probe::with(|probe| probe.record(entry))).is_ok()
@@ -67,7 +67,7 @@ unsafe extern "C" fn vramscope_probe_tell(entry: *const c_char) -> bool {
 
 /// Says what the live block at an address is for.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_label(address: usize, category: u16) {
+pub extern "C" fn vramscope_probe_label(address: usize, category: u16) {
     probe::with(|probe| probe.note(Change::Label { address, category: Category::from_code(category) }));
 }
 
@@ -79,25 +79,25 @@ extern "C" fn vramscope_probe_card_usage(device: usize, usage: &CardUsage) {
 
 /// Sets the category of new blocks from here on.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_enter(phase: u16) {
+pub extern "C" fn vramscope_probe_enter(phase: u16) {
     probe::with(|probe| probe.enter(Category::from_code(phase)));
 }
 
 /// Takes the parameters and buffers that are live now as the loaded model.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_mark_loaded() {
+pub extern "C" fn vramscope_probe_mark_loaded() {
     probe::with(probe::Probe::mark_loaded);
 }
 
 /// Says that an optimizer has stepped.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_count_step(is_new: bool) {
+pub extern "C" fn vramscope_probe_count_step(is_new: bool) {
     probe::with(|probe| probe.count_step(is_new));
 }
 
 /// Records what grew over the run. The program is at its end.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_sum_up() {
+pub extern "C" fn vramscope_probe_sum_up() {
     probe::with(probe::Probe::record_growth);
 }
 
@@ -118,13 +118,13 @@ extern "C" fn vramscope_probe_source(place: &mut u64, is_of_operator: bool) -> u
 
 /// The number of allocations so far, on all devices.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_allocations() -> u64 {
+pub extern "C" fn vramscope_probe_allocations() -> u64 {
     probe::with(probe::Probe::allocations).unwrap_or(0)
 }
 
 /// Ends the step of a generation that is being recorded, and begins another in `slot` unless that is negative.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_cut_tape(slot: i32) {
+pub extern "C" fn vramscope_probe_cut_tape(slot: i32) {
     probe::with(|probe| probe.tape.cut(slot.try_into().ok()));
 }
 
@@ -134,7 +134,7 @@ extern "C" fn vramscope_probe_cut_tape(slot: i32) {
 /// # Safety
 /// `is_left_out` must point to `blocks` bytes, each 0 or 1.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn vramscope_probe_play_tape(
+pub unsafe extern "C" fn vramscope_probe_play_tape(
     slot: u32,
     device: u16,
     is_left_out: *const bool,

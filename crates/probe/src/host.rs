@@ -79,7 +79,7 @@ extern "C" fn vramscope_probe_pin(size: i64, is_registered: bool) {
 
 /// Adds tensors that are views of a mapped file. They count until the process ends.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_add_mapped(size: u64) {
+pub extern "C" fn vramscope_probe_add_mapped(size: u64) {
     change(|host| host.add_tensors(size));
 }
 

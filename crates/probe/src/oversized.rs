@@ -17,7 +17,7 @@ static SLOTS: [AtomicUsize; 256] = [const { AtomicUsize::new(0) }; 256];
 
 /// From now on, nothing is reserved for a CPU tensor of `least_size` or more.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_overcommit(least_size: usize) {
+pub extern "C" fn vramscope_probe_overcommit(least_size: usize) {
     LEAST_SIZE.store(least_size, SeqCst);
 }
 

@@ -5,6 +5,7 @@ use std::{
     env,
     fmt::Display,
     io::{self, Write},
+    mem::{self, Discriminant},
     path::Path,
     sync::{
         LazyLock, Mutex, PoisonError,
@@ -12,13 +13,14 @@ use std::{
     },
 };
 
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use vramscope_protocol::{
+    fact::Fact,
     journal::{Entry, Failure},
     variables,
 };
 use vramscope_record::{CardUsage, HostUsage, MAX_DEVICES, Totals, Writer};
-use vramscope_report::{Bytes, Category, CaveatKind};
+use vramscope_report::{Bytes, Category, Line};
 
 use crate::{
     growth::Growth,
@@ -28,7 +30,7 @@ use crate::{
     tape::{Change, Playback, Tape},
 };
 
-/// A loop can repeat a caveat or an out-of-memory error without end. Past this many they are dropped.
+/// A loop can repeat a fact or an out-of-memory error without end. Past this many they are dropped.
 const MAX_REPEATS: usize = 1000;
 
 pub struct Probe {
@@ -42,8 +44,8 @@ pub struct Probe {
     phase: Category,
     /// The line that began the phase. Autograd's threads have no Python stack of their own.
     phase_origin: u32,
-    /// The decisive ones are apart, so that no number of others crowds them out.
-    caveats: [FxHashSet<(CaveatKind, String, u32)>; 2],
+    /// By their variant and their place, so that no number of one sort crowds out another.
+    facts: FxHashMap<(Discriminant<Fact>, u32, Option<Line>), Vec<Fact>>,
     ooms: usize,
     /// Whether CUDA has refused memory to code other than the allocator, and nothing was allocated since.
     was_refused: bool,
@@ -83,7 +85,7 @@ static PROBE: LazyLock<Option<Mutex<Probe>>> = LazyLock::new(|| {
         playback: None,
         phase: Category::Other,
         phase_origin: 0,
-        caveats: Default::default(),
+        facts: Default::default(),
         ooms: 0,
         was_refused: false,
     }))
@@ -208,23 +210,20 @@ impl Probe {
 
     /// The program is at its end. What Python frees from here on says nothing about it.
     pub fn record_growth(&mut self) {
-        for entry in std::mem::take(&mut self.growth).into_entries() {
+        for entry in mem::take(&mut self.growth).into_entries() {
             self.append(&entry);
         }
     }
 
-    /// Adds an entry to the journal. A caveat about a place, and an out-of-memory error, get the current origin.
+    /// Adds an entry to the journal. A fact and an out-of-memory error get the current origin.
     pub fn record(&mut self, mut entry: Entry) {
         let wanted = match &mut entry {
-            Entry::Caveat { kind, message, origin, decisive } => {
-                if matches!(
-                    kind,
-                    CaveatKind::UnknownValue | CaveatKind::UnknownFloat | CaveatKind::UncoveredCall
-                ) {
-                    *origin = self.origin();
-                }
-                let seen = &mut self.caveats[usize::from(*decisive)];
-                seen.len() < MAX_REPEATS && seen.insert((*kind, message.clone(), *origin))
+            Entry::Found { fact, line, origin } => {
+                *origin = self.origin();
+                let seen = self.facts.entry((mem::discriminant(fact), *origin, line.clone())).or_default();
+                let is_new = seen.len() < MAX_REPEATS && !seen.contains(fact);
+                seen.extend(is_new.then(|| fact.clone()));
+                is_new
             }
             Entry::Oom { allocation, origin, piles } => {
                 (*origin, *piles) = (self.origin(), self.growth.current_piles(allocation.device as u16));

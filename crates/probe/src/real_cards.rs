@@ -57,7 +57,7 @@ pub fn on_allocation(index: u32, reserved: Bytes) {
 /// # Safety
 /// `uuid` must be a C string.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn vramscope_probe_watch_card(index: u32, uuid: *const c_char, has_context: bool) {
+pub unsafe extern "C" fn vramscope_probe_watch_card(index: u32, uuid: *const c_char, has_context: bool) {
     // SAFETY: the caller's promise.
     let meter = Meter::new(unsafe { CStr::from_ptr(uuid) }.to_string_lossy().into(), has_context);
     cards().insert(index, Card { meter, due: Instant::now(), most: Bytes::ZERO });
@@ -66,6 +66,6 @@ unsafe extern "C" fn vramscope_probe_watch_card(index: u32, uuid: *const c_char,
 
 /// All that the process holds on a card where it has a context, or 0 if the driver does not show that.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_probe_process_total(index: u32, reserved: u64) -> u64 {
+pub extern "C" fn vramscope_probe_process_total(index: u32, reserved: u64) -> u64 {
     cards().get_mut(&index).and_then(|card| card.meter.read(Bytes(reserved))).unwrap_or_default().0
 }

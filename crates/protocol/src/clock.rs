@@ -1,11 +1,11 @@
 //! What the agent tells the virtual clock, and what that leaves in the journal.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use strum::VariantNames;
 use vramscope_report::{EstimatedTiming, TimelineEvent};
 
 /// A point in the program that says what is to be timed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type")]
 pub enum Mark {
     /// Loading is over, and nothing before this counts. With `is_one_call`, the rest is not searched for repeats.

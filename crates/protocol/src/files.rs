@@ -2,19 +2,25 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// How the name of a scratch folder begins.
+pub const SCRATCH_PREFIX: &str = "vramscope-";
+/// In the scratch folder: the link to the Python package. A frame of vramscope's own is known by this name, in old
+/// snapshots too.
+pub const PACKAGE_LINK: &str = "vramscope_agent";
 /// In the folder of the records. Each rank locks a file here for as long as it lives.
 pub const RANKS_FOLDER: &str = "ranks";
 /// In the folder of the records. Under `--world-size`, ranks that need each other meet here.
 pub const WORLD_FOLDER: &str = "world";
-/// In the stage. It holds a [`LoginChange`] for each write that a refresh of the Hub's login made.
+/// In the scratch folder. It holds a [`LoginChange`] for each write that a refresh of the Hub's login made.
 pub const LOGIN_FOLDER: &str = "login";
-/// In the stage. Under Landlock, the program sees the working directory below it.
+/// In the scratch folder. Under Landlock, the program sees the working directory below it.
 pub const MIRROR_FOLDER: &str = "mirror";
-/// In the stage. MLflow keeps there what it would have sent to a server.
+/// In the scratch folder. MLflow keeps there what it would have sent to a server.
 pub const MLFLOW_FOLDER: &str = "mlflow";
-/// In the stage. It holds new entries for the compile cache, and an empty file for each old one that was used.
+/// In the scratch folder. It holds new entries for the compile cache, and an empty file for each old one that was used.
 pub const COMPILED_FOLDER: &str = "compiled";
 /// In the network's folder. It has a file for each IP address, with a line for each name that led there.
 pub const NAMES_FOLDER: &str = "names";
@@ -35,7 +41,7 @@ pub const REPLAY_ALLOCATE: u64 = 0;
 pub const REPLAY_FREE: u64 = 1;
 pub const REPLAY_EMPTY_CACHE: u64 = 2;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type")]
 pub struct LoginChange {
     pub path: PathBuf,

@@ -1,11 +1,14 @@
 //! A model and the work to do with it: what is asked, and what the worker makes of it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vramscope_report::{Assumption, Bytes, Media, Mode, Strategy};
 
+use crate::fact::Fact;
+
 /// What the user asked for. Each field is the value of the flag of its name, and `None` leaves a choice to
 /// the worker.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Job {
     /// A Hub id, a folder or a config file.
     pub model: String,
@@ -86,7 +89,7 @@ pub trait Choice: Copy + Send + Sync + 'static {
 macro_rules! choices {
     ($(#[$meta:meta])* $kind:ident { $($value:ident = $name:literal $(| $other:literal)*,)* }) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema)]
         pub enum $kind {
             $(#[serde(rename = $name)] $value,)*
         }
@@ -178,7 +181,7 @@ choices! {
 }
 
 /// The values that a model takes along an axis: `least`, and every `step` from there.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Scale {
     pub axis: Axis,
     pub least: u64,
@@ -200,7 +203,7 @@ impl Scale {
 }
 
 /// The weights that are sure to be on the card together. They only spare runs that cannot fit.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Weights {
     /// The parameters that are kept in the job's dtype.
     pub plain: u64,
@@ -213,7 +216,7 @@ pub struct Weights {
 }
 
 /// The job with every choice made, and what the worker knows of its model.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Resolved {
     pub class_name: String,
     pub parameters: u64,
@@ -243,7 +246,7 @@ pub struct Resolved {
     /// The optional packages that are not installed.
     pub missing: Vec<String>,
     pub assumed: Vec<Assumption>,
-    pub caveats: Vec<String>,
+    pub facts: Vec<Fact>,
 }
 
 impl Resolved {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vramscope_diagnose::growth::{Climb, Pile};
-use vramscope_report::{Bytes, CaveatKind, EngineSettings, Line, Oom, Outsider};
+use vramscope_report::{Bytes, EngineSettings, Line, Oom, Outsider};
 
-use crate::clock::Reading;
+use crate::{clock::Reading, fact::Fact};
 
 /// Where in Python something happened.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,7 +25,7 @@ impl Origin {
 }
 
 /// An error that ended a process or one of its threads.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Failure {
     pub message: String,
@@ -38,7 +39,7 @@ pub struct Failure {
 }
 
 /// The state of the card when PyTorch's allocator gave up.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FailedAllocation {
     pub device: u32,
     pub requested: Bytes,
@@ -69,7 +70,7 @@ impl From<FailedAllocation> for Oom {
 }
 
 /// An inference engine, or one replica of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Engine {
     pub settings: EngineSettings,
     /// Whether the program is a server and nothing else.
@@ -80,7 +81,7 @@ pub struct Engine {
     pub longest_length: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct EngineCache {
     pub blocks: u64,
     pub tokens: u64,
@@ -91,7 +92,7 @@ pub struct EngineCache {
 }
 
 /// What one of an engine's ranks has taken so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct EngineRank {
     pub weights: Option<Bytes>,
     pub activations: Option<Bytes>,
@@ -100,31 +101,12 @@ pub struct EngineRank {
     pub block: Option<Bytes>,
 }
 
-/// A patch that found no function, argument or module where it expected one.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Miss {
-    pub library: String,
-    pub version: String,
-    /// Which name is missing.
-    pub problem: String,
-    pub on_miss: OnMiss,
-}
-
-/// What is at stake without a patch.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum OnMiss {
-    Safety,
-    Figure,
-    Label,
-    Speed,
-}
-
-/// One line of a process's journal.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// One line of a process's journal. Python writes those that the schema does not skip.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type")]
 pub enum Entry {
     /// When the process started, on the clock of the record crate's `now`.
+    #[schemars(skip)]
     Began {
         at: u64,
     },
@@ -133,10 +115,12 @@ pub enum Entry {
         at: u64,
     },
     /// It was ended by SIGTERM.
+    #[schemars(skip)]
     Terminated {
         at: u64,
     },
     /// Gives a number to an origin, for counters and other entries to refer to.
+    #[schemars(skip)]
     Origin {
         id: u32,
         origin: Origin,
@@ -159,6 +143,7 @@ pub enum Entry {
         capacity: Bytes,
     },
     /// The process has made a context on a virtual card, which it knows by this `index`.
+    #[schemars(skip)]
     Context {
         index: u32,
         card: u32,
@@ -170,23 +155,26 @@ pub enum Entry {
         index: u32,
         outside: Bytes,
     },
-    Caveat {
-        kind: CaveatKind,
-        message: String,
+    /// The fact is about `line`, or with none about the origin, which the probe fills in.
+    Found {
+        fact: Fact,
+        line: Option<Line>,
         #[serde(default)]
-        decisive: bool,
-        #[serde(default)]
+        #[schemars(skip)]
         origin: u32,
     },
     Oom {
         allocation: FailedAllocation,
         #[serde(default)]
+        #[schemars(skip)]
         origin: u32,
         /// What was piling up at that moment. Lines are given by their origins.
         #[serde(default)]
+        #[schemars(skip)]
         piles: Vec<Pile>,
     },
     /// A virtual card had no room for something other than PyTorch's allocator.
+    #[schemars(skip)]
     Refused {
         index: u32,
         by: Outsider,
@@ -200,6 +188,7 @@ pub enum Entry {
         origin: u32,
     },
     /// What has piled up on a device over the whole run, and what was still climbing at its end.
+    #[schemars(skip)]
     Growth {
         index: u32,
         piles: Vec<Pile>,
@@ -208,10 +197,12 @@ pub enum Entry {
     /// The allocator was refused memory, and gave its cache back to try again.
     CacheFreed,
     /// The virtual GPU estimated the workspace of one of cuDNN's convolutions at this size.
+    #[schemars(skip)]
     ConvolutionWorkspace {
         bytes: Bytes,
     },
     /// What the virtual clock made of the whole process.
+    #[schemars(skip)]
     Clock(Box<Reading>),
     /// PyTorch's own peaks, for when the probe saw no allocation.
     Peaks {
@@ -223,15 +214,14 @@ pub enum Entry {
     Failed(Failure),
     /// An error that the program printed or exited on, after which it allocated nothing.
     LastError(Failure),
-    /// The process made ready for work that it never did. The message says which.
+    /// The process made ready for work that it never did: a step, or else any pass of its model.
     Undone {
-        message: String,
+        has_optimizer: bool,
     },
     /// The interpreter's torch cannot run on the virtual GPU. The message gives the fix.
     Unusable {
         message: String,
     },
-    HookMissing(Miss),
     /// The process has done what was asked, and is ending for that reason: it took the steps of `--steps`, or
     /// its server is ready.
     Stopped,

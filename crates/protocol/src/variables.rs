@@ -48,7 +48,7 @@ variables! {
     NETWORK;
     /// Set under `--offline`.
     OFFLINE;
-    /// A JSON object: for each download cache, the link in the stage that leads to its inbox.
+    /// A JSON object: for each download cache, the link in the scratch folder that leads to its inbox.
     INBOXES;
     /// `--no-weights`: the scratch folder that takes the place of the Hub's cache.
     NO_WEIGHTS;

@@ -1,9 +1,9 @@
 //! What a kernel does, in the terms that decide its time. The agent describes each operator so.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use strum::VariantNames;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type")]
 pub enum Work {
     Matmul(Matmul),
@@ -17,7 +17,7 @@ pub enum Work {
 }
 
 /// `batch` products of an `m` × `k` matrix with a `k` × `n` one.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Matmul {
     pub batch: u64,
     pub m: u64,
@@ -32,7 +32,7 @@ pub struct Matmul {
     pub is_unpacked_first: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Attention {
     pub backend: Backend,
     pub precision: Precision,
@@ -50,7 +50,7 @@ pub struct Attention {
     pub window: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Convolution {
     pub precision: Precision,
     /// The positions in the whole batch.
@@ -67,7 +67,7 @@ pub struct Convolution {
 }
 
 /// A kernel that does little but read and write memory.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Traffic {
     pub pattern: Pattern,
     /// Of its inputs and outputs, each counted once.
@@ -76,9 +76,8 @@ pub struct Traffic {
     pub elements: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
 pub enum Precision {
     Float64,
     Float32,
@@ -89,9 +88,8 @@ pub enum Precision {
     Byte,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
 pub enum Backend {
     /// FlashAttention 2, which is PyTorch's own.
     Flash,
@@ -102,9 +100,8 @@ pub enum Backend {
 }
 
 /// How a kernel goes through memory.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
 pub enum Pattern {
     /// Tensors of one dtype and layout, which are read several elements at a time.
     Contiguous,

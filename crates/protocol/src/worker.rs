@@ -18,8 +18,9 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use strum::{IntoStaticStr, VariantNames};
+use strum::IntoStaticStr;
 use vramscope_report::{Bytes, Estimate, Method};
 
 use crate::{
@@ -28,8 +29,9 @@ use crate::{
 };
 
 /// The module of `vramscope._worker` that serves the requests.
-#[derive(Clone, Copy, Debug, IntoStaticStr, VariantNames)]
+#[derive(Clone, Copy, Debug, IntoStaticStr, JsonSchema)]
 #[strum(serialize_all = "lowercase")]
+#[schemars(rename_all = "lowercase")]
 pub enum Role {
     Fit,
     Bench,
@@ -39,7 +41,7 @@ pub enum Role {
     Serve,
 }
 
-#[derive(Debug, Serialize, Deserialize, VariantNames)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type")]
 pub enum Request {
     /// Import the packages, and build the model with no weights.
@@ -79,7 +81,7 @@ pub enum Request {
     },
 }
 
-#[derive(Debug, Serialize, Deserialize, VariantNames)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type")]
 pub enum Reply {
     Ready {
@@ -130,7 +132,7 @@ pub enum Reply {
 }
 
 /// One run of a job on the virtual GPU.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Cell {
     pub id: usize,
     pub job: Job,
@@ -144,7 +146,7 @@ pub struct Cell {
 }
 
 /// One way of running one cell of a benchmark.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Trial {
     pub batch: u64,
     pub length: Option<u64>,
@@ -152,7 +154,7 @@ pub struct Trial {
     pub graph: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Hardware {
     pub card: Option<RealCard>,
     pub threads: u32,
@@ -160,7 +162,7 @@ pub struct Hardware {
     pub allocator_settings: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RealCard {
     pub index: u32,
     pub name: String,
@@ -171,7 +173,7 @@ pub struct RealCard {
 }
 
 /// A card's properties, and its memory once a small model has run.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CardReading {
     pub name: String,
     pub capability: (u8, u8),
@@ -190,7 +192,7 @@ pub struct CardReading {
 }
 
 /// The memory once a trial has reached its peaks. The allocator's figures are for CUDA alone.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Settled {
     /// The tokens in each sequence of the input, with those of an image.
     pub tokens: Option<u64>,
@@ -204,20 +206,20 @@ pub struct Settled {
 }
 
 /// The times of one call.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Sample {
     pub seconds: f64,
     pub first_token: Option<f64>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TrialFailed {
     pub failure: Failure,
     pub allocations: Vec<FailedAllocation>,
 }
 
 /// The times of an engine's steps, for requests of its full length.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Served {
     /// How many it has finished.
     pub requests: u64,
@@ -232,14 +234,14 @@ pub struct Served {
 }
 
 /// One step that gives a token to each of so many users, halfway through their answers.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Decoding {
     pub users: u64,
     pub step: Estimate,
 }
 
 /// One line of `doctor`. It is also that command's JSON, which is released.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Check {
     pub name: String,
     pub ok: bool,

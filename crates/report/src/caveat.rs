@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Bytes, Line};
+
 /// A reason to trust a run's figures less, or to read them with care.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Caveat {
@@ -12,17 +14,26 @@ pub struct Caveat {
     /// Whether it could change the verdict. If so, it is in the headline.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub decisive: bool,
+    /// The most that it leaves out of a card's figures, where that is known. The safety margin includes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uncounted: Option<Bytes>,
 }
 
 impl Caveat {
     /// A caveat about the run as a whole.
     pub fn new(kind: CaveatKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), file: None, line: None, decisive: false }
+        Self { kind, message: message.into(), file: None, line: None, decisive: false, uncounted: None }
     }
 
     /// A caveat about the run as a whole that could change its verdict.
     pub fn decisive(kind: CaveatKind, message: impl Into<String>) -> Self {
         Self { decisive: true, ..Self::new(kind, message) }
+    }
+
+    /// The same about a line of source, if there is one.
+    pub fn at(self, line: Option<Line>) -> Self {
+        let (file, line) = line.map(|at| (at.file, at.line)).unzip();
+        Self { file, line, ..self }
     }
 }
 

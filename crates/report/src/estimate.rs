@@ -1,5 +1,6 @@
 //! What the virtual clock estimates. Times are seconds.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// One step or call, as it would run on a real card.
@@ -44,7 +45,7 @@ pub struct EstimatedTiming {
 }
 
 /// A time, and the range in which the real one should lie.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Estimate {
     pub seconds: f64,
     pub low: f64,

@@ -1,5 +1,5 @@
 //! The report that every command produces and every renderer reads. This crate is the schema alone: the rules
-//! that fill it in are in `diagnose`.
+//! that fill it in are in `judge` and `diagnose`.
 //!
 //! Its JSON form is a contract: fields may be added, never renamed or removed. What is not known
 //! is left out or `null`, never 0.
@@ -40,7 +40,7 @@ pub use host::{Host, HostPeaks, RankOnHost};
 pub use lines::{Line, Site};
 pub use media::Media;
 pub use planning::{Bound, Maximum, Suggestion};
-pub use run::{Activity, Cause, Oom, Outsider, Phase, Run, Source, Verdict};
+pub use run::{Activity, Cause, NoVerdict, Oom, Outsider, Phase, Run, Source, Verdict};
 pub use serving::{EngineSettings, Load, Serving, Speed};
 pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Strategy, Techniques, Workload};
 pub use snapshot::{Annotated, Fragmentation, Pin, Share, SnapshotFigures};

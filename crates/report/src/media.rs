@@ -1,9 +1,10 @@
 //! The sizes of an input that is not text.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Each is there only for a model that has it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Media {
     /// The width of an image, in pixels.

@@ -1,6 +1,7 @@
 //! One run: its verdict, its devices and its failed allocations.
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::{
     Bytes, Caveat, Device, EstimatedTiming, Gpu, Graph, Host, Media, Serving, Site, Suggestion,
@@ -34,6 +35,9 @@ pub struct Run {
     /// Why the run failed, if it did not run out of memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// Set if that was no fault of the program's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_verdict: Option<NoVerdict>,
     /// The optimizer steps taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub steps: Option<u64>,
@@ -80,17 +84,18 @@ pub struct Run {
 }
 
 impl Run {
-    /// How `error` begins for a program that ended well, and never used the GPU.
-    pub const NO_GPU_USED: &str = "it never put a tensor on";
-    /// The `error` of one that a signal cut short, or kept from starting.
-    pub const INTERRUPTED: &str = "it was interrupted";
+    /// One that a signal kept from ending, or from starting.
+    pub fn interrupted() -> Self {
+        let (error, no_verdict) = (Some("it was interrupted".into()), Some(NoVerdict::Interrupted));
+        Self { error, no_verdict, ..Self::default() }
+    }
 
     pub fn was_interrupted(&self) -> bool {
-        self.error.as_deref() == Some(Self::INTERRUPTED)
+        self.no_verdict == Some(NoVerdict::Interrupted)
     }
 
     pub fn had_nothing_for_gpu(&self) -> bool {
-        self.error.as_ref().is_some_and(|error| error.starts_with(Self::NO_GPU_USED))
+        self.no_verdict == Some(NoVerdict::GpuUnused)
     }
 
     /// Its server, if that was all that ran.
@@ -127,8 +132,9 @@ impl Run {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Source {
     #[default]
     Virtual,
@@ -144,14 +150,7 @@ pub enum Source {
 impl Source {
     /// Its name in JSON.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Virtual => "virtual",
-            Self::Measured => "measured",
-            Self::Snapshot => "snapshot",
-            Self::Log => "log",
-            Self::Statistics => "statistics",
-            Self::Trace => "trace",
-        }
+        self.into()
     }
 
     /// Whether it is a file in which PyTorch recorded its allocator's state.
@@ -160,8 +159,9 @@ impl Source {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Verdict {
     Fits,
     /// It finished, but the allocator had to free its cache, the program caught an out-of-memory
@@ -180,13 +180,16 @@ impl Verdict {
 
     /// Its name in JSON.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Fits => "fits",
-            Self::Tight => "tight",
-            Self::Oom => "oom",
-            Self::Unknown => "unknown",
-        }
+        self.into()
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NoVerdict {
+    Interrupted,
+    /// The program ended well, and never put a tensor on the GPU.
+    GpuUnused,
 }
 
 /// The highest peaks over all the times that a named part of a tracked block ran.

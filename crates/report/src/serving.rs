@@ -1,5 +1,6 @@
 //! What an inference server makes of its cards.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, Estimate};
@@ -70,7 +71,7 @@ impl Serving {
 }
 
 /// How the engine was set up, with every default filled in.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct EngineSettings {
     pub engine: String,

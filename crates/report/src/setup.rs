@@ -2,7 +2,9 @@
 
 use std::ops::Not;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::{Bytes, Media};
 
@@ -82,8 +84,9 @@ pub struct Techniques {
 }
 
 /// How several cards share a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Strategy {
     /// Each holds all of it.
     Ddp,
@@ -98,16 +101,12 @@ impl Strategy {
 
     /// The value of `--strategy` that selects it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Ddp => "ddp",
-            Self::Fsdp => "fsdp",
-            Self::Split => "split",
-        }
+        self.into()
     }
 }
 
 /// How a benchmark is taken.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Method {
     /// `cpu` or `cuda:N`; `auto` until it is known.
@@ -135,8 +134,9 @@ pub struct Machine {
     pub system: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Mode {
     #[default]
     Forward,
@@ -150,17 +150,12 @@ impl Mode {
 
     /// The value of `--mode` that selects it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Forward => "forward",
-            Self::ForwardGrad => "forward-grad",
-            Self::Generate => "generate",
-            Self::Train => "train",
-        }
+        self.into()
     }
 }
 
 /// A choice that the user left to us.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Assumption {
     /// The flag that overrides it, such as `--dtype`; or a plain noun where there is none.
     pub name: String,
@@ -175,8 +170,9 @@ impl Assumption {
 }
 
 /// How a dry run is kept from changing the user's files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Guard {
     /// Writes succeed, and land in a scratch layer that is thrown away.
     Overlay,
@@ -187,10 +183,6 @@ pub enum Guard {
 
 impl Guard {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Overlay => "overlay",
-            Self::Landlock => "landlock",
-            Self::None => "none",
-        }
+        self.into()
     }
 }

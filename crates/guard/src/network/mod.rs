@@ -27,6 +27,7 @@ use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 use vramscope_protocol::files::{LINES_FOLDER, NAMES_FOLDER, TRUSTED_FOLDER, UNLIMITED_FOLDER};
 use vramscope_report::Line;
+use vramscope_protocol::network::{Attempt, Event};
 
 use self::{
     log::Log,
@@ -37,7 +38,7 @@ use self::{
     upstream::Route,
 };
 pub use self::{
-    log::{Attempt, Event, read_log},
+    log::read_log,
     policy::{Host, Policy},
 };
 use crate::syscalls::{Address, Answer, Call, Trap};

@@ -30,10 +30,11 @@ use tokio::{
 };
 use tokio_rustls::LazyConfigAcceptor;
 use vramscope_report::Line;
+use vramscope_protocol::network::{Attempt, Event};
 
 use super::{
     certificates::Authority,
-    log::{Attempt, Event, Log},
+    log::Log,
     notes::read_line,
     policy::{Policy, is_read, plain_name},
     upstream::{Route, Stream, Upstream},

@@ -8,8 +8,9 @@ use std::{
 };
 
 use socket2::{Domain, Socket, Type};
+use vramscope_protocol::network::Event;
 
-use super::{log::Event, owners::source_for};
+use super::owners::source_for;
 
 /// The program's end of a new connection, and ours.
 pub fn stream(is_ipv6: bool) -> io::Result<(OwnedFd, TcpStream)> {

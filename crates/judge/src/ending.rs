@@ -1,24 +1,38 @@
 //! Turns a run's findings, and the way that it ended, into its verdict and caveats.
 
-use vramscope_diagnose::{Pressure, logs::message, set_verdict, tidy_caveats};
-use vramscope_report::{Caveat, CaveatKind, Oom, Run, Source};
+use vramscope_diagnose::logs::message;
+use vramscope_report::{Caveat, CaveatKind, NoVerdict, Oom, Run, Source};
 
-use super::{
-    Findings,
+use crate::{
+    facts,
+    findings::Findings,
     outcome::{self, Ending, Outcome, Stop, describe_exit},
     process::{End, Process},
+    caveats::tidy_caveats,
+    verdict::{Pressure, set_verdict},
 };
-use crate::error::Error;
 
 /// How much of the command of a process that was left behind is shown.
 const COMMAND: usize = 60;
 const NO_SPACE: [&str; 2] = ["No space left on device", "Disk quota exceeded"];
+
+/// A fault in vramscope's own code. `traceback` says where that was kept.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "vramscope itself failed ({message}). This is a bug in vramscope: please report it with the traceback, which \
+     is {traceback}"
+)]
+pub struct Bug {
+    pub message: String,
+    pub traceback: String,
+}
 
 impl Findings {
     pub fn judge(mut self, ending: Ending) -> Run {
         self.run.exit_code = Some(ending.exit_code);
         self.mark_internal_failures();
         let outcome = outcome::decide(&self.processes, &ending);
+        facts::weigh(&self.facts, &mut self.run, outcome == Outcome::OutOfMemory);
         let pressure = Pressure {
             ran_out: outcome == Outcome::OutOfMemory,
             caught_error: !self.run.ooms.is_empty(),
@@ -32,10 +46,17 @@ impl Findings {
                 let said = self.last_line.as_ref().map(|line| format!(", after printing \"{line}\""));
                 self.fail(describe_exit(ending.exit_code) + &said.unwrap_or_default());
             }
-            Outcome::Finished(_) if self.run.devices.is_empty() => self.fail(match self.run.source {
-                Source::Virtual => format!("{} the GPU", Run::NO_GPU_USED),
-                _ => format!("{} a GPU. If this machine has none, add --gpu", Run::NO_GPU_USED),
-            }),
+            Outcome::Interrupted => {
+                self.fail(Run::interrupted().error.unwrap_or_default());
+                self.run.no_verdict = Some(NoVerdict::Interrupted);
+            }
+            Outcome::Finished(_) if self.run.devices.is_empty() => {
+                self.fail(match self.run.source {
+                    Source::Virtual => "it never put a tensor on the GPU".into(),
+                    _ => "it never put a tensor on a GPU. If this machine has none, add --gpu".into(),
+                });
+                self.run.no_verdict = Some(NoVerdict::GpuUnused);
+            }
             Outcome::Finished(left_out) => {
                 let left_out = left_out.into_iter().chain(self.what_steps_left_out());
                 self.run.caveats.extend(left_out.map(|work| Caveat::decisive(CaveatKind::Incomplete, work)));
@@ -109,7 +130,7 @@ impl Findings {
         let traceback = self.own_traceback.as_deref().unwrap_or("printed above");
         for failure in self.processes.iter_mut().flat_map(Process::errors_mut).filter(|it| it.is_internal) {
             let message = std::mem::take(&mut failure.message);
-            failure.message = Error::Internal { message, traceback: traceback.into() }.to_string();
+            failure.message = Bug { message, traceback: traceback.into() }.to_string();
         }
     }
 }

@@ -65,7 +65,7 @@ impl Process {
                 Entry::Engine(_) => process.is_engine = true,
                 Entry::Oom { .. } | Entry::Refused { .. } => process.ran_out = true,
                 Entry::Stopped => process.stopped = true,
-                Entry::Undone { ref message } => process.undone = Some(message.clone()),
+                Entry::Undone { has_optimizer } => process.undone = Some(crate::words::undone(has_optimizer).into()),
                 // What else goes wrong as it unwinds from being stopped is not the program's doing.
                 Entry::Failed(ref failure) | Entry::LastError(ref failure)
                     if process.stopped && !failure.out_of_memory => {}

@@ -19,9 +19,9 @@ use rustix::{
     mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags},
     mount::{MoveMountFlags, OpenTreeFlags},
 };
+use vramscope_protocol::files::{PACKAGE_LINK, SCRATCH_PREFIX};
 
-use super::{foreign::Foreign, helper::explain, namespaces};
-use crate::stage::Stage;
+use super::{entries, explain, foreign::Foreign, namespaces};
 
 /// Trees that hold no one's files.
 const SPECIAL: [&str; 3] = ["/proc", "/sys", "/dev"];
@@ -58,10 +58,10 @@ impl Plan {
         Ok(Self { here, important, foreign, privileged })
     }
 
-    /// Lays the overlays, in a new mount namespace. `inboxes` are links in the stage.
-    pub fn carry_out(self, stage: &Path, inboxes: &[PathBuf]) -> io::Result<()> {
+    /// Lays the overlays, in a new mount namespace. `inboxes` are links in the scratch folder.
+    pub fn carry_out(self, scratch: &Path, inboxes: &[PathBuf]) -> io::Result<()> {
         mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-        let mut layers = Layers::new(stage, self.privileged, self.foreign)?;
+        let mut layers = Layers::new(scratch, self.privileged, self.foreign)?;
         let mount_points = mount_points()?;
         for folder in subfolders(Path::new("/")).filter(|folder| !is_in(folder, &SPECIAL)) {
             layers.cover(&folder, &mount_points);
@@ -77,7 +77,7 @@ impl Plan {
 
         let mut overlays = layers.mounts;
         overlays.sort_by(|(one, _), (other, _)| one.cmp(other));
-        let mut writable = vec![(stage, clone_tree(stage)?)];
+        let mut writable = vec![(scratch, clone_tree(scratch)?)];
         for link in inboxes {
             // Mounted here, an inbox is out of the way of a program that clears the cache.
             writable.push((link, clone_tree(link)?));
@@ -95,7 +95,7 @@ impl Plan {
         }
         // A mount on `/` would not be seen.
         for (index, folder) in split.into_iter().filter(|folder| folder.parent().is_some()).enumerate() {
-            rebuild(folder, &layers.scratch.join(format!("top{index}")))?;
+            rebuild(folder, &layers.writes.join(format!("top{index}")))?;
         }
         hide_real_gpus()?;
         env::set_current_dir(self.here)
@@ -152,6 +152,12 @@ fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
+/// Whether it is the scratch folder of some run.
+fn is_scratch(folder: &Path) -> bool {
+    let is_named = folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(SCRATCH_PREFIX));
+    is_named && folder.join(PACKAGE_LINK).is_symlink()
+}
+
 fn is_in(folder: &Path, trees: &[&str]) -> bool {
     trees.iter().any(|tree| folder.starts_with(tree))
 }
@@ -163,7 +169,7 @@ fn has_mounts(folder: &Path, mount_points: &[PathBuf]) -> bool {
 /// Overlays that are made and not yet mounted.
 struct Layers {
     /// The folder for the writes.
-    scratch: PathBuf,
+    writes: PathBuf,
     privileged: bool,
     foreign: Foreign,
     made: usize,
@@ -173,20 +179,20 @@ struct Layers {
 }
 
 impl Layers {
-    fn new(stage: &Path, privileged: bool, foreign: Foreign) -> io::Result<Self> {
+    fn new(scratch: &Path, privileged: bool, foreign: Foreign) -> io::Result<Self> {
         let mut layers = Self {
-            scratch: stage.join("layers"),
+            writes: scratch.join("layers"),
             privileged,
             foreign,
             made: 0,
             budget: MAX_OVERLAYS,
             mounts: Vec::new(),
         };
-        let sample = stage.join("records");
-        fs::create_dir(&layers.scratch)?;
+        let sample = scratch.join("records");
+        fs::create_dir(&layers.writes)?;
         if layers.overlay(&sample).is_err() {
             // An overlay cannot write to another overlay, which is what a container's disk is.
-            mount::mount("tmpfs", &layers.scratch, "tmpfs", MountFlags::empty(), None)?;
+            mount::mount("tmpfs", &layers.writes, "tmpfs", MountFlags::empty(), None)?;
             layers.overlay(&sample).map_err(|error| explain("cannot mount one", error))?;
         }
         Ok(layers)
@@ -206,16 +212,16 @@ impl Layers {
             let overlay = self.overlay(folder);
             self.mounts.extend(overlay.map(|overlay| (folder.to_owned(), overlay)));
         } else if !is_in(folder, &SYSTEM) && !is_in(folder, &SPECIAL) {
-            // The stages of this run and of others hold upper layers, which cannot be lower ones too.
+            // The scratch folders of this run and of others hold upper layers, which cannot be lower ones too.
             subfolders(folder)
-                .filter(|inner| !Stage::is_one(inner))
+                .filter(|inner| !is_scratch(inner))
                 .for_each(|inner| self.cover(&inner, mount_points));
         }
     }
 
     fn overlay(&mut self, lower: &Path) -> io::Result<OwnedFd> {
         self.made += 1;
-        let [upper, work] = ["upper", "work"].map(|name| self.scratch.join(format!("{name}{}", self.made)));
+        let [upper, work] = ["upper", "work"].map(|name| self.writes.join(format!("{name}{}", self.made)));
         fs::create_dir(&upper).and(fs::create_dir(&work))?;
         self.foreign.copy_up(lower, &upper);
         // The top of an overlay shows the permissions of its upper layer.
@@ -246,8 +252,7 @@ impl Layers {
 }
 
 fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+    entries(folder).filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
 }
 
 fn mount_points() -> io::Result<Vec<PathBuf>> {

@@ -40,7 +40,7 @@ pub fn add_ledger(device: &mut Device, record: &Record, gpu: VirtualGpu) {
         // With PYTORCH_NO_CUDA_MEMORY_CACHING, even PyTorch's tensors go past its allocator.
         outside = outside.max(total.saturating_sub(nccl + cuda_graphs));
     }
-    let managed = super::managed::before_spilling(peaks);
+    let managed = crate::managed::before_spilling(peaks);
     if outside > Bytes::ZERO || managed.is_some() {
         mark_used(device);
     }

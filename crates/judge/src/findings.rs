@@ -1,79 +1,57 @@
 //! Turns what processes recorded into a run.
 
-mod device;
-mod estimates;
-mod growth;
-mod host;
-mod managed;
-mod measured;
-mod misses;
-mod outcome;
-mod process;
-mod serving;
-mod sharing;
-mod time;
-mod verdict;
-
-use std::{
-    collections::{BTreeMap, HashMap},
-    env,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, path::Path};
 
 use vramscope_diagnose::growth::cache_warning;
 use vramscope_gpus::VirtualGpu;
-use vramscope_protocol::journal::{Entry, Origin};
+use vramscope_protocol::{fact::{Fact, OnMiss}, journal::{Entry, Origin}};
 use vramscope_record::Record;
 use vramscope_report::{Bytes, Caveat, CaveatKind, Gpu, Line, Oom, Report, Run, Source};
 
-pub use self::{
-    estimates::{absent_ranks_caveat, stand_for_ranks},
-    outcome::{Ending, Stop, describe_exit},
-    process::Process,
-};
-use self::{host::HostUser, serving::Engines, sharing::CardUser};
 use crate::{
-    error::{Error, Result},
-    stage::{Stage, read_records},
+    device, estimates,
+    growth,
+    host::{self, HostUser},
+    managed, measured,
+    paths::Paths,
+    process::Process,
+    serving::Engines,
+    sharing::{self, CardUser},
+    time, words,
 };
+
+/// Why the interpreter or its packages cannot do the job, with the fix.
+pub struct Unusable(pub String);
 
 /// All that the processes of one run recorded.
 #[derive(Default)]
 pub struct Findings {
-    pub(crate) run: Run,
+    pub run: Run,
+    /// What the program printed last, if its output was hidden.
+    pub last_line: Option<String>,
+    /// Where that output was kept, if vramscope's own code failed.
+    pub own_traceback: Option<String>,
+    /// What to say if its scratch folder was full, and whether that was seen.
+    pub full_scratch: Option<(String, bool)>,
+    pub(crate) processes: Vec<Process>,
+    pub(crate) facts: Vec<(Fact, Option<Line>)>,
+    pub(crate) cache_freed: bool,
     versions: BTreeMap<String, String>,
     allocator_settings: Option<String>,
     card: Option<Gpu>,
-    processes: Vec<Process>,
     on_host: Vec<HostUser>,
-    cache_freed: bool,
     /// The largest that was estimated.
     convolution_workspace: Option<Bytes>,
-    /// What the program printed last, if its output was hidden.
-    pub(crate) last_line: Option<String>,
-    /// Where that output was kept, if vramscope's own code failed.
-    own_traceback: Option<String>,
-    /// What to say if its scratch folder was full, and whether that was seen.
-    full_scratch: Option<(String, bool)>,
-    /// Where its snapshots were saved.
-    pub(crate) snapshots: Vec<PathBuf>,
 }
 
 impl Findings {
-    /// Reads the records in a `folder` of the stage. `mirror` is the folder under which the program saw the
-    /// user's files, if it was not `/`.
-    pub fn gather(
-        stage: &Stage,
-        folder: &Path,
-        gpu: Option<VirtualGpu>,
-        mirror: Option<&Path>,
-    ) -> Result<Self> {
-        let (mut findings, was_full) = (Self::default(), stage.has_been_full());
-        findings.full_scratch = (was_full || gpu.is_some()).then(|| (stage.full().to_string(), was_full));
+    /// `mirror` is the folder under which the program saw the user's files, if it was not `/`.
+    pub fn of(records: &[Record], gpu: Option<VirtualGpu>, mirror: Option<&Path>) -> Result<Self, Unusable> {
+        let mut findings = Self::default();
         findings.run.source = if gpu.is_some() { Source::Virtual } else { Source::Measured };
         let paths = Paths::new(mirror);
         let (mut users, mut engines) = (Vec::new(), Engines::default());
-        for record in &read_records(folder).map_err(|error| if was_full { stage.full() } else { error })? {
+        for record in records {
             engines.take(record);
             users.extend(findings.take(record, gpu, &paths)?);
         }
@@ -88,11 +66,9 @@ impl Findings {
         Ok(findings)
     }
 
-    /// For a run whose output was hidden: keeps that if vramscope's own code failed.
-    pub fn keep_own_traceback(&mut self, stage: &Stage) {
-        if self.processes.iter_mut().flat_map(Process::errors_mut).any(|failure| failure.is_internal) {
-            self.own_traceback = Some(stage.stderr().keep());
-        }
+    /// Whether vramscope's own code failed.
+    pub fn has_bug(&mut self) -> bool {
+        self.processes.iter_mut().flat_map(Process::errors_mut).any(|failure| failure.is_internal)
     }
 
     /// Writes down what is needed to repeat the run.
@@ -102,7 +78,7 @@ impl Findings {
         report.gpu = report.gpu.take().or(self.card.clone());
     }
 
-    fn take(&mut self, record: &Record, gpu: Option<VirtualGpu>, paths: &Paths) -> Result<Vec<CardUser>> {
+    fn take(&mut self, record: &Record, gpu: Option<VirtualGpu>, paths: &Paths) -> Result<Vec<CardUser>, Unusable> {
         let (mut process, origins) = (Process::of(record), paths.origins(record));
         let mut devices = device::with_allocations(record);
         let (was_probed, mut has_agent) = (!devices.is_empty(), false);
@@ -124,9 +100,15 @@ impl Findings {
                     let device = devices.entry(index).or_default();
                     device.card = Some(card).filter(|_| card != index);
                 }
-                &Entry::Caveat { kind, ref message, decisive, origin } => {
-                    let (file, line) = place(&origin);
-                    self.run.caveats.push(Caveat { kind, message: message.clone(), file, line, decisive });
+                Entry::Found { fact: fact @ Fact::HookMissing { on_miss: OnMiss::Safety, .. }, .. } => {
+                    return Err(Unusable(words::of(fact)));
+                }
+                Entry::Found { fact, line: given, origin } => {
+                    if matches!(fact, Fact::HookMissing { .. }) {
+                        log::info!("{}", words::of(fact));
+                    }
+                    let given = given.as_ref().and_then(|line| paths.shorten(line));
+                    self.facts.push((fact.clone(), given.or_else(|| line(origin).cloned())));
                 }
                 Entry::Oom { allocation, origin, piles } => {
                     let ((file, line), rank) = (place(origin), process.rank);
@@ -182,8 +164,7 @@ impl Findings {
                 &Entry::ConvolutionWorkspace { bytes } => {
                     self.convolution_workspace = self.convolution_workspace.max(Some(bytes))
                 }
-                Entry::HookMissing(miss) => self.run.caveats.extend(misses::judge(miss)?),
-                Entry::Unusable { message } => return Err(Error::Setup(message.clone())),
+                Entry::Unusable { message } => return Err(Unusable(message.clone())),
                 _ => {}
             }
         }
@@ -263,40 +244,8 @@ impl Findings {
         }
     }
 
-    pub(crate) fn unmeasured(&mut self, message: &str) {
+    pub fn unmeasured(&mut self, message: &str) {
         self.run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
     }
 }
 
-/// Shortens the paths of source files.
-pub(crate) struct Paths<'a> {
-    here: PathBuf,
-    mirror: Option<&'a Path>,
-}
-
-impl<'a> Paths<'a> {
-    pub fn new(mirror: Option<&'a Path>) -> Self {
-        Self { here: env::current_dir().unwrap_or_default(), mirror }
-    }
-
-    fn origins(&self, record: &Record) -> HashMap<u32, Origin> {
-        let shortened = |entry: &Entry| {
-            let Entry::Origin { id, origin } = entry else { return None };
-            let [user, library] = [&origin.user, &origin.library].map(|line| self.shorten(line.as_ref()?));
-            Some((*id, Origin { user, library }))
-        };
-        record.entries.iter().filter_map(shortened).collect()
-    }
-
-    /// A library's file by its import path, and the user's relative to the working directory.
-    pub fn shorten(&self, line: &Line) -> Option<Line> {
-        let path = Path::new(vramscope_diagnose::import_path(&line.file));
-        let unmirrored =
-            self.mirror.and_then(|root| path.strip_prefix(root).ok()).map(|path| Path::new("/").join(path));
-        let path = unmirrored.as_deref().unwrap_or(path);
-        Some(Line {
-            file: path.strip_prefix(&self.here).unwrap_or(path).to_str()?.to_owned(),
-            line: line.line,
-        })
-    }
-}

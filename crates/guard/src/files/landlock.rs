@@ -1,4 +1,4 @@
-//! The Landlock guard: writing fails everywhere but in the stage and the inboxes for downloads.
+//! The Landlock guard: writing fails everywhere but in the scratch folder and the inboxes for downloads.
 //!
 //! `/dev/shm` is left to the keeper, which knows what the run itself has made there.
 
@@ -26,8 +26,8 @@ const SYSTEM: [&str; 10] = [
     "/proc",
 ];
 
-pub fn enter(stage: &Path, inboxes: &[PathBuf]) -> io::Result<()> {
-    let writable = SYSTEM.iter().map(Path::new).chain([stage]).chain(inboxes.iter().map(PathBuf::as_path));
+pub fn enter(scratch: &Path, inboxes: &[PathBuf]) -> io::Result<()> {
+    let writable = SYSTEM.iter().map(Path::new).chain([scratch]).chain(inboxes.iter().map(PathBuf::as_path));
     restrict(writable).map_err(|error| io::Error::other(format!("not offered by this kernel: {error}")))
 }
 

@@ -2,9 +2,8 @@
 //! but a status of 0 proves nothing.
 
 use vramscope_protocol::journal::Failure;
-use vramscope_report::Run;
 
-use super::process::{End, Process};
+use crate::process::{End, Process};
 
 /// How the command ended.
 #[derive(Clone, Debug)]
@@ -34,6 +33,7 @@ pub enum Outcome {
     /// With each sign that some of the work was not done.
     Finished(Vec<String>),
     OutOfMemory,
+    Interrupted,
     Failed(String),
     /// Only the command's exit status says that something went wrong.
     Unexplained,
@@ -62,7 +62,7 @@ struct Fault {
 
 pub fn decide(processes: &[Process], ending: &Ending) -> Outcome {
     match ending.stop {
-        Some(Stop::Interrupt) => return Outcome::Failed(Run::INTERRUPTED.into()),
+        Some(Stop::Interrupt) => return Outcome::Interrupted,
         Some(Stop::Time) => return Outcome::Failed("it took too long".into()),
         Some(Stop::HostMemory) => return Outcome::Failed("it took too much of this machine's RAM".into()),
         Some(Stop::Idle(_)) | None => {}

@@ -17,7 +17,7 @@ use rustix::{
     process::{getgid, getuid},
 };
 
-use super::mirror::is_tooling;
+use super::{entries, mirror::is_tooling};
 
 /// Limits on each search, and on the entries that it reads in one folder.
 const MAX_ENTRIES: usize = 5000;
@@ -109,7 +109,7 @@ fn walk(mut waiting: VecDeque<PathBuf>, skipped: &[&str], mut visit: impl FnMut(
             continue;
         }
         for entry in
-            fs::read_dir(folder).into_iter().flatten().flatten().take(left.min(MAX_ENTRIES_IN_FOLDER))
+            entries(&folder).take(left.min(MAX_ENTRIES_IN_FOLDER))
         {
             left -= 1;
             visit(&entry);

@@ -58,12 +58,14 @@ fn why_tight(run: &Run, pressure: Pressure) -> Option<Caveat> {
         let message = "The allocator had to give its cache back to make room, which is slow on a real card.";
         return Some(Caveat::new(CaveatKind::Tight, message));
     }
-    run.devices.iter().find_map(within_margin)
+    let has_uncounted = run.caveats.iter().any(|caveat| caveat.uncounted.is_some());
+    run.devices.iter().find_map(|device| within_margin(device, has_uncounted))
 }
 
-fn within_margin(device: &Device) -> Option<Caveat> {
+fn within_margin(device: &Device, has_uncounted: bool) -> Option<Caveat> {
     let margin = device.margin.filter(|margin| device.spare().is_some_and(|spare| spare < *margin))?;
     let estimates = match [device.nccl, device.cuda_graphs].map(|size| size > Some(Bytes::ZERO)) {
+        _ if has_uncounted => "Some memory is estimated or not counted",
         [false, false] => "The CUDA context is an estimate",
         [true, false] => "The CUDA context and NCCL's buffers are estimates",
         [false, true] => "The CUDA context and the graphs are estimates",

@@ -13,11 +13,7 @@ use std::{
 use vramscope_protocol::variables;
 use vramscope_report::Guard;
 
-use super::{downloads, foreign::is_writable, landlock, namespaces, overlay};
-use crate::{
-    error::{Context, Result},
-    stage::Stage,
-};
+use super::{downloads, explain, foreign::is_writable, landlock, namespaces, overlay};
 
 pub const HELPER_ARGUMENT: &str = "--enter-guard";
 /// The status of a trial after which the working directory takes no new files.
@@ -32,18 +28,17 @@ pub enum Trial {
 }
 
 /// The helper's command, to which the user's is added.
-pub fn command(guard: Guard, stage: &Stage) -> Result<Command> {
-    let mut command = Command::new(env::current_exe().to("find where vramscope is installed")?);
-    command.args([HELPER_ARGUMENT, guard.name()]).arg(stage.root());
+pub fn command(guard: Guard, scratch: &Path) -> io::Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args([HELPER_ARGUMENT, guard.name()]).arg(scratch);
     // A run that started this one may have left its own.
     command.env_remove(variables::INBOXES);
     Ok(command)
 }
 
 /// Enters a guard and runs nothing.
-pub fn try_out(guard: Guard) -> Result<Trial> {
-    let stage = Stage::new(None)?;
-    let output = command(guard, &stage)?.stdin(Stdio::null()).output().to("try the guard")?;
+pub fn try_out(guard: Guard, scratch: &Path) -> io::Result<Trial> {
+    let output = command(guard, scratch)?.stdin(Stdio::null()).output()?;
     let reason = String::from_utf8_lossy(&output.stderr);
     Ok(match output.status.code() {
         Some(0) => Trial::Works,
@@ -52,29 +47,29 @@ pub fn try_out(guard: Guard) -> Result<Trial> {
     })
 }
 
-fn confine(guard: Guard, stage: &Path, command: &[OsString]) -> io::Result<()> {
+fn confine(guard: Guard, scratch: &Path, command: &[OsString]) -> io::Result<()> {
     let (caches, inboxes): (Vec<_>, Vec<_>) = downloads::from_env().into_iter().unzip();
     if guard == Guard::Overlay {
         let plan = overlay::Plan::new(caches.into_iter(), command)?;
         namespaces::enter().map_err(|error| explain("no user namespaces", error))?;
-        plan.carry_out(stage, &inboxes)?;
+        plan.carry_out(scratch, &inboxes)?;
         landlock::confine_signals()
     } else {
-        landlock::enter(stage, &inboxes)
+        landlock::enter(scratch, &inboxes)
     }
 }
 
-/// The helper's `main`. Its arguments are the guard, the stage, and the command if there is one.
+/// The helper's `main`. Its arguments are the guard, the scratch folder, and the command if there is one.
 pub fn enter(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let arguments: Vec<_> = arguments.collect();
     let known =
         |name: &OsString| [Guard::Overlay, Guard::Landlock].into_iter().find(|guard| name == guard.name());
-    let (Some(guard), [_, stage, command @ ..]) = (arguments.first().and_then(known), &arguments[..]) else {
+    let (Some(guard), [_, scratch, command @ ..]) = (arguments.first().and_then(known), &arguments[..]) else {
         eprintln!("vramscope: {HELPER_ARGUMENT} is for its own use");
         return ExitCode::from(2);
     };
     let took_files = is_writable(Path::new("."));
-    let confined = confine(guard, Path::new(stage), command);
+    let confined = confine(guard, Path::new(scratch), command);
     match (confined, command) {
         (Err(error), _) => eprintln!("vramscope: {}: {error}", guard.name()),
         (Ok(()), []) if took_files && !is_writable(Path::new(".")) => return ExitCode::from(READ_ONLY),
@@ -85,8 +80,4 @@ pub fn enter(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         }
     }
     ExitCode::from(126)
-}
-
-pub fn explain(what: &str, error: io::Error) -> io::Error {
-    io::Error::other(format!("{what}: {error}"))
 }

@@ -12,8 +12,9 @@ use std::{
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_guard::Policy;
+use vramscope_judge::Findings;
 use vramscope_protocol::{
-    files::{COMPILED_FOLDER, MLFLOW_FOLDER},
+    files::{COMPILED_FOLDER, PACKAGE_LINK, SCRATCH_PREFIX},
     variables,
 };
 use vramscope_record::Record;
@@ -26,67 +27,12 @@ use crate::{
 
 const DRIVER: &str = "libcuda.so.1";
 const PROBE: &str = "libprobe.so";
-const PREFIX: &str = "vramscope-";
-/// The link to the Python package. A frame of vramscope's own is known by this name, in old snapshots too.
-const PACKAGE: &str = "vramscope_agent";
 const COMPILE_WORKERS: &str = "TORCHINDUCTOR_COMPILE_THREADS";
-/// A disk with fewer free bytes, or room for fewer files, cannot hold a stage.
+/// A disk with fewer free bytes, or room for fewer files, cannot hold a scratch folder.
 const LEAST_ROOM: u64 = 1 << 20;
 const LEAST_FILES: u64 = 200;
 
-/// Caches that a dry run would fill with meaningless results, for a real run to find.
-const CACHES: [&str; 13] = [
-    "HF_DATASETS_CACHE",
-    "TRITON_CACHE_DIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "PYTORCH_KERNEL_CACHE_PATH",
-    "CUDA_CACHE_PATH",
-    "HF_XET_CACHE",
-    "CLEARML_CACHE_DIR",
-    "TRACKIO_DIR",
-    "VLLM_CACHE_ROOT",
-    "FLASHINFER_WORKSPACE_BASE",
-    "DG_JIT_CACHE_DIR",
-    "CUTE_DSL_CACHE_DIR",
-    "TILELANG_CACHE_DIR",
-];
-
-/// Experiment trackers and their telemetry are switched off, since most would fail or wait for the closed network.
-/// The agent sees to those that the program switches on again.
-const NO_UPLOADS: [(&str, &str); 16] = [
-    ("WANDB_MODE", "disabled"),
-    ("WANDB_ERROR_REPORTING", "false"),
-    ("WEAVE_DISABLED", "true"),
-    ("COMET_MODE", "offline"),
-    ("COMET_START_ONLINE", "0"),
-    ("COMET_AUTO_LOG_ENV_DETAILS", "false"),
-    ("COMET_ERROR_TRACKING_ENABLE", "false"),
-    ("NEPTUNE_MODE", "debug"),
-    ("CLEARML_OFFLINE_MODE", "1"),
-    ("SWANLAB_MODE", "disabled"),
-    ("DVC_STUDIO_OFFLINE", "true"),
-    ("DISABLE_MLFLOW_INTEGRATION", "TRUE"),
-    ("MLFLOW_DISABLE_TELEMETRY", "true"),
-    ("MLFLOW_ALLOW_FILE_STORE", "true"),
-    ("HF_HUB_DISABLE_TELEMETRY", "1"),
-    // transformers would have a Space open a pull request on a model that has no safetensors.
-    ("DISABLE_SAFETENSORS_CONVERSION", "1"),
-];
-
-/// vLLM would post usage statistics, find its own address by way of a public one, and have FlashInfer ask
-/// NVIDIA's servers for kernels. A production image has those kernels, and a dry run needs none.
-const FOR_VLLM: [(&str, &str); 7] = [
-    ("VLLM_NO_USAGE_STATS", "1"),
-    ("DO_NOT_TRACK", "1"),
-    ("VLLM_HOST_IP", "127.0.0.1"),
-    ("VLLM_LOOPBACK_IP", "127.0.0.1"),
-    ("FLASHINFER_NO_DOWNLOAD", "1"),
-    ("VLLM_HAS_FLASHINFER_CUBIN", "1"),
-    // On import, this library of kernels would start a compiler in the background.
-    ("HUMMING_DISABLE_PARALLEL_BUILD", "1"),
-];
-
-pub struct Stage {
+pub struct Scratch {
     root: PathBuf,
     gpu: Option<VirtualGpu>,
     variables: Vec<(&'static str, OsString)>,
@@ -95,7 +41,7 @@ pub struct Stage {
     was_full: Cell<bool>,
 }
 
-impl Stage {
+impl Scratch {
     /// With no `gpu`, processes use the real device.
     pub fn new(gpu: Option<VirtualGpu>) -> Result<Self> {
         // A space or a colon would split `LD_PRELOAD`, and the loader would only warn.
@@ -105,35 +51,29 @@ impl Stage {
         if is_full(&parent) {
             return Err(Error::FullScratch(parent));
         }
-        let root = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent);
+        let root = tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir_in(parent);
         let root = root.to("make a scratch folder in TMPDIR")?.keep();
         log::debug!("scratch folder: {root:?}");
-        let stage =
+        let scratch =
             Self { root, gpu, variables: Vec::new(), network: Policy::default(), was_full: Cell::new(false) };
 
         let (native, package) = installed()?;
-        let libraries = stage.folder("lib")?;
+        let libraries = scratch.folder("lib")?;
         let link = |target: PathBuf, link: PathBuf| match target.exists() {
             true => symlink(target, link).to("link the libraries into the scratch folder"),
             false => Err(Error::NotInstalled(target)),
         };
-        link(package, stage.root.join(PACKAGE))?;
+        link(package, scratch.root.join(PACKAGE_LINK))?;
         link(native.join("libvramscope_probe.so"), libraries.join(PROBE))?;
         for name in gpu.iter().flat_map(|_| [DRIVER, "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so"]) {
             link(native.join("libvramscope_vgpu.so"), libraries.join(name))?;
         }
-        stage.folder("records")?;
-        Ok(stage)
+        scratch.folder("records")?;
+        Ok(scratch)
     }
 
     pub fn root(&self) -> &Path {
         &self.root
-    }
-
-    /// Whether a folder is the stage of some run.
-    pub(crate) fn is_one(folder: &Path) -> bool {
-        let is_named = folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX));
-        is_named && folder.join(PACKAGE).is_symlink()
     }
 
     pub(crate) fn gpu(&self) -> Option<VirtualGpu> {
@@ -182,7 +122,7 @@ impl Stage {
         self.variables.iter().cloned()
     }
 
-    /// Makes a folder in the stage.
+    /// Makes a folder in the scratch folder.
     pub fn folder(&self, name: &str) -> Result<PathBuf> {
         let path = self.root.join(name);
         fs::create_dir_all(&path).to("make a scratch folder in TMPDIR")?;
@@ -194,13 +134,26 @@ impl Stage {
         self.root.join("records")
     }
 
+    /// Gathers the records in one of its folders. `mirror` is the folder under which the program saw the user's
+    /// files, if it was not `/`.
+    pub fn findings(&self, folder: &Path, gpu: Option<VirtualGpu>, mirror: Option<&Path>) -> Result<Findings> {
+        let was_full = self.has_been_full();
+        let records = read_records(folder).map_err(|error| if was_full { self.full() } else { error })?;
+        let mut findings = Findings::of(&records, gpu, mirror).map_err(|problem| Error::Setup(problem.0))?;
+        findings.full_scratch = (was_full || gpu.is_some()).then(|| (self.full().to_string(), was_full));
+        if findings.has_bug() && self.stderr().exists() {
+            findings.own_traceback = Some(self.stderr().keep());
+        }
+        Ok(findings)
+    }
+
     /// Where a hidden process prints.
     pub(crate) fn stderr(&self) -> StderrFile {
-        StderrFile::in_stage(&self.root)
+        StderrFile::in_scratch(&self.root)
     }
 
     pub(crate) fn worker_script(&self) -> PathBuf {
-        self.root.join(PACKAGE).join("_site/vramscope_worker.py")
+        self.root.join(PACKAGE_LINK).join("_site/vramscope_worker.py")
     }
 
     /// Loads the probe and the agent, and the virtual GPU if there is one, into all that a command starts.
@@ -210,7 +163,7 @@ impl Stage {
         command
             .envs(self.variables())
             .env("LD_PRELOAD", in_front_of("LD_PRELOAD", preloaded))
-            .env(variables::AGENT, self.root.join(PACKAGE).join("_site"))
+            .env(variables::AGENT, self.root.join(PACKAGE_LINK).join("_site"))
             .env(variables::RECORD, self.records_folder());
         let Some(gpu) = self.gpu else {
             command.env(variables::REAL_CARDS, "true");
@@ -220,16 +173,10 @@ impl Stage {
         command
             .env_remove(variables::REAL_CARDS)
             .envs(gpu.to_env())
-            .envs(NO_UPLOADS)
-            .envs(FOR_VLLM)
             .env(variables::STAGE, &self.root)
-            // MLflow makes its default experiment only if it also makes the folder.
-            .env("MLFLOW_TRACKING_URI", self.root.join(MLFLOW_FOLDER))
             .env("LD_LIBRARY_PATH", in_front_of("LD_LIBRARY_PATH", [libraries.clone()]))
             .env("TRITON_LIBCUDA_PATH", libraries);
-        for cache in CACHES {
-            command.env(cache, self.folder(cache)?);
-        }
+        vramscope_guard::quiet_libraries(command, &self.root).to("make a scratch folder in TMPDIR")?;
         if let Some(cache) = CompileCache::of_user() {
             command.env(variables::COMPILE_CACHE, cache.folder());
         }
@@ -246,7 +193,7 @@ impl Stage {
     }
 }
 
-impl Drop for Stage {
+impl Drop for Scratch {
     fn drop(&mut self) {
         if let Some(cache) = CompileCache::of_user() {
             cache.take_in(&self.root.join(COMPILED_FOLDER));

@@ -9,11 +9,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use super::entries;
+
 /// Past this many entries, a folder is linked whole and takes no new files.
 const MAX_ENTRIES: usize = 20_000;
 
-/// Mirrors `folder` at the same path under `root`, and returns that path. `stage` is left out.
-pub fn build(folder: &Path, root: &Path, stage: &Path) -> io::Result<PathBuf> {
+/// Mirrors `folder` at the same path under `root`, and returns that path. `scratch` is left out.
+pub fn build(folder: &Path, root: &Path, scratch: &Path) -> io::Result<PathBuf> {
     let mirrored = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
     fs::create_dir_all(mirrored(folder))?;
 
@@ -34,7 +36,7 @@ pub fn build(folder: &Path, root: &Path, stage: &Path) -> io::Result<PathBuf> {
         }
         fs::create_dir_all(mirrored(&path))?;
         count += inside.len();
-        for entry in inside.iter().filter(|entry| entry.path() != stage) {
+        for entry in inside.iter().filter(|entry| entry.path() != scratch) {
             if entry.file_type()?.is_dir() {
                 waiting.push_back(entry.path());
             } else {
@@ -43,11 +45,6 @@ pub fn build(folder: &Path, root: &Path, stage: &Path) -> io::Result<PathBuf> {
         }
     }
     Ok(mirrored(folder))
-}
-
-/// The entries that may be listed.
-fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 /// Large folders in which no program puts its results.

@@ -1,11 +1,27 @@
 //! What a second run, on a card with no limit, says about one that ran out of memory.
 
-use vramscope_report::{Bytes, Cause, Caveat, CaveatKind, Device, Oom, Run};
+use vramscope_diagnose::{cause, weigh_outside};
+use vramscope_report::{Bytes, Cause, Caveat, CaveatKind, Device, Oom, Run, Verdict};
 
-use crate::{cause::weigh_outside, tidy_caveats};
+use crate::caveats::tidy_caveats;
+
+/// Each result is some work and its run. `rerun` gets the work that ran out, if any did, and gives a run on
+/// a card with no limit for each in turn, or `None` where it could not.
+pub fn find_needs<Work, Error>(
+    results: &mut [(Work, Run)],
+    rerun: impl FnOnce(&[&Work]) -> Result<Vec<Option<Run>>, Error>,
+) -> Result<(), Error> {
+    let ran_out = results.iter_mut().filter(|(_, run)| run.verdict == Verdict::Oom);
+    let (work, runs): (Vec<_>, Vec<_>) = ran_out.map(|(work, run)| (&*work, run)).unzip();
+    if !work.is_empty() {
+        log::info!("running what ran out of memory again, on a card with no limit");
+        runs.into_iter().zip(rerun(&work)?).for_each(|(run, unlimited)| add_need(run, unlimited));
+    }
+    Ok(())
+}
 
 /// Says how much the work needs, and corrects the causes that this disproves.
-pub fn add_need(run: &mut Run, unlimited: Option<Run>) {
+fn add_need(run: &mut Run, unlimited: Option<Run>) {
     let overhead = run.fullest().map(Device::overhead).unwrap_or_default();
     let finished = unlimited.as_ref().filter(|unlimited| unlimited.verdict.finished());
 
@@ -36,7 +52,7 @@ fn drop_disproved_growth(run: &mut Run, finished: &Run) {
     let piled = || finished.devices.iter().flat_map(|device| &device.detail.piled);
     for oom in &mut run.ooms {
         if oom.growth.as_ref().is_some_and(|site| piled().all(|pile| pile.place() != site.place())) {
-            *oom = Oom { cause: crate::cause(oom), growth: None, ..oom.clone() };
+            *oom = Oom { cause: cause(oom), growth: None, ..oom.clone() };
             run.caveats.retain(|caveat| caveat.kind != CaveatKind::Climbing);
         }
     }

@@ -17,11 +17,6 @@ use std::{
 use tempfile::TempDir;
 use vramscope_protocol::{files::DOWNLOAD_FINISHED, variables};
 
-use crate::{
-    error::{Context, Result},
-    stage::Stage,
-};
-
 pub struct Inboxes(Vec<Inbox>);
 
 struct Inbox {
@@ -31,13 +26,13 @@ struct Inbox {
 }
 
 impl Inboxes {
-    /// A cache that the user may not write to gets none.
-    pub fn open(stage: &Stage) -> Result<Self> {
-        let (links, mut inboxes) = (stage.folder("inboxes")?, Vec::new());
+    /// Puts a link to each in the folder `links`. A cache that the user may not write to gets none.
+    pub fn open(links: &Path) -> io::Result<Self> {
+        let mut inboxes = Vec::new();
         for (cache, existing) in caches().filter_map(|cache| resolve(&cache)) {
             if let Ok(folder) = tempfile::Builder::new().prefix(".vramscope-").tempdir_in(existing) {
                 let link = links.join(inboxes.len().to_string());
-                symlink(folder.path(), &link).to("make a link in TMPDIR")?;
+                symlink(folder.path(), &link)?;
                 inboxes.push(Inbox { cache, folder, link });
             }
         }

@@ -1,7 +1,7 @@
 //! Saves a Hub login that was refreshed during a dry run.
 //!
 //! The Hub may cancel the old token when it gives out the new one, so to throw the new one away would log
-//! the user out. The agent's `hub_login.py` leaves a note of each write that a refresh makes.
+//! the user out. The agent leaves a note of each write that a refresh makes.
 
 use std::{fs, io, path::Path};
 

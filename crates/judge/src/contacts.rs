@@ -1,49 +1,51 @@
 //! What runs did on the network, for the report.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::Path};
 
-use vramscope_diagnose::tidy_caveats;
-use vramscope_guard::{Attempt, Event};
+use vramscope_protocol::network::{Attempt, Event};
 use vramscope_report::{Caveat, CaveatKind, Run, Verdict};
 
-use crate::{judge::Paths, stage::Stage};
+use crate::{caveats::tidy_caveats, paths::Paths};
 
 /// A program that tries host after host gets a caveat for this many. All are in `contacted`.
 const MAX_REFUSALS: usize = 20;
 
+/// What closed the network further than in any dry run.
+#[derive(Clone, Copy)]
+pub struct Closure {
+    pub is_offline: bool,
+    /// Whether it was the run on a card with no limit.
+    pub is_second_run: bool,
+}
+
 #[derive(Clone, Default)]
-pub struct Traffic {
+pub struct Contacts {
     contacted: BTreeSet<String>,
     sent_to: BTreeSet<String>,
     refusals: Vec<Caveat>,
 }
 
-impl Traffic {
-    pub(super) fn of(events: Vec<Event>, stage: &Stage, paths: &Paths) -> Self {
-        let mut traffic = Self::default();
+impl Contacts {
+    pub fn of(events: Vec<Event>, closure: Closure, mirror: Option<&Path>) -> Self {
+        let (mut contacts, paths) = (Self::default(), Paths::new(mirror));
         for event in events {
             match event {
-                Event::Read(host) => traffic.contacted.extend([host]),
+                Event::Read(host) => contacts.contacted.extend([host]),
                 Event::Sent(host) => {
-                    traffic.contacted.insert(host.clone());
-                    traffic.sent_to.insert(host);
+                    contacts.contacted.insert(host.clone());
+                    contacts.sent_to.insert(host);
                 }
                 Event::Refused { host, opening, attempt, line } => {
-                    let message = refusal(&host, &opening, &attempt, stage);
-                    let (file, line) =
-                        line.and_then(|line| paths.shorten(&line)).map(|at| (at.file, at.line)).unzip();
-                    traffic.refusals.push(Caveat {
-                        file,
-                        line,
-                        ..Caveat::new(CaveatKind::Environment, message)
-                    });
-                    traffic
+                    let message = refusal(&host, &opening, &attempt, closure);
+                    let line = line.and_then(|line| paths.shorten(&line));
+                    contacts.refusals.push(Caveat::new(CaveatKind::Environment, message).at(line));
+                    contacts
                         .contacted
-                        .extend((!stage.network.offline && attempt != Attempt::UnixSocket).then_some(host));
+                        .extend((!closure.is_offline && attempt != Attempt::UnixSocket).then_some(host));
                 }
             }
         }
-        traffic
+        contacts
     }
 
     pub fn extend(&mut self, other: Self) {
@@ -64,7 +66,7 @@ impl Traffic {
     }
 }
 
-fn refusal(host: &str, opening: &str, attempt: &Attempt, stage: &Stage) -> String {
+fn refusal(host: &str, opening: &str, attempt: &Attempt, closure: Closure) -> String {
     let what = match attempt {
         Attempt::Request(method) if method == "GET" => {
             format!("A WebSocket, or a GET that sends data, to {host}")
@@ -81,9 +83,9 @@ fn refusal(host: &str, opening: &str, attempt: &Attempt, stage: &Stage) -> Strin
         }
         _ => "a dry run sends nothing but HTTP reads",
     };
-    if stage.network.offline {
+    if closure.is_offline {
         format!("{what} was refused, because of --offline.")
-    } else if stage.is_unlimited() {
+    } else if closure.is_second_run {
         format!(
             "{what} was refused in the second run, on a card with no limit. --allow-host does not open that run."
         )

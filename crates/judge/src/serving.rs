@@ -58,17 +58,12 @@ impl Engines {
 
         let context = gpu.card.server_context(first.settings.ranks() * first.settings.data_parallel).grown;
         run.devices.iter_mut().for_each(|device| device.context = Some(context));
-        // vLLM catches such a failure, and goes on without what it was making.
-        for caveat in run.caveats.iter_mut().filter(|caveat| caveat.kind == CaveatKind::UncoveredCall) {
-            caveat.decisive = true;
-        }
         if let Some(timing) = &mut run.estimated_timing {
             timing.left_out.push("vLLM's attention, experts and quantized products".into());
         }
         if first.is_standalone {
             // Its start-up is all that the clock has seen.
             run.estimated_timing = None;
-            run.caveats.retain(concerns_the_user);
             // What a real card takes beyond the estimates comes out of the cache, if it is taken before that is sized.
             let margin = gpu.card.margin();
             let later = Some(margin).filter(|_| !cache.is_some_and(|cache| cache.is_sized_last));
@@ -78,12 +73,6 @@ impl Engines {
                 .extend(size.zip(cache).and_then(|(size, it)| barely_holds_one(size, it.requests, margin)));
         }
     }
-}
-
-/// No user's request was served, so what the engine computed and timed is of no interest.
-fn concerns_the_user(caveat: &Caveat) -> bool {
-    use CaveatKind::{UnknownFloat, UnknownValue, VirtualTime};
-    caveat.decisive || !matches!(caveat.kind, UnknownFloat | UnknownValue | VirtualTime)
 }
 
 /// A real card may take a little more than was estimated. The engine would then refuse to start.
