@@ -139,7 +139,7 @@ class Installation:
         shutil.copytree(Path(vramscope.__file__).parent, self.package)
 
     def add_family(self, name, source):
-        (self.package / f"_worker/families/{name}.py").write_text(textwrap.dedent(source))
+        (self.package / f"_worker/transformer/families/{name}.py").write_text(textwrap.dedent(source))
 
 
 @pytest.fixture

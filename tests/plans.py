@@ -3,9 +3,9 @@
 import dataclasses
 
 from vramscope._protocol.job import Job, Media
-from vramscope._worker.model import build_on_meta
-from vramscope._worker.plan import Plan
 from vramscope._worker.source import Source
+from vramscope._worker.transformer.model import build_on_meta
+from vramscope._worker.transformer.plan import ModelPlan
 
 
 def plan_for(model, home="/nowhere", **flags):
@@ -13,7 +13,7 @@ def plan_for(model, home="/nowhere", **flags):
     source = model if isinstance(model, Source) else Source("model", str(home), model)
     media = Media(**{field.name: flags.pop(field.name, None) for field in dataclasses.fields(Media)})
     no_flags = dict.fromkeys(field.name for field in dataclasses.fields(Job))
-    return Plan(source, Job(**no_flags | flags | {"media": media}))
+    return ModelPlan(source, Job(**no_flags | flags | {"media": media}))
 
 
 def fed(model, size=1, length=None, **flags):

@@ -6,8 +6,8 @@ import pytest
 import transformers
 from conftest import TINY_LLAMA
 from plans import plan_for
-from vramscope._worker import Refusal, moving
-from vramscope._worker.model import build_without_weights
+from vramscope._worker import Refusal, weights
+from vramscope._worker.transformer.model import build_without_weights
 
 SMALL = {"vocab_size": 4000, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 T5 = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "num_layers": 2}
@@ -100,7 +100,7 @@ TRAINED = [
 def test_each_kind_of_model_has_a_loss_that_reaches_its_layers(config, expected):
     plan = plan_for({**config, "decoder_start_token_id": 0}, mode="train")
     model = build_without_weights(plan)
-    moving.put(model, fill=True, device_of=lambda _: "cpu")
+    weights.put(model, fill=True, device_of=lambda _: "cpu")
     inputs = plan.family.feed(plan, model).batch(2, 8, "cpu")
     plan.family.loss(model(**inputs), inputs).backward()
     assert type(model).__name__ == expected

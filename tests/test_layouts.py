@@ -7,10 +7,12 @@ from conftest import EXAMPLES, TINY_LLAMA
 from formats import AWQ, COMPRESSED, FP8, GPTQ, NF4, TINY_MOE, TORCHAO, example
 from plans import plan_for
 from safetensors import safe_open
-from vramscope._worker import Refusal, holes, model
+from vramscope._agent.checkpoints import sparse
+from vramscope._worker import Refusal
 from vramscope._worker.quantized import caveats
 from vramscope._worker.quantized.formats.base import UnknownFormat
 from vramscope._worker.quantized.quantization import Quantization
+from vramscope._worker.transformer import model
 
 LLAVA = {"model_type": "llava", "vision_config": {"model_type": "clip_vision_model", "num_hidden_layers": 2}}
 LINEAR = 2 * 512 * (512 + 128 + 128 + 512 + 3 * 2048)
@@ -190,10 +192,10 @@ def test_files_of_another_size_than_the_config_describes_are_flagged(tmp_path, s
     assert at_stake == [pytest.approx(found.layout.total_bytes / 2, abs=1)] * is_doubted
 
 
-def test_holes_read_as_safetensors_and_take_no_room():
+def test_sparse_files_read_as_safetensors_and_take_no_room():
     config = json.loads((EXAMPLES / "llama-3-8b-bnb-4bit.json").read_text())
     tensors = quantization_of(config).layout.tensors("cpu")
-    with holes.checkpoint(tensors) as folder:
+    with sparse.checkpoint(tensors) as folder:
         assert sum(file.stat().st_blocks for file in folder.iterdir()) * 512 < 8 << 20
         files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
         assert (files.keys(), len(set(files.values()))) == (tensors.keys(), 3)

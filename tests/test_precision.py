@@ -9,8 +9,8 @@ from conftest import TINY_LLAMA, VRAMSCOPE
 from formats import AWQ, FP8, GPTQ, NF4, TINY_MOE, example
 from plans import assumed, plan_for
 from vramscope._worker import Refusal
-from vramscope._worker.model import build_on_meta
 from vramscope._worker.quantized.quantization import Quantization
+from vramscope._worker.transformer.model import build_on_meta
 
 slow = pytest.mark.slow
 

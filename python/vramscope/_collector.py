@@ -36,15 +36,6 @@ class Sample:
         return max(self.overall - self.model_data, 0)
 
 
-@dataclass
-class _Collection:
-    """What is open between `start` and `finish`."""
-
-    #: It began at the latest sample.
-    interval: Interval
-    sampler: _core.Sampler
-
-
 class Collector:
     """Samples memory during one step, and plays the samples back during later ones.
 
@@ -58,7 +49,8 @@ class Collector:
         self._model, self._optimizer, self._device = model, optimizer, device
         self._samples: list[Sample] = []
         self._next = 0
-        self._collecting: _Collection | None = None
+        #: Between `start` and `finish`, what gives the peaks of the GPU and of the RAM since the last sample.
+        self._collecting: tuple[Interval, _core.Sampler] | None = None
         self._hooks: list[ModuleHooks] = []
 
     def __len__(self) -> int:
@@ -75,22 +67,20 @@ class Collector:
     def start(self) -> None:
         """Begin to collect. Samples are added to any that there are."""
         self.finish()
-        self._collecting = _Collection(Interval(), _core.Sampler())
+        self._collecting = Interval(), _core.Sampler()
 
     def sample(self, label: str | None = None) -> Sample | None:
         """Record a sample and return it. Unless collecting, it does nothing."""
-        collecting = self._collecting
-        if collecting is None:
+        if self._collecting is None:
             return None
-        interval, collecting.interval = collecting.interval, Interval()
-        interval.close()
+        interval, sampler = self._collecting
         index = _devices.resolve(self._device)
         held = self._model_data()
         sample = Sample(
             model_data=held[f"cuda:{index}"],
-            overall=0 if index is None else interval.peaks_of(index).allocated,
+            overall=interval.take(index).allocated,
             host_model_data=held["cpu"],
-            host_overall=collecting.sampler.take_resident_peak(),
+            host_overall=sampler.take_resident_peak(),
             label=label,
         )
         self._samples.append(sample)
@@ -99,8 +89,9 @@ class Collector:
     def finish(self) -> None:
         """Stop collecting."""
         if self._collecting is not None:
-            self._collecting.interval.close()
-            self._collecting.sampler.stop()
+            interval, sampler = self._collecting
+            interval.close()
+            sampler.stop()
             self._collecting = None
 
     def fetch(self) -> Sample:

@@ -50,9 +50,12 @@ class Interval:
         self._is_unhooked = why_unhooked() is not None
         with _lock:
             _update_open_intervals()
-            self._peaks = {index: _devices.counters(index) for index in _devices.in_use()}
-            self._counters_before = self._fallback_peaks()
+            self._begin()
             _open.add(self)
+
+    def _begin(self) -> None:
+        self._peaks = {index: _devices.counters(index) for index in _devices.in_use()}
+        self._counters_before = self._fallback_peaks()
 
     def raise_to(self, index: int, totals: Totals) -> None:
         self._peaks[index] = self._peaks.get(index, Totals()).highest(totals)
@@ -74,6 +77,13 @@ class Interval:
         if index is None:
             return max(self.peaks().values(), default=Totals())
         return self.peaks().get(index, Totals())
+
+    def take(self, index: int | None) -> Totals:
+        """Return the peaks of a card, or zeros for none, and begin again."""
+        with _lock:
+            peaks = self.peaks()
+            self._begin()
+        return Totals() if index is None else peaks.get(index, Totals())
 
     def close(self) -> None:
         with _lock:

@@ -1,11 +1,13 @@
-"""The Python process behind `fit`, `bench`, `doctor` and `explain --what-if`.
+"""The Python process behind `fit`, `bench`, `serve`, `doctor`, `gpus --measure` and `explain --what-if`.
 
-`main` starts the module of one of those roles, which answers requests over a `channel`. A job's `source`
-becomes a `subject`. That is a `diffusion` pipeline, or a `transformer`, which goes through `plan` (its family
-and settings), `model`, `placement`, `feed` and `work`.
+`main` starts one of the `roles`, which answers requests over a `channel`. For `fit` and `bench`, a job's
+`source` gets a `plan` and becomes a `subject`: a `transformer`, or a `diffusion` pipeline.
 
 Like the agent, it runs in the user's interpreter and imports vramscope's files only relatively.
 """
+
+#: The advice for work that the worker cannot set up itself.
+USE_RUN = "Use `vramscope run` with a program of yours"
 
 
 class Refusal(Exception):
@@ -20,3 +22,8 @@ class Misprediction(BaseException):
 
     def __init__(self, token: int) -> None:
         self.token = token
+
+
+def first_line(error: BaseException) -> str:
+    """The start of a library's message, to quote within a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import Refusal
+from . import Refusal, first_line
 
 
 @contextmanager
@@ -15,12 +15,11 @@ def reading_settings(what: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, IndexError) as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise Refusal(f"PyTorch refuses {what}: {reason}. Try expandable_segments:True.") from None
+        raise Refusal(f"PyTorch refuses {what}: {first_line(error)}. Try expandable_segments:True.") from None
 
 
 def configure(settings: str) -> None:
-    """This does not start CUDA, so a parent may call it."""
+    """Apply `--alloc-conf`. This does not start CUDA, so a parent may call it."""
     import torch
 
     with reading_settings("--alloc-conf"), warnings.catch_warnings():

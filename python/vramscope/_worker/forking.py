@@ -17,35 +17,19 @@ from .channel import Channel
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Imports make millions of objects and no garbage, so collecting it would only take time."""
+    """Switch the garbage collector off, since imports make millions of objects and no garbage."""
     gc.disable()
     yield
     gc.freeze()
     gc.enable()
 
 
-def fork(
-    channel: Channel,
-    work: Callable[[], int],
-    requests: list[Request],
-    variables: dict[str, str],
-    uses_cuda: bool = True,
-) -> int:
-    """Start `work` in a child, which has `variables` in its environment and exits with the result.
-
-    CUDA does not survive a fork. If this process has touched it, as a model's code may, a child that
-    `uses_cuda` becomes a new interpreter instead. That takes the same role, and is given `requests`, which
-    ask for the same work.
-    """
+def start(work: Callable[[], int]) -> int:
+    """Start `work` in a child, which exits with the result. Returns the child's id."""
     if child := os.fork():
         return child
     status = 1
     try:
-        os.environ.update(variables)
-        if uses_cuda and getattr(sys.modules["torch"]._C, "_cuda_isInBadFork", bool)():
-            channel.hand_over()
-            lines = [os.fsdecode(codec.encode(request)) for request in requests]
-            os.execv(sys.executable, [sys.executable, *sys.argv[:2], *lines])
         status = work()
     except BaseException:
         traceback.print_exc()
@@ -53,7 +37,33 @@ def fork(
         endings.exit_now(status)
 
 
-def exit_code(status: int) -> int:
-    """A child's status as a shell gives it."""
+def start_cell(
+    channel: Channel,
+    work: Callable[[], int],
+    requests: list[Request],
+    variables: dict[str, str],
+    uses_cuda: bool = True,
+) -> int:
+    """Start `work` in a child that has `variables` in its environment.
+
+    CUDA does not survive a fork. If this process has touched it, as a model's code may, a child that
+    `uses_cuda` becomes a new interpreter instead. That takes the same role, and is given `requests`, which
+    ask for the same work.
+    """
+
+    def work_or_restart() -> int:
+        os.environ.update(variables)
+        if uses_cuda and getattr(sys.modules["torch"]._C, "_cuda_isInBadFork", bool)():
+            channel.hand_over()
+            lines = [os.fsdecode(codec.encode(request)) for request in requests]
+            os.execv(sys.executable, [sys.executable, *sys.argv[:2], *lines])
+        return work()
+
+    return start(work_or_restart)
+
+
+def wait(child: int = -1) -> tuple[int, int]:
+    """Wait for a child, by default any. Returns its id, and its status as a shell gives it."""
+    child, status = os.waitpid(child, 0)
     code = os.waitstatus_to_exitcode(status)
-    return code if code >= 0 else 128 - code
+    return child, code if code >= 0 else 128 - code

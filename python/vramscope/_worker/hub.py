@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from . import Refusal
+from . import Refusal, first_line
 
 #: How many seconds the Hub has to answer a question, and to send a file.
 ANSWER_SECONDS, DOWNLOAD_SECONDS = 15, 120
@@ -134,7 +134,9 @@ class Repository:
                 f"Check the spelling, run once without --offline and HF_HUB_OFFLINE, {copy}.",
             )
         if status is None:
-            detail = "in time" if isinstance(error, _TooLate) else f"({_first_line(error)})"
+            detail = (
+                "in time" if isinstance(error, _TooLate) else f"({first_line(error) or type(error).__name__})"
+            )
             return (
                 f"{constants.ENDPOINT} did not answer {detail}",
                 f"Check the network and HF_ENDPOINT, {copy}.",
@@ -150,7 +152,7 @@ class Repository:
 
 
 def _root(error: BaseException) -> BaseException:
-    """The client reports most failures as a miss in the cache, with the true one as its cause."""
+    """The true failure. The client reports most as a miss in the cache, with that as the cause."""
     from huggingface_hub import errors
 
     return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
@@ -160,13 +162,12 @@ def _status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
 @contextlib.contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
-    """The client's timeouts are for each read, and it retries. A thread would not survive a fork."""
+    """Raise `_TooLate` from an alarm, since the client's timeouts are for each read, and it retries.
+
+    A timer thread would not survive a fork.
+    """
 
     def ring(*_: object) -> None:
         raise _TooLate

@@ -14,7 +14,7 @@ def main(role: Role, *requests: str) -> None:
     """Given `requests`, this process takes the place of a forked child, and does only that child's work."""
     channel = Channel(requests)
     try:
-        module = importlib.import_module(f".{role}", __package__)
+        module = importlib.import_module(f".roles.{role}", __package__)
         status = module.serve_as_child(channel) if requests else module.serve(channel)
     except Exception as error:
         traceback.print_exc()

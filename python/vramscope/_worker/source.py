@@ -5,13 +5,17 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from . import Refusal, hub, limits
 
 MAX_CONFIG_BYTES = 16 << 20
+#: The `--task` of a pipeline of diffusers.
+PIPELINE_TASK = "diffusion"
 _CONFIG, _PIPELINE_INDEX = "config.json", "model_index.json"
+_WEIGHTS = "model*.safetensors"
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,6 @@ class Source:
     config: dict[str, Any]
     #: None for a model in a folder.
     repository: hub.Repository | None = None
-
-    @property
-    def is_local(self) -> bool:
-        return self.repository is None
 
     @property
     def revision(self) -> str | None:
@@ -62,6 +62,17 @@ class Source:
         path = self.file(name)
         return _read(path) if path else None
 
+    def checkpoint_bytes(self) -> int | None:
+        """The size of its files of weights, or None if that cannot be found out."""
+        if self.repository:
+            listing = self.repository.listing or {}
+            sizes = [size for name, size in listing.items() if fnmatch(name, _WEIGHTS)]
+        else:
+            files = () if self.is_lone_config else Path(self.home).glob(_WEIGHTS)
+            sizes = [file.stat().st_size for file in files if file.exists()]
+        # A clone without Git LFS has only pointers.
+        return sum(sizes) if sum(sizes) > 1024 * len(sizes) else None
+
 
 def find(name: str, revision: str | None) -> Source:
     path = Path(os.path.expanduser(name))
@@ -82,7 +93,10 @@ def _in_folder(name: str, folder: Path) -> Source:
     for path in (folder / _PIPELINE_INDEX, folder / _CONFIG):
         if path.exists():
             return Source(name, str(folder), _read(path))
-    raise Refusal(f"{name} has no config.json. {_folder_advice(folder)}")
+    advice = "Give the folder that `save_pretrained` wrote, or a config file."
+    if (folder / "adapter_config.json").exists():
+        advice = "It holds an adapter: give the base model that adapter_config.json names."
+    raise Refusal(f"{name} has no config.json. {advice}")
 
 
 def _on_hub(name: str, revision: str | None) -> Source:
@@ -109,12 +123,6 @@ def _on_hub(name: str, revision: str | None) -> Source:
     raise Refusal(
         f"{name} has no config.json on the Hub. If it is an adapter or a GGUF file, give its base model."
     )
-
-
-def _folder_advice(folder: Path) -> str:
-    if (folder / "adapter_config.json").exists():
-        return "It holds an adapter: give the base model that adapter_config.json names."
-    return "Give the folder that `save_pretrained` wrote, or a config file."
 
 
 def _special_float(value: dict[str, Any]) -> Any:

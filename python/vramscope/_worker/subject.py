@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+
+from .._agent import environment
 from .._agent.timing import clock
 from .._protocol.job import Job, Resolved
 from .._protocol.worker import Method
+from . import allocator
+from .doubts import Doubt
+from .plan import Plan, dtype_name
 from .source import Source
-
-if TYPE_CHECKING:
-    from torch.nn import Module
-
-    from .doubts import Doubt
 
 #: The arguments of one call.
 Inputs = dict[str, Any]
@@ -29,22 +29,43 @@ TRAINING_STEPS = 3
 class Subject(ABC):
     """It is made once, in a process that never touches CUDA. A forked child then places it and runs it."""
 
-    job: Job
     #: What `place` has found to be uncounted.
     doubts: Sequence[Doubt] = ()
+
+    def __init__(self, plan: Plan, method: Method | None) -> None:
+        """Only a subject for a real device has a `method`."""
+        self.plan, self.job = plan, plan.job
+        self._is_real = method is not None
+        self._loads_weights = method is not None and not method.random_weights
+        if self.job.alloc_conf and torch.version.cuda:
+            allocator.configure(self.job.alloc_conf)
 
     @classmethod
     @abstractmethod
     def build(cls, source: Source, job: Job) -> Subject:
-        """With no weights, for the virtual GPU. It refuses what cannot be done."""
+        """Build it with no weights, for the virtual GPU, or refuse what cannot be done."""
 
     @classmethod
     @abstractmethod
     def load(cls, source: Source, job: Job, method: Method) -> Subject:
-        """For a real device."""
+        """Load it on the host, for a real device."""
 
     @abstractmethod
     def describe(self) -> Resolved: ...
+
+    def _resolved(self, **own: Any) -> Resolved:
+        """Complete a description with the fields that any plan has."""
+        plan = self.plan
+        return Resolved(
+            mode=plan.mode,
+            dtype=dtype_name(plan.dtype),
+            amp=plan.amp,
+            optimizer=plan.optimizer if plan.mode == "train" else None,
+            missing=environment.missing(*environment.OPTIONAL),
+            assumed=plan.assumed,
+            caveats=plan.source.caveats + plan.caveats,
+            **own,
+        )
 
     @abstractmethod
     def for_job(self, job: Job) -> Subject:
@@ -55,7 +76,7 @@ class Subject(ABC):
         """Put it on the device, with the adapters, quantization and sharding that the job asks for."""
 
     @abstractmethod
-    def modules(self) -> list[Module]:
+    def modules(self) -> list[torch.nn.Module]:
         """Those that hold its weights."""
 
     @abstractmethod
@@ -79,10 +100,3 @@ class Subject(ABC):
     ) -> AbstractContextManager[None]:
         """Within this, a generation on the virtual GPU is `skipping.shortened`."""
         return nullcontext()
-
-
-def kind_of(source: Source) -> type[Subject]:
-    """This imports torch."""
-    module, name = (".diffusion", "Pipeline") if source.is_pipeline else (".transformer", "Transformer")
-    kind: type[Subject] = getattr(importlib.import_module(module, __package__), name)
-    return kind

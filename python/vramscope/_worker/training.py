@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from .._agent.timing import clock
-from .._protocol.job import Amp, Job, Optimizer
+from .._protocol.job import Optimizer
 from . import parallel
-
-AMP_DTYPES: dict[Amp, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from .plan import Plan
 
 
 def _adamw_8bit(parameters: list[Any]) -> Any:
@@ -27,7 +26,7 @@ class _Recipe(NamedTuple):
     description: str
 
 
-OPTIMIZERS: dict[Optimizer, _Recipe] = {
+_OPTIMIZERS: dict[Optimizer, _Recipe] = {
     "adamw": _Recipe(torch.optim.AdamW, "torch's AdamW, with its state in the trained weights' dtype"),
     "adamw-fused": _Recipe(
         partial(torch.optim.AdamW, fused=True), "torch's, with its state in the trained weights' dtype"
@@ -38,29 +37,27 @@ OPTIMIZERS: dict[Optimizer, _Recipe] = {
 }
 
 
-def autocast(model: Any, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    return torch.autocast(model.device.type, dtype) if dtype else nullcontext()
+def note_assumptions(plan: Plan) -> None:
+    name = "optimizer" if plan.job.optimizer else "--optimizer"
+    plan.assume(name, plan.optimizer, _OPTIMIZERS[plan.optimizer].description)
 
 
 def step(
-    job: Job,
-    model: Any,
-    loss: Callable[[Any], torch.Tensor],
-    autocast_dtype: torch.dtype | None,
-    has_unused_parameters: bool,
+    plan: Plan, model: Any, loss: Callable[[Any], torch.Tensor], has_unused_parameters: bool
 ) -> Callable[..., None]:
     """A function that takes one step. `loss` runs the model, or the wrapper of it that it is given."""
+    job, device = plan.job, model.device
     is_replicated = job.strategy == "ddp"
     forward = parallel.replicate(job, model, has_unused_parameters) if is_replicated else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     trained, hand_over = parallel.local_shards(trained) if job.strategy == "fsdp" else (trained, lambda: None)
-    optimizer = OPTIMIZERS[job.optimizer or "adamw"].make(trained)
-    scaler = torch.amp.GradScaler(model.device.type, enabled=autocast_dtype == torch.float16)
+    optimizer = _OPTIMIZERS[plan.optimizer].make(trained)
+    scaler = torch.amp.GradScaler(device.type, enabled=plan.amp == "fp16")
 
     def take(passes: int = job.accumulate or 1) -> None:
         for left in reversed(range(passes)):
             with forward.no_sync() if is_replicated and left else nullcontext():
-                with autocast(model, autocast_dtype):
+                with plan.autocast(device):
                     value = loss(forward)
                 scaler.scale(value).backward()
             clock.lap()

@@ -7,21 +7,14 @@ from .._peaks import Interval
 from .._usage import usage
 
 
-class Figures:
-    """Each reading's peaks are those since the one before."""
-
-    def __init__(self) -> None:
-        self._interval = Interval()
-
-    def read(self) -> dict[str, int]:
-        interval, self._interval = self._interval, Interval()
-        interval.close()
-        now, peaks = usage(), interval.peaks_of(resolve(None))
-        figures = {
-            "allocated": now.allocated,
-            "cache": now.cache,
-            "misc": now.misc,
-            "peak_allocated": peaks.allocated,
-            "peak_reserved": peaks.reserved,
-        }
-        return {f"memory/{name}": size for name, size in figures.items() if size is not None}
+def read(interval: Interval) -> dict[str, int]:
+    """The usage now, and the peaks since the interval began or was last read."""
+    peaks, now = interval.take(resolve(None)), usage()
+    figures = {
+        "allocated": now.allocated,
+        "cache": now.cache,
+        "misc": now.misc,
+        "peak_allocated": peaks.allocated,
+        "peak_reserved": peaks.reserved,
+    }
+    return {f"memory/{name}": size for name, size in figures.items() if size is not None}

@@ -6,7 +6,8 @@ import importlib.util
 import sys
 from typing import Any
 
-from ._figures import Figures
+from .._peaks import Interval
+from . import _figures
 
 __all__ = ["MemoryCallback"]
 
@@ -23,17 +24,17 @@ class MemoryCallback(Callback):  # type: ignore[misc]
     """Sends `memory/...` figures, in bytes, to the Trainer's loggers every `log_every_n_steps` batches."""
 
     def __init__(self) -> None:
-        self._figures: Figures | None = None
+        self._interval: Interval | None = None
         self._batches = 0
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._figures = Figures()
+        self._interval = Interval()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._batches += 1
         period = trainer.log_every_n_steps
-        if self._figures is not None and period and self._batches % period == 0:
-            figures = self._figures.read()
+        if self._interval is not None and period and self._batches % period == 0:
+            figures = _figures.read(self._interval)
             # `module.log` would round them to float32, in tensors on the card that they describe.
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=trainer.global_step)

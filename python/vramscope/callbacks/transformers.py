@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ._figures import Figures
+from .._peaks import Interval
+from . import _figures
 
 __all__ = ["MemoryCallback"]
 
@@ -19,20 +20,20 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
     """
 
     def __init__(self) -> None:
-        self._figures: Figures | None = None
+        self._interval: Interval | None = None
 
     def attach(self, trainer: Any) -> None:
         trainer.callback_handler.callbacks.insert(0, self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._figures = Figures()
+        self._interval = Interval()
 
     def on_log(
         self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any
     ) -> None:
-        if self._figures is None or logs is None:
+        if self._interval is None or logs is None:
             return
-        figures = self._figures.read()
+        figures = _figures.read(self._interval)
         logs.update(figures)
         # The history was given a copy of the entry before the callbacks were called.
         if state.log_history:

@@ -9,10 +9,10 @@ from typing import Any
 from PIL import Image
 
 from ..._protocol.job import Media, Scale
-from .. import Refusal
+from .. import USE_RUN, Refusal
 from ..subject import Inputs
 from . import prompts, rehearsal, scales
-from .plan import Plan
+from .plan import PipelinePlan
 
 _FRAMES = ("num_frames", "frames", "video_length")
 #: For a pipeline that takes no prompts, whose number would set the batch.
@@ -33,7 +33,7 @@ MAX_PIXELS, MAX_INPUT_PIXELS, MAX_TOKENS = 1 << 30, 1 << 26, 1 << 22
 
 
 class Call:
-    def __init__(self, plan: Plan, pipeline: Any) -> None:
+    def __init__(self, plan: PipelinePlan, pipeline: Any) -> None:
         self._plan, self._name = plan, plan.index.name
         parameters = inspect.signature(pipeline.__call__).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
@@ -112,11 +112,10 @@ class Call:
         return any(scale.axis == axis for scale in self.scales)
 
     def _check(self, required: set[str]) -> None:
-        advice = "Use `vramscope run` with a program of yours."
         if lacking := sorted(required - {"prompt", "class_labels", *self.pictures}):
-            raise Refusal(f"{self._name} needs `{lacking[0]}`, which is no prompt or picture. {advice}")
+            raise Refusal(f"{self._name} needs `{lacking[0]}`, which is no prompt or picture. {USE_RUN}.")
         if not (self.pictures or self.defaults.keys() & {"height", "class_labels", "batch_size"}):
-            raise Refusal(f"{self._name} makes neither images nor video. {advice}")
+            raise Refusal(f"{self._name} makes neither images nor video. {USE_RUN}.")
         if self._plan.job.inference_steps and "num_inference_steps" not in self.defaults:
             raise Refusal(f"{self._name} has a fixed number of steps. Drop --inference-steps.")
 

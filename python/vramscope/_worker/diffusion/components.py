@@ -12,49 +12,42 @@ import diffusers
 import torch
 import transformers
 
-from ..._agent import environment
-from .. import Refusal, limits
-from .. import model as models
+from .. import USE_RUN, Refusal, limits, weights
 from . import prompts
 from .index import Index, Model
-from .plan import Plan
+from .plan import PipelinePlan
 
 #: A pipeline's models, by name.
 Models = dict[str, Any]
 
 
 def build_on_meta(model: Model, dtype: torch.dtype) -> Any:
-    """Even the buffers are on `meta`: SD 3.5 takes gigabytes of RAM to compute its table of positions."""
+    """Build with even the buffers on `meta`: SD 3.5 takes gigabytes of RAM for its table of positions."""
     built = _build(model, dtype, torch.device("meta"))
     # No `to` reaches a tensor that is a plain attribute, so it could never leave `meta`.
-    has_strays = any(tensor.is_meta for tensor in _plain_attributes(built))
-    return build_without_weights(model, dtype) if has_strays else built
+    is_stuck_on_meta = any(tensor.is_meta for tensor in _plain_attributes(built))
+    return build_without_weights(model, dtype) if is_stuck_on_meta else built
 
 
 def build_without_weights(model: Model, dtype: torch.dtype) -> Any:
-    return _build(model, dtype, models.parameters_on_meta())
+    return _build(model, dtype, weights.parameters_on_meta())
 
 
-def load(plan: Plan, model: Model, **options: Any) -> Any:
-    """With its real weights."""
-    source, dtype = plan.index.source, plan.dtypes[model.name]
+def load(plan: PipelinePlan, model: Model, **options: Any) -> Any:
+    """Load a model with its real weights."""
+    source, dtype = plan.source, plan.dtypes[model.name]
     options |= {"subfolder": model.name, "revision": source.revision, **dtype_option(model, dtype)}
     try:
         return model.kind.from_pretrained(source.home, **options)
     except OSError as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-    # Some repositories have only these files.
-    with contextlib.suppress(OSError):
-        return model.kind.from_pretrained(source.home, variant="fp16", **options)
-    raise Refusal(
-        f"cannot load the weights of {source.name}'s {model.name} ({reason}). Give a Hub id or a folder with "
-        "weights, or add --random-weights."
-    )
+        # Some repositories have only these files.
+        with contextlib.suppress(OSError):
+            return model.kind.from_pretrained(source.home, variant="fp16", **options)
+        raise weights.cannot_load(f"{source.name}'s {model.name}", error) from None
 
 
-def dtype_option(model: Model, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    is_renamed = model.is_from_transformers and environment.release(transformers.__version__) >= (4, 56)
-    return {"dtype" if is_renamed else "torch_dtype": dtype}
+def dtype_option(model: Model, dtype: torch.dtype) -> dict[str, Any]:
+    return weights.dtype_option(dtype) if model.is_from_transformers else {"torch_dtype": dtype}
 
 
 def parameters(parts: Models) -> int:
@@ -64,13 +57,13 @@ def parameters(parts: Models) -> int:
 def assemble(index: Index, parts: Models) -> Any:
     """A new pipeline around these models."""
     helpers = {name: _helper(index, name, kind) for name, kind in index.helpers.items()}
-    prompts.skip_mending(index)
+    prompts.stand_in_for_ftfy(index)
     pipeline = index.kind(**parts, **helpers, **index.settings)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
 
-def note_assumptions(plan: Plan) -> None:
+def note_assumptions(plan: PipelinePlan) -> None:
     for name, kind in plan.index.helpers.items():
         if issubclass(kind, diffusers.ConfigMixin) and _settings(plan.index, name, kind.config_name) is None:
             plan.assume(name, "its defaults", f"there is no {name}/{kind.config_name}")
@@ -89,12 +82,12 @@ def _from_transformers(model: Model, settings: dict[str, Any], dtype: torch.dtyp
     # A text model may be saved with the config of the whole of CLIP.
     settings = settings.get(getattr(kind, "base_config_key", None) or "", settings)
     built = model.kind._from_config(kind.from_dict(settings), **dtype_option(model, dtype))
-    models.keep_precision(built, dtype)
+    weights.keep_precision(built, dtype)
     return built
 
 
 def _from_diffusers(model: Model, settings: dict[str, Any], dtype: torch.dtype) -> Any:
-    """With the dtypes that `from_pretrained` gives, which converts only what a checkpoint holds."""
+    """Build with the dtypes that `from_pretrained` gives, which converts only what a checkpoint holds."""
     usual = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -126,8 +119,7 @@ def _helper(index: Index, name: str, kind: Any) -> Any:
     if "tokenizer" in name:
         return prompts.tokenizer(index, name)
     raise Refusal(
-        f"the {name} of {index.name} is a {kind.__name__}, which cannot be built from a config. Use "
-        "`vramscope run` with a program of yours."
+        f"the {name} of {index.name} is a {kind.__name__}, which cannot be built from a config. {USE_RUN}."
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ from ..._agent.timing import clock
 from .. import Refusal
 from ..subject import Inputs
 from .call import Call
-from .plan import Plan
+from .plan import PipelinePlan
 
 #: How many earlier results a scheduler keeps, where its config does not say.
 _HISTORY = {"PNDMScheduler": 4, "LMSDiscreteScheduler": 4, "IPNDMScheduler": 4}
 
 
-def note_assumptions(plan: Plan, call: Call) -> None:
+def note_assumptions(plan: PipelinePlan, call: Call) -> None:
     if call.steps and not plan.job.inference_steps:
         plan.assume("--inference-steps", call.steps, "the pipeline's default")
     names = ("true_cfg_scale", "guidance_scale", "max_guidance_scale")
@@ -32,20 +32,20 @@ def note_assumptions(plan: Plan, call: Call) -> None:
     plan.assume("output", "tensors", "they stay on the device")
 
 
-def prepare(plan: Plan, call: Call, pipeline: Any, inputs: Inputs, device: str) -> Callable[..., None]:
-    kind, dtype = torch.device(device).type, plan.autocast_dtype
-
+def prepare(
+    plan: PipelinePlan, call: Call, pipeline: Any, inputs: Inputs, device: str
+) -> Callable[..., None]:
     def generate(**changes: Any) -> None:
         # Some pipelines write into the list of prompts.
         fresh = {name: list(each) if isinstance(each, list) else each for name, each in inputs.items()}
-        with torch.autocast(kind, dtype) if dtype else nullcontext():
+        with plan.autocast(torch.device(device)):
             output = pipeline(**fresh | changes)
         _check(plan, call, output[0], call.batch_of(inputs))
 
     return generate
 
 
-def reach_peaks(plan: Plan, call: Call, pipeline: Any, generate: Callable[..., None]) -> None:
+def reach_peaks(plan: PipelinePlan, call: Call, pipeline: Any, generate: Callable[..., None]) -> None:
     """Take a few steps. If those miss a denoiser, as they may the second of Wan 2.2, take them all."""
     denoisers = [getattr(pipeline, name) for name in plan.index.denoisers]
     # A pipeline that starts from an image skips all but this share of its steps.
@@ -72,13 +72,13 @@ def reach_peaks(plan: Plan, call: Call, pipeline: Any, generate: Callable[..., N
 
 
 def _steps_to_peak(scheduler: Any) -> int:
-    """Each step repeats the one before, once the scheduler holds all the earlier results that it will."""
+    """The steps until the scheduler's history is full. From then on, each repeats the one before."""
     stated = getattr(scheduler, "config", {}).get("solver_order")
     return 1 + int(stated or _HISTORY.get(type(scheduler).__name__, 1))
 
 
-def _check(plan: Plan, call: Call, made: Any, batch: int) -> None:
-    """A pipeline may quietly do less than it was asked, and the figures would then be for other work."""
+def _check(plan: PipelinePlan, call: Call, made: Any, batch: int) -> None:
+    """Refuse an output that is smaller than was asked for, since the figures would be for other work."""
     if len(made) < batch:
         raise Refusal(f"{plan.index.name} made {len(made)} of a batch of {batch}. Use --batch {len(made)}.")
     if call.size and isinstance(made, torch.Tensor) and made.dim() >= 4 and "vae" in plan.index.models:

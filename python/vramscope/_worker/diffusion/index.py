@@ -13,10 +13,9 @@ import torch
 import transformers
 
 from ..._agent import environment
-from .. import Refusal
+from .. import USE_RUN, Refusal
 from ..source import Source
 
-_USE_RUN = "Use `vramscope run` with a program of yours."
 #: Classes that old repositories still name.
 _RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
 
@@ -50,7 +49,7 @@ class Index:
         self.name = str(source.config["_class_name"])
         self.kind = _find_class("diffusers", self.name)
         if not issubclass(self.kind, diffusers.DiffusionPipeline):
-            raise Refusal(f"{self.name} is not a DiffusionPipeline. {_USE_RUN}")
+            raise Refusal(f"{self.name} is not a DiffusionPipeline. {USE_RUN}.")
         self.models: dict[str, Model] = {}
         #: The classes of the components with no weights, such as schedulers and tokenizers.
         self.helpers: dict[str, Any] = {}
@@ -59,7 +58,7 @@ class Index:
         for name, parameter in inspect.signature(self.kind).parameters.items():
             self._add(name, is_required=parameter.default is parameter.empty)
         if not self.denoisers:
-            raise Refusal(f"{source.name} has no unet or transformer to denoise with. {_USE_RUN}")
+            raise Refusal(f"{source.name} has no unet or transformer to denoise with. {USE_RUN}.")
 
     @property
     def denoisers(self) -> list[str]:
@@ -95,13 +94,13 @@ class Index:
 
 
 def _find_class(library: str, name: str) -> Any:
-    """`library` may also be the folder of one of diffusers' pipelines. Nothing else is ever imported."""
+    """Find a class in diffusers, transformers or one of diffusers' pipelines. Nothing else is imported."""
     if library in ("diffusers", "transformers"):
         package, module = library, importlib.import_module(library)
-    elif not (module := _pipeline_folder(library)):
-        raise Refusal(f"{name} comes from {library}, which is neither diffusers nor transformers. {_USE_RUN}")
+    elif hasattr(pipelines := importlib.import_module("diffusers.pipelines"), library):
+        package, module = "diffusers", getattr(pipelines, library)
     else:
-        package = "diffusers"
+        raise Refusal(f"{name} comes from {library}, which is neither diffusers nor transformers. {USE_RUN}.")
     found = getattr(module, _RENAMED.get(name, name), None)
     if not isinstance(found, type):
         version, upgrade = importlib.import_module(package).__version__, ("--upgrade", package)
@@ -110,10 +109,6 @@ def _find_class(library: str, name: str) -> Any:
             f"{environment.install_command(*upgrade)}."
         )
     return found
-
-
-def _pipeline_folder(name: str) -> Any:
-    return getattr(importlib.import_module("diffusers.pipelines"), name, None)
 
 
 def _successor(kind: Any, config: dict[str, Any]) -> Any:

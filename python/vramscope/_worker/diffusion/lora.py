@@ -11,17 +11,18 @@ from .. import Refusal, training
 from ..subject import Inputs
 from . import rehearsal
 from .call import Call
-from .plan import Plan
+from .plan import PipelinePlan
 
 
-def note_assumptions(plan: Plan) -> None:
-    name = "optimizer" if plan.job.optimizer else "--optimizer"
-    plan.assume(name, plan.optimizer, training.OPTIMIZERS[plan.optimizer].description)
+def note_assumptions(plan: PipelinePlan) -> None:
+    training.note_assumptions(plan)
     plan.assume("frozen models", "on the card", "each step encodes its prompts and images, with no cache")
 
 
-def prepare(plan: Plan, call: Call, pipeline: Any, inputs: Inputs, device: str) -> Callable[..., None]:
-    """Each pipeline feeds its denoiser in its own way, so the pipeline is left to make those arguments."""
+def prepare(
+    plan: PipelinePlan, call: Call, pipeline: Any, inputs: Inputs, device: str
+) -> Callable[..., None]:
+    """A function that takes one step. The pipeline makes the denoiser's arguments, each in its own way."""
     denoiser, batch = getattr(pipeline, plan.index.denoisers[0]).train(), call.batch_of(inputs)
     scales = [name for name in call.defaults if name.endswith(("guidance_scale", "cfg_scale"))]
     unguided = inputs | {name: 0.0 for name in scales if call.defaults[name] is not None}
@@ -41,11 +42,11 @@ def prepare(plan: Plan, call: Call, pipeline: Any, inputs: Inputs, device: str) 
             )
         return torch.nn.functional.mse_loss(prediction.float(), torch.randn_like(prediction).float())
 
-    return training.step(plan.job, denoiser, loss, plan.autocast_dtype, has_unused_parameters=True)
+    return training.step(plan, denoiser, loss, has_unused_parameters=True)
 
 
 def _encode_pixels(call: Call, pipeline: Any, batch: int, device: str) -> None:
-    """The result is dropped: the noise that the pipeline starts from takes its place."""
+    """Run the VAE's encoder. The result is dropped, and the pipeline's first noise takes its place."""
     vae = getattr(pipeline, "vae", None) or getattr(pipeline, "movq", None)
     if vae is None or call.size is None:
         return

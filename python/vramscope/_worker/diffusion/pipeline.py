@@ -11,22 +11,24 @@ import torch
 from ..._agent import environment
 from ..._protocol.job import Job, Resolved, Weights
 from ..._protocol.worker import Method
-from .. import Refusal, families, moving
-from ..source import Source
+from .. import Refusal, weights
+from ..source import PIPELINE_TASK, Source
 from ..subject import Inputs, Subject
 from . import components, generation, lora, placement, postponed, quantize
 from .call import Call
 from .index import Index
-from .plan import Plan, dtype_name
+from .plan import PipelinePlan
 
 
 class Pipeline(Subject):
-    def __init__(self, plan: Plan, parts: components.Models, method: Method | None = None) -> None:
-        self.job, self.plan = plan.job, plan
-        self._parts, self._method, self._device = parts, method, "cpu"
+    plan: PipelinePlan
+
+    def __init__(self, plan: PipelinePlan, parts: components.Models, method: Method | None = None) -> None:
+        super().__init__(plan, method)
+        self._parts, self._device = parts, "cpu"
         self._stored_format = quantize.stored_format(plan.index)
         self._pipeline = components.assemble(plan.index, parts)
-        placement.prepare(plan, self._pipeline)
+        placement.check(plan, self._pipeline)
         self._call = Call(plan, self._pipeline)
         if plan.mode == "train":
             lora.note_assumptions(plan)
@@ -37,14 +39,14 @@ class Pipeline(Subject):
 
     @classmethod
     def build(cls, source: Source, job: Job) -> Pipeline:
-        plan = Plan(Index(source), job)
+        plan = PipelinePlan(Index(source), job)
         if (job.lora or quantize.chosen(plan)) and not environment.missing("bitsandbytes"):
             # Every cell is going to import bitsandbytes, and this is most of that work.
             importlib.import_module("torch._inductor.compile_fx")
         return cls._on_meta(plan)
 
     @classmethod
-    def _on_meta(cls, plan: Plan) -> Pipeline:
+    def _on_meta(cls, plan: PipelinePlan) -> Pipeline:
         models = plan.index.models.items()
         return cls(plan, {name: components.build_on_meta(model, plan.dtypes[name]) for name, model in models})
 
@@ -54,7 +56,7 @@ class Pipeline(Subject):
             raise Refusal("--text does not apply to a diffusion pipeline, which gets a long prompt. Drop it.")
         if job.offload and (method.device == "cpu" or not torch.cuda.is_available()):
             raise Refusal("--offload moves models off a CUDA device, and this runs on the CPU. Drop it.")
-        plan, parts = Plan(Index(source), job), {}
+        plan, parts = PipelinePlan(Index(source), job), {}
         # These are loaded as they are placed.
         quantized = quantize.chosen(plan)
         for name, model in plan.index.models.items():
@@ -65,23 +67,19 @@ class Pipeline(Subject):
         return cls(plan, parts, method)
 
     def for_job(self, job: Job) -> Pipeline:
-        plan = Plan(self.plan.index, job)
+        plan = PipelinePlan(self.plan.index, job)
         return Pipeline(plan, self._parts) if plan.dtypes == self.plan.dtypes else self._on_meta(plan)
 
     def describe(self) -> Resolved:
         plan, call = self.plan, self._call
-        return Resolved(
+        return self._resolved(
             class_name=plan.index.name,
             parameters=components.parameters(self._parts),
             weights=Weights(0, 0, 0, 0) if self.job.offload else quantize.weights(plan.index, self._parts),
             quantization=self._stored_format,
-            mode=plan.mode,
-            task=families.PIPELINE_TASK,
-            dtype=dtype_name(plan.dtype),
-            amp=plan.amp,
+            task=PIPELINE_TASK,
             float32_activations=False,
             attention="sdpa",
-            optimizer=plan.optimizer if plan.mode == "train" else None,
             new_tokens=None,
             inference_steps=call.steps if plan.mode == "generate" else None,
             media=call.media,
@@ -89,23 +87,20 @@ class Pipeline(Subject):
             techniques=placement.techniques(plan, self._pipeline),
             added_tokens=0,
             positions=None,
-            missing=environment.missing(*environment.OPTIONAL),
-            assumed=plan.assumed,
-            caveats=plan.index.source.caveats + plan.caveats,
         )
 
     def place(self, device: str) -> None:
         plan, self._device = self.plan, device
-        is_real = self._method is not None and not self._method.random_weights
         if plan.optimizer == "adamw-8bit":
             postponed.finish("bitsandbytes")
         for model in quantize.chosen(plan):
-            self._parts[model.name] = quantize.load(plan, model, self._parts[model.name], device, is_real)
-            if self._method and not is_real:
-                moving.fill_loaded(self._parts[model.name])
+            loaded = quantize.load(plan, model, self._parts[model.name], device, self._loads_weights)
+            self._parts[model.name] = loaded
+            if self._is_real and not self._loads_weights:
+                weights.fill_loaded(loaded)
         # The one that was rehearsed may have kept something on `meta`, as in its scheduler.
         self._pipeline = components.assemble(plan.index, self._parts)
-        placement.place(plan, self._pipeline, device, fill=self._method is not None)
+        placement.place(plan, self._pipeline, device, fill=self._is_real)
 
     def modules(self) -> list[Any]:
         return list(self._parts.values())

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ..._protocol.job import Technique
-from .. import Refusal, allocator, moving
+from .. import Refusal, patches, weights
 from . import quantize
-from .plan import Plan
+from .plan import PipelinePlan
 
 
-def techniques(plan: Plan, pipeline: Any) -> list[Technique]:
+def techniques(plan: PipelinePlan, pipeline: Any) -> list[Technique]:
     """The ways to save memory that this pipeline has, in this mode."""
     vae, denoiser = getattr(pipeline, "vae", None), getattr(pipeline, plan.index.denoisers[0])
     generates = plan.mode == "generate"
@@ -26,11 +26,9 @@ def techniques(plan: Plan, pipeline: Any) -> list[Technique]:
     return [technique for technique, is_there in has.items() if is_there]
 
 
-def prepare(plan: Plan, pipeline: Any) -> None:
-    """Set the allocator up, refuse what this pipeline cannot do, and note the settings that no flag gives."""
+def check(plan: PipelinePlan, pipeline: Any) -> None:
+    """Refuse what this pipeline cannot do, and note the settings that no flag gives."""
     job, available = plan.job, techniques(plan, pipeline)
-    if job.alloc_conf and torch.version.cuda:
-        allocator.configure(job.alloc_conf)
     asked: dict[Technique, object] = {
         "checkpointing": job.checkpointing,
         "offload": job.offload,
@@ -45,8 +43,7 @@ def prepare(plan: Plan, pipeline: Any) -> None:
         plan.assume("adapters", f"on the {plan.index.denoisers[0]}'s attention", f"in {dtype}")
 
 
-def place(plan: Plan, pipeline: Any, device: str, fill: bool) -> None:
-    """A tensor on `meta` gets memory, and with `fill` also values that keep the arithmetic ordinary."""
+def place(plan: PipelinePlan, pipeline: Any, device: str, fill: bool) -> None:
     job = plan.job
     # Memory on the host takes no RAM for as long as it is untouched.
     home = "cpu" if job.offload else device
@@ -55,10 +52,11 @@ def place(plan: Plan, pipeline: Any, device: str, fill: bool) -> None:
     for name in sorted(plan.index.models):
         model = getattr(pipeline, name).requires_grad_(False)
         if name not in on_the_card:
-            moving.put(model, fill, lambda _: home)
+            weights.put(model, fill, lambda _: home)
     denoiser = getattr(pipeline, plan.index.denoisers[0])
     if job.lora:
-        _add_adapters(plan, denoiser)
+        with patches.without_values():
+            _add_adapters(plan, denoiser)
     if job.checkpointing:
         denoiser.enable_gradient_checkpointing()
     if job.vae_tiling:
@@ -73,12 +71,12 @@ def place(plan: Plan, pipeline: Any, device: str, fill: bool) -> None:
         getattr(pipeline, name).compile()
 
 
-def _widens_adapters(plan: Plan) -> bool:
-    """Gradients that are scaled for float16 must be float32."""
+def _widens_adapters(plan: PipelinePlan) -> bool:
+    """Whether the adapters are float32, as they must be if gradients are scaled for float16."""
     return plan.mode == "train" and plan.autocast_dtype == torch.float16
 
 
-def _add_adapters(plan: Plan, denoiser: Any) -> None:
+def _add_adapters(plan: PipelinePlan, denoiser: Any) -> None:
     import peft
 
     projections = {

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def postpone(package: str) -> None:
-    """importlib's `LazyLoader` will not do: a second `import` statement counts as a use."""
+    """Run a package's code on first use. For importlib's `LazyLoader`, a second `import` counts as a use."""
     spec = None if package in sys.modules else importlib.util.find_spec(package)
     if spec is None:
         return

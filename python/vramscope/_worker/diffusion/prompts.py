@@ -30,11 +30,11 @@ _IMAGE_TOKENS = {
 
 
 def text(tokens: int) -> str:
-    """One token short, so that there is padding: with a mask, attention may take another path."""
+    """A prompt that leaves one token of padding, since with a mask attention may take another path."""
     return " ".join([_WORD] * (tokens - 2))
 
 
-def skip_mending(index: Index) -> None:
+def stand_in_for_ftfy(index: Index) -> None:
     """Some pipelines mend a prompt's Unicode with ftfy, and fail if that is not installed."""
     vars(sys.modules[index.kind.__module__]).setdefault("ftfy", SimpleNamespace(fix_text=str))
 

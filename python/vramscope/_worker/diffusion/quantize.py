@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,18 +10,19 @@ import torch
 import transformers
 
 from ..._agent import environment
+from ..._agent.checkpoints import matrices, sparse
 from ..._protocol import variables
 from ..._protocol.job import Weights
-from .. import Refusal, holes
-from ..quantized import formats, loading
-from ..quantized.layout import Layout
-from ..quantized.quantization import OUTLIER_THRESHOLD
+from .. import Refusal, patches
+from ..plan import dtype_name
+from ..quantized import formats
+from ..quantized.formats.base import Format
 from . import components, postponed
 from .index import Index, Model
-from .plan import Plan
+from .plan import PipelinePlan
 
 
-def chosen(plan: Plan) -> list[Model]:
+def chosen(plan: PipelinePlan) -> list[Model]:
     """The models that are quantized, in their checkpoints or by `--quantize`."""
     return [*_stored(plan.index), *(_candidates(plan.index) if plan.job.quantize else ())]
 
@@ -71,36 +71,38 @@ def weights(index: Index, parts: components.Models) -> Weights:
     return Weights(components.parameters(parts) - packed, quantizable, experts=0, packed=packed // 2)
 
 
-def note_assumptions(plan: Plan) -> None:
+def note_assumptions(plan: PipelinePlan) -> None:
     if plan.job.quantize and not is_possible(plan.index):
-        raise Refusal(f"the models of {plan.index.source.name} are quantized already. Drop --quantize.")
+        raise Refusal(f"the models of {plan.source.name} are quantized already. Drop --quantize.")
     names = ", ".join(model.name for model in _candidates(plan.index))
     if plan.job.quantize == "nf4":
         plan.assume("nf4", names, "with no double quantization, computing in the pipeline's dtype")
     elif plan.job.quantize == "int8":
         plan.assume("int8", names, "their linear layers")
-    if any(_settings(plan, model).get("load_in_8bit") for model in chosen(plan)) and not OUTLIER_THRESHOLD:
-        plan.assume("int8", "no outliers", "their columns would take a little more")
+    formats.note_outliers(plan, *(_format(plan, model) for model in chosen(plan)))
     if chosen(plan) and plan.job.offload:
         plan.assume("quantized models", "load onto the card", "all together, before they are offloaded")
 
 
-def load(plan: Plan, model: Model, template: Any, device: str, is_real: bool) -> Any:
-    """This puts the model on the device. Unless its weights are real, they come from files of holes.
+def load(plan: PipelinePlan, model: Model, template: Any, device: str, with_weights: bool) -> Any:
+    """Load a model onto the device: `with_weights`, or else from sparse files.
 
-    Holes are quantized as they load, even for a checkpoint that is quantized already. That gives the same
+    Those are quantized as they load, even for a checkpoint that is quantized already. That gives the same
     tensors, and the library decides which layers they are for.
     """
-    _prepare_libraries()
+    postponed.finish("bitsandbytes")
+    patches.prepare_to_load_quantized()
+    if variables.is_dry_run():
+        patches.QUANTIZE_WITHOUT_READING.install()
     library = transformers if model.is_from_transformers else diffusers
-    options = {"quantization_config": library.BitsAndBytesConfig.from_dict(_settings(plan, model))}
+    options = {"quantization_config": library.BitsAndBytesConfig.from_dict(_format(plan, model).settings)}
     if device == "cpu":
         options["device_map"] = {"": device}
-    if is_real:
+    if with_weights:
         loaded = components.load(plan, model, **options)
     else:
         stem = "model" if model.is_from_transformers else "diffusion_pytorch_model"
-        with holes.checkpoint(Layout(template, None).tensors(device), stem) as folder:
+        with sparse.checkpoint(matrices.saved_tensors(template), stem) as folder:
             (template.config.save_pretrained if model.is_from_transformers else template.save_config)(folder)
             options |= components.dtype_option(model, plan.dtypes[model.name])
             loaded = model.kind.from_pretrained(folder, **options)
@@ -108,31 +110,8 @@ def load(plan: Plan, model: Model, template: Any, device: str, is_real: bool) ->
     return torch.nn.Module.to(loaded, device)
 
 
-def _settings(plan: Plan, model: Model) -> dict[str, Any]:
+def _format(plan: PipelinePlan, model: Model) -> Format:
     if stored := formats.settings_in(model.config):
-        return {**stored, "llm_int8_threshold": OUTLIER_THRESHOLD} if variables.is_dry_run() else dict(stored)
-    if plan.job.quantize == "int8":
-        return {"load_in_8bit": True, "llm_int8_threshold": OUTLIER_THRESHOLD}
-    return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": plan.dtype}
-
-
-def _prepare_libraries() -> None:
-    postponed.finish("bitsandbytes")
-    loading.load_plainly()
-    if variables.is_dry_run():
-        _spare_the_host()
-
-
-@functools.cache
-def _spare_the_host() -> None:
-    """For int8, bitsandbytes first converts a weight to float16 on the host, which would read every hole."""
-    from bitsandbytes.nn import Int8Params
-
-    quantize = Int8Params._quantize
-
-    def quantize_unread(weight: Any, device: Any) -> Any:
-        if weight.device.type == "cpu":
-            weight.data = torch.empty(weight.shape, dtype=torch.float16)
-        return quantize(weight, device)
-
-    Int8Params._quantize = quantize_unread
+        return formats.choose(stored)
+    assert plan.job.quantize is not None
+    return formats.asked_for(plan.job.quantize, dtype_name(plan.dtype))

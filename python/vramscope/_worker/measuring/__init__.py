@@ -1,1 +1,1 @@
-"""Times a model on a real device, for `bench`."""
+"""Times work on a real device: a model for `bench`, and large kernels for `gpus --measure`."""

@@ -6,89 +6,82 @@ one, and that rules out the fastest kernels.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
-import torch
-
-#: The functions of `transformers.masking_utils` that make those decisions. Each version has only some.
-_DECIDERS = ("_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa", "find_packed_sequence_indices")
+from ..._agent import hooks
 
 
 class Call(NamedTuple):
     """The arguments of `scaled_dot_product_attention` that choose its kernel."""
 
-    shapes: tuple[torch.Size, ...]
+    shapes: tuple[tuple[int, ...], ...]
     has_mask: bool
     is_causal: bool
 
 
-class MaskDecisions:
-    """A graph's inputs never change, so what transformers decided in one pass holds for the next."""
+class Pass:
+    """What attention did in one forward pass."""
 
-    def __init__(self) -> None:
-        self._answers: list[object] = []
+    def __init__(self, like: Pass | None) -> None:
+        self.calls: list[Call] = []
+        #: What transformers found each time that it asked whether a mask is needed.
+        self.answers: list[object] = []
+        self.earlier_answers = iter(like.answers if like else ())
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        def record(decide: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-            answer = decide(*args, **kwargs)
-            self._answers.append(answer)
-            return answer
 
-        with _deciding_through(record):
-            yield
-
-    @contextmanager
-    def repeating(self) -> Iterator[None]:
-        answers, self._answers = iter(self._answers), []
-
-        def repeat(decide: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-            answer = next(answers, False)
-            needs_no_mask = answer is True or answer is None
-            return answer if needs_no_mask else decide(*args, **kwargs)
-
-        with _deciding_through(repeat):
-            yield
+_watched: Pass | None = None
 
 
 @contextmanager
-def _deciding_through(hook: Callable[..., object]) -> Iterator[None]:
-    module = sys.modules.get("transformers.masking_utils")
-    with ExitStack() as patches:
-        for name in _DECIDERS:
-            if decide := getattr(module, name, None):
-                patches.enter_context(mock.patch.object(module, name, partial(hook, decide)))
-        yield
+def watching(like: Pass | None = None) -> Iterator[Pass]:
+    """Record the pass within. It builds no mask where `like` needed none: a graph's inputs never change."""
+    global _watched
+    for patch in PATCHES:
+        patch.install()
+    _watched = Pass(like)
+    try:
+        yield _watched
+    finally:
+        _watched = None
 
 
-@contextmanager
-def observing() -> Iterator[list[Call]]:
-    """Gives a list that collects the block's calls."""
-    calls: list[Call] = []
-    attend = torch.nn.functional.scaled_dot_product_attention
+def _decide(call: hooks.Call) -> object:
+    if _watched is None:
+        return call()
+    earlier = next(_watched.earlier_answers, False)
+    needs_no_mask = earlier is True or earlier is None
+    _watched.answers.append(earlier if needs_no_mask else call())
+    return _watched.answers[-1]
 
-    def describe(
+
+def _recording_calls(attend: Callable[..., Any]) -> Callable[..., Any]:
+    def record(
         query: Any,
         key: Any,
         value: Any,
         attn_mask: Any = None,
-        dropout_p: float = 0,
+        dropout_p: float = 0.0,
         is_causal: bool = False,
-        **_: Any,
-    ) -> Call:
-        return Call((query.shape, key.shape, value.shape), attn_mask is not None, bool(is_causal))
+        **options: Any,
+    ) -> Any:
+        if _watched is not None:
+            shapes = (query.shape, key.shape, value.shape)
+            _watched.calls.append(Call(shapes, attn_mask is not None, bool(is_causal)))
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
-    def observe(*args: Any, **kwargs: Any) -> torch.Tensor:
-        calls.append(describe(*args, **kwargs))
-        return attend(*args, **kwargs)
+    return record
 
-    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", observe):
-        yield calls
+
+#: Each version of transformers has only some of these.
+_DECIDERS = ("_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa", "find_packed_sequence_indices")
+_PLACES = " | ".join(f"transformers.masking_utils:{name}" for name in _DECIDERS)
+PATCHES = [
+    # Without it a captured pass has a mask, which `difference` reports.
+    hooks.Patch(_PLACES, _decide, hooks.SPEED, since=(4, 53)),
+    hooks.Replace("torch.nn.functional:scaled_dot_product_attention", _recording_calls, hooks.FIGURE),
+]
 
 
 def difference(eager: list[Call], captured: list[Call]) -> str | None:

@@ -23,9 +23,6 @@ class Graph:
     #: How its attention differs from that of the eager pass, if it does.
     other_attention: str | None = None
 
-    def replay(self) -> None:
-        self.graph.replay()
-
 
 def capture(forward: Callable[[], Any], inputs: Inputs, is_compiled: bool) -> Graph:
     """Capture `forward`, which reads `inputs`."""
@@ -38,18 +35,17 @@ def capture(forward: Callable[[], Any], inputs: Inputs, is_compiled: bool) -> Gr
                 forward()
             return _record(forward, stream)
 
-        with attention.observing() as eager_calls:
+        with attention.watching() as eager:
             forward()
         # Nothing is padded, and transformers would read the mask back to see that, which a graph cannot.
         inputs.pop("attention_mask", None)
-        decisions = attention.MaskDecisions()
         for _ in range(WARM_UP_PASSES - 2):
             forward()
-        with decisions.recording():
+        with attention.watching() as last:
             forward()
-        with decisions.repeating(), attention.observing() as captured_calls:
+        with attention.watching(like=last) as captured:
             graph = _record(forward, stream)
-    graph.other_attention = attention.difference(eager_calls, captured_calls)
+    graph.other_attention = attention.difference(eager.calls, captured.calls)
     return graph
 
 

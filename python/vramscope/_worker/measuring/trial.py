@@ -14,7 +14,7 @@ import torch
 from ..._agent import failures
 from ..._protocol.journal import FailedAllocation, Failure
 from ..._protocol.worker import Method, Settled, Time, Timed, Trial, TrialFailed
-from .. import model
+from .. import weights
 from ..channel import Channel
 from ..subject import Subject
 from . import clocks, graphs
@@ -63,14 +63,14 @@ def _configure(setup: Setup, failed: list[FailedAllocation]) -> None:
 def _measure(setup: Setup, trial: Trial, channel: Channel) -> None:
     subject, on_cuda = setup.subject, setup.device != "cpu"
     subject.place(setup.device)
-    loaded = torch.cuda.memory_allocated() if on_cuda else sum(map(model.size, subject.modules()))
+    loaded = torch.cuda.memory_allocated() if on_cuda else sum(map(weights.size, subject.modules()))
 
     inputs = subject.inputs(trial.batch, trial.length, setup.device)
     once = subject.prepare(inputs)
     other_attention = None
     if trial.graph:
-        graph = graphs.capture(once, inputs, subject.job.compile)
-        once, other_attention = graph.replay, graph.other_attention
+        captured = graphs.capture(once, inputs, subject.job.compile)
+        once, other_attention = captured.graph.replay, captured.other_attention
 
     # Memory is read after just the work that `fit` does, so that the two can be compared.
     subject.reach_peaks(once)

@@ -8,7 +8,6 @@ import torch
 
 from ..doubts import Doubt, size
 from ..plan import Plan
-from . import published
 from .formats.floats import Fp8
 from .quantization import Quantization
 
@@ -22,7 +21,8 @@ def of_files(plan: Plan, quantization: Quantization) -> Iterator[Doubt]:
     """Whether the checkpoint is as its config describes it."""
     if quantization.is_stored and plan.source.repository and plan.source.repository.listing is None:
         yield Doubt("The Hub did not list the checkpoint's files, so its size is from its config alone.")
-    ours, theirs = quantization.layout.total_bytes, quantization.is_stored and published.size(plan.source)
+    ours = quantization.layout.total_bytes
+    theirs = quantization.is_stored and plan.source.checkpoint_bytes()
     if theirs and abs(theirs - ours) > _TOLERANCE * theirs:
         message = (
             f"The checkpoint's files hold {size(theirs)}, and its config describes {size(ours)}, which is "
@@ -68,6 +68,8 @@ def of_running(plan: Plan, quantization: Quantization, device: str) -> Iterator[
         room = max(
             stack.size * stack.dtype.itemsize if reason else layout.bytes_of(stack) for stack in layout.stacks
         )
-        yield Doubt(
-            f"Each card needs {size(room)} to stack experts as it loads. Only the last counts that.", room
+        message = (
+            f"Loading needs {size(room)} more on each card, to stack experts. The figures include it only "
+            "for the last card."
         )
+        yield Doubt(message, room)

@@ -1,4 +1,4 @@
-"""How one job's weights are quantized, and by which way they get to the card."""
+"""How one job's weights are quantized, and how they get to the card."""
 
 from __future__ import annotations
 
@@ -8,31 +8,28 @@ from typing import Any
 import transformers
 
 from ..._agent import environment
-from ..._protocol import variables
+from ..._agent.checkpoints import matrices
 from .. import Refusal
-from ..plan import Plan
-from . import formats, matrices
-from .formats.base import Format, UnknownFormat
+from ..plan import Plan, dtype_name
+from . import formats
+from .formats.base import Format
 from .formats.bitsandbytes import Int8, NormalFloat4
 from .formats.floats import Fp8, Mxfp4
 from .formats.integers import Awq
 from .formats.torchao import TorchAo
 from .layout import Layout
 
-#: transformers' default. Which activations pass it is not known on the virtual GPU, so there none does.
-OUTLIER_THRESHOLD = 0.0 if variables.is_dry_run() else 6.0
-
 
 class Quantization:
-    """It is made for a `model` that is on `meta` and not quantized. It raises `UnknownFormat`."""
+    """The format and layout for a `model` that is on `meta` and not quantized. Raises `UnknownFormat`."""
 
     def __init__(self, plan: Plan, model: Any) -> None:
         self._plan, stored = plan, formats.settings_in(plan.source.config)
-        self._compute_dtype = str(plan.autocast_dtype or plan.dtype).removeprefix("torch.")
+        self._compute_dtype = dtype_name(plan.autocast_dtype or plan.dtype)
         #: Whether the checkpoint is quantized already, and not by `--quantize`.
         self.is_stored = not plan.job.quantize
         try:
-            self.format = self._stored_format(stored) if self.is_stored else self._asked_format()
+            self.format = self._choose_format(stored)
             self.layout = Layout(model, self.format, self._packs_stacks(model))
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error) as error:
             raise Refusal(
@@ -47,41 +44,26 @@ class Quantization:
         self._check()
         self._note_assumptions()
 
-    def _stored_format(self, settings: dict[str, Any]) -> Format:
+    def _choose_format(self, settings: dict[str, Any]) -> Format:
+        job, dtype = self._plan.job, self._compute_dtype
+        if job.quantize:
+            # FSDP shards floats alone, and wants one dtype in a layer.
+            return formats.asked_for(job.quantize, dtype, dtype if job.strategy == "fsdp" else "uint8")
         found = formats.choose(settings)
         if isinstance(found, Fp8) and (kind := self._plan.source.config.get("expert_dtype")):
             return Fp8({"expert_dtype": kind, **settings})
         if isinstance(found, Mxfp4) and self._plan.mode in ("train", "forward-grad"):
             return Mxfp4({**settings, "dequantize": True})
-        if isinstance(found, Int8):
-            return Int8({**settings, "llm_int8_threshold": OUTLIER_THRESHOLD})
         is_mixed = self._plan.mode == "train" and self._plan.amp
         if isinstance(found, NormalFloat4) and is_mixed:
             # Autocast does not reach these products, so a script gives them its dtype.
-            if settings.get("bnb_4bit_compute_dtype") != self._compute_dtype:
-                self._plan.assume(
-                    "4-bit products", self._compute_dtype, "that of --amp, not the checkpoint's"
-                )
-            return NormalFloat4({**settings, "bnb_4bit_compute_dtype": self._compute_dtype})
+            if settings.get("bnb_4bit_compute_dtype") != dtype:
+                self._plan.assume("4-bit products", dtype, "that of --amp, not the checkpoint's")
+            return NormalFloat4({**settings, "bnb_4bit_compute_dtype": dtype})
         return found
 
-    def _asked_format(self) -> Format:
-        job, dtype = self._plan.job, self._compute_dtype
-        if job.quantize == "fp8":
-            return Fp8({"quant_method": "fp8", "weight_block_size": (128, 128)})
-        if job.quantize == "int8":
-            return Int8({"quant_method": "bitsandbytes", "llm_int8_threshold": OUTLIER_THRESHOLD})
-        settings = {
-            "quant_method": "bitsandbytes",
-            "bnb_4bit_quant_type": "nf4",
-            "bnb_4bit_compute_dtype": dtype,
-            # FSDP shards floats alone, and wants one dtype in a layer.
-            "bnb_4bit_quant_storage": dtype if job.strategy == "fsdp" else "uint8",
-        }
-        return NormalFloat4(settings)
-
     def _packs_stacks(self, model: Any) -> bool:
-        """bitsandbytes takes linear layers alone, and most experts were those until transformers 5."""
+        """Whether experts are packed. bitsandbytes takes only linear layers, as in transformers 4."""
         if not isinstance(self.format, Int8 | NormalFloat4):
             return True
         saved_by = environment.release(str(self._plan.source.config.get("transformers_version")))
@@ -89,7 +71,7 @@ class Quantization:
 
     @property
     def is_packed_on_disk(self) -> bool:
-        """Whether transformers is given packed holes, or whole ones that it packs itself."""
+        """Whether the sparse checkpoint is packed already. If not, transformers packs it as it loads."""
         if isinstance(self.format, TorchAo):
             # Its files describe its tensor subclasses, and quantizing makes the same ones.
             return False
@@ -98,7 +80,7 @@ class Quantization:
 
     @property
     def is_loaded_on_host(self) -> bool:
-        """No card need then hold the whole model, or all the experts before they are quantized."""
+        """Whether it loads on the host, so that no card holds the whole model or all unquantized experts."""
         return self._plan.job.strategy == "fsdp" or self._plan.job.quantize == "nf4-experts"
 
     @property
@@ -136,8 +118,7 @@ class Quantization:
             plan.assume(
                 "nf4", "blocks of 64", f"with no double quantization, computing in {self._compute_dtype}"
             )
-        if isinstance(self.format, Int8) and not OUTLIER_THRESHOLD:
-            plan.assume("int8", "no outliers", "their columns would take a little more")
+        formats.note_outliers(plan, self.format)
         if self.is_for_kbit_training:
             plan.assume("other weights", "float32", "as prepare_model_for_kbit_training leaves them")
             is_left_whole = any(stack not in self.layout.packed for stack in self.layout.stacks)
@@ -155,10 +136,3 @@ class Quantization:
                 "The experts are not linear layers, so bitsandbytes leaves them whole. --quantize "
                 "nf4-experts and --quantize fp8 take them too."
             )
-
-
-def no_verdict(error: UnknownFormat) -> str:
-    return (
-        f"the checkpoint is quantized with {error}, whose layout is not known here. Use `vramscope run` "
-        "with a program that loads it, or add --quantize nf4 for a model of about four bits"
-    )

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ..._protocol import variables
 from ..._protocol.journal import Caveat
-from .. import Refusal, source
+from .. import Refusal, patches, source
 
 #: Where the server's flags are defined, from the newest version of vLLM to the oldest.
 _FLAG_PACKAGES = ("common", "launchers", "openai")
@@ -47,15 +47,17 @@ def _revision(flags: list[str]) -> str | None:
 
 
 def _home(model: source.Source) -> str:
-    """vLLM reads a folder, and only UTF-8 with no byte order mark."""
-    if not model.is_local:
+    """The folder or Hub id to give vLLM. It gets the user's own files, and so refuses what a server would."""
+    if model.repository:
         return model.home
+    config = Path(model.name) if model.is_lone_config else Path(model.home, "config.json")
+    if json.detect_encoding(config.read_bytes()) != "utf-8":
+        raise Refusal(f"vLLM cannot read {config}. Save it as UTF-8, with no byte order mark.")
+    if not model.is_lone_config:
+        return os.path.abspath(model.home)
     folder = Path(os.environ[variables.STAGE], "model")
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(model.config))
-    for path in [] if model.is_lone_config else Path(model.home).absolute().iterdir():
-        if path.name != "config.json":
-            (folder / path.name).symlink_to(path)
+    (folder / "config.json").symlink_to(config.absolute())
     return str(folder)
 
 
@@ -82,13 +84,12 @@ def _parse(home: str, flags: list[str]) -> Any:
 
 def _create(name: str, arguments: Any) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.model_executor.models import registry
     from vllm.usage.usage_lib import UsageContext
 
     cards = int(os.environ[variables.COUNT])
     if cards == 1:
         # No rank will be forked, so the model's class may be imported here, and once.
-        registry._run_in_subprocess = lambda function: function()
+        patches.INSPECT_IN_THIS_PROCESS.install()
     try:
         config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     except (ValueError, NotImplementedError, AssertionError) as error:
@@ -99,7 +100,7 @@ def _create(name: str, arguments: Any) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    """Pydantic puts the message among all of the input, and vLLM may list every model that it knows."""
+    """The message alone. Pydantic puts it among all of the input, and vLLM may list every model it knows."""
     first: Any = error.errors()[0] if hasattr(error, "errors") else {"msg": str(error), "loc": ()}
     where = "".join(f"{part}: " for part in first["loc"])
     text = " ".join(first["msg"].removeprefix("Value error, ").split())

@@ -11,7 +11,7 @@ Start at `decoding`, which decides for each token whether to run it.
 - `requests` records and replays what a step asks of the allocator.
 - `state` reads and moves what the program carries from one step to the next.
 - `trend` predicts both.
-- `landmarks` names the lengths at which a model may change its ways. Those are always run.
+- `boundaries` has the lengths at which a step may differ from those before. Those are always run.
 """
 
 from .decoding import shortened

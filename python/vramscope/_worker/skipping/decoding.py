@@ -12,7 +12,7 @@ import torch
 
 from ..._protocol import variables
 from .. import Misprediction
-from .landmarks import Landmarks
+from .boundaries import Boundaries
 from .requests import Block, Recorder, Script
 from .state import State
 from .trend import PERIODS, Step, Trend
@@ -24,7 +24,7 @@ _SHORTEST_SKIP = 2
 #: The last tokens are always run.
 _FINAL_STEPS = 3
 #: Watching a step takes time too. It ends after this many in a row with no trend.
-_PATIENCE = 64
+_MOST_IRREGULAR_STEPS = 64
 #: After this many false predictions, nothing is skipped.
 _MOST_MISTAKES = 3
 
@@ -52,11 +52,11 @@ class _Decoding:
     def __init__(self, model: Any, new_tokens: int, mistakes: Collection[int]) -> None:
         #: The index of the token whose pass is running. The prompt's pass gives token 0.
         self.token = -1
-        #: The first token of the last skip, until a real step has borne it out.
+        #: The first token of the last skip, until a real step has confirmed it.
         self.unchecked: int | None = None
         self._final_steps = new_tokens - _FINAL_STEPS
         self._mistakes = mistakes
-        self._landmarks = Landmarks(model.config.to_dict())
+        self._boundaries = Boundaries(model.config.to_dict())
         self._recorder = Recorder()
         self._is_watching = (
             os.environ.get(variables.SKIP_TOKENS) != "off"
@@ -84,18 +84,20 @@ class _Decoding:
             self._learn(Step(self.token - 1, requests, state.numbers) if requests else None, state)
             if self._trend and (count := self._skippable(state)) >= _SHORTEST_SKIP:
                 self._skip(count, self._trend, state)
-        has_hope = self.token < self._final_steps and self.token - self._last_regular < _PATIENCE
-        self._is_watching = has_hope or self.unchecked is not None
+        may_skip_later = (
+            self.token < self._final_steps and self.token - self._last_regular < _MOST_IRREGULAR_STEPS
+        )
+        self._is_watching = may_skip_later or self.unchecked is not None
         if self._is_watching:
             self._recorder.begin(_slot(self.token))
 
     def _learn(self, step: Step | None, state: State) -> None:
-        """Hold the step that has just ended against the trend, or look for a new one."""
+        """Check the step that has just ended against the trend, or look for a new one."""
         if self._trend and not (step and self._trend.follows(step)):
             if self.unchecked is not None:
                 raise Misprediction(self.unchecked)
             # A new tile changes some buffers, and nothing else.
-            is_slight = self._landmarks.is_only_a_new_tile((self._prompt or 0) + self.token - 1)
+            is_slight = self._boundaries.is_only_a_new_tile((self._prompt or 0) + self.token - 1)
             self._periods, self._checks = ((self._trend.period,), 1) if is_slight else (PERIODS, _CHECKS)
             self._trend = None
             self._steps.clear()
@@ -116,13 +118,13 @@ class _Decoding:
     def _skippable(self, state: State) -> int:
         if self._prompt is None or not state.is_whole:
             return 0
-        count = min(self._landmarks.plain_steps(self._prompt + self.token), self._final_steps - self.token)
+        count = min(self._boundaries.plain_steps(self._prompt + self.token), self._final_steps - self.token)
         # The stretch in which a prediction failed is run.
-        is_suspect = any(
-            0 <= self.token - token < self._landmarks.plain_steps(self._prompt + token)
+        was_mispredicted = any(
+            0 <= self.token - token < self._boundaries.plain_steps(self._prompt + token)
             for token in self._mistakes
         )
-        return 0 if is_suspect else count
+        return 0 if was_mispredicted else count
 
     def _skip(self, count: int, trend: Trend, state: State) -> None:
         first, last = self.token, self.token + count - 1

@@ -12,8 +12,8 @@ from ..._agent import probe
 #: In an order of events, where any other number frees the block of that number.
 ALLOCATE = -1
 #: The allocator rounds each request up to a multiple of this.
-GRAIN = 512
-#: It serves the requests of up to this size from a pool of their own, in segments of twice the size.
+ROUNDING = 512
+#: It serves the requests of up to this size from a pool of tstorage own, in segments of twice the size.
 _SMALL = 1 << 20
 #: Small temporaries are left out of a replay only if what they could fragment is less than this share.
 _NEGLIGIBLE = 1 / 400
@@ -113,9 +113,9 @@ class Script:
                 self._events.append((inherited + index, requests.sizes[index], slopes[index]))
 
     def replay(
-        self, times: int, inherited: Sequence[Block], heirs: Sequence[torch.UntypedStorage]
+        self, times: int, inherited: Sequence[Block], storages: Sequence[torch.UntypedStorage]
     ) -> list[Block]:
-        """Returns the blocks that it hands on. Given `heirs`, which are empty, those get the blocks."""
+        """Make the requests, and return the blocks that are kept. Any empty `storages` get those blocks."""
         if not self._events:
             return []
         if not probe.play_tape(self._slot, self._card, self._is_left_out, len(self._is_left_out)):
@@ -124,8 +124,8 @@ class Script:
         free = _C._cuda_cudaCachingAllocator_raw_delete
         blocks: list[Any] = [*inherited, *[None] * (self._blocks - len(inherited))]
         kept = [len(inherited) + index for index in self._kept]
-        for number, heir in zip(kept, heirs, strict=False):
-            blocks[number] = heir
+        for number, storage in zip(kept, storages, strict=False):
+            blocks[number] = storage
         with torch.cuda.device(self._card):
             for number, size, slope in self._events:
                 block = blocks[number]

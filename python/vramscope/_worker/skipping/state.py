@@ -87,7 +87,7 @@ class State:
 
 
 def _trust(tensor: Tensor) -> int:
-    """Floats are left unknown, which is always safe."""
+    """How far a tensor's values are known. Floats are left unknown, which is always safe."""
     return memory.level(tensor) if tensor.dtype in _INTEGERS and tensor.numel() else memory.UNKNOWN
 
 
@@ -99,7 +99,7 @@ def _describe(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _continued(values: numpy.ndarray[Any, Any], shape: torch.Size, rise: int) -> numpy.ndarray[Any, Any]:
-    """Positions go on counting, and the last token or the last column of a mask is repeated."""
+    """Extend values to a later shape: positions go on counting, and a last token or column is repeated."""
     growth = [size - was for size, was in zip(shape, values.shape, strict=True)]
     if not any(growth):
         return numpy.asarray(values + rise)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .requests import GRAIN, Requests
+from .requests import ROUNDING, Requests
 from .state import Numbers
 
 #: After how many steps the events may repeat. Memory-efficient attention pads its mask to a multiple of 8.
@@ -23,7 +23,9 @@ class Step(NamedTuple):
 
     def rounded(self) -> Step:
         """As the allocator takes it."""
-        requests = [each._replace(sizes=[-(-size // GRAIN) for size in each.sizes]) for each in self.requests]
+        requests = [
+            each._replace(sizes=[-(-size // ROUNDING) for size in each.sizes]) for each in self.requests
+        ]
         return self._replace(requests=requests)
 
 
@@ -36,7 +38,7 @@ class Slopes(NamedTuple):
 
 class Trend:
     def __init__(self, latest: Sequence[Step], slopes: Sequence[Slopes]) -> None:
-        """It takes the steps of one period."""
+        """`latest` has the steps of one period."""
         self.period = len(latest)
         self._latest = {step.token % self.period: step for step in latest}
         self._slopes = {step.token % self.period: each for step, each in zip(latest, slopes, strict=True)}

@@ -1,4 +1,4 @@
-"""`run --no-weights`: gives `from_pretrained` a checkpoint of holes where it would find only a config.
+"""`run --no-weights`: gives `from_pretrained` a sparse checkpoint where it would find only a config.
 
 That checkpoint is in scratch, beside links to the folder's other files. Nothing is written in the folder.
 """
@@ -56,9 +56,9 @@ def supply(load: Callable[..., Any]) -> Callable[..., Any]:
                     raise
         if folder is None or not _has_only_a_config(folder):
             return call_original(load, cls, name, *args, **kwargs)
-        holes = _make_checkpoint(cls, str(name), folder, args, kwargs.get("config"))
+        made = _make_checkpoint(cls, str(name), folder, args, kwargs.get("config"))
         options = {key: value for key, value in kwargs.items() if key not in ("subfolder", "variant")}
-        loaded = call_original(load, cls, holes, *args, **{**options, "use_safetensors": True})
+        loaded = call_original(load, cls, made, *args, **{**options, "use_safetensors": True})
         # Programs find the tokenizer by this name, and PEFT saves it.
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.name_or_path = model.config.name_or_path = str(name)
@@ -98,10 +98,9 @@ def _has_weights(file: Path) -> bool:
 
 
 def _make_checkpoint(cls: Any, name: str, folder: Path, args: tuple[Any, ...], config: Any) -> str:
-    from ...._worker import holes
-    from ...._worker.quantized.layout import Layout
+    from ...checkpoints import matrices, sparse
 
-    saved = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+    saved = json.loads((folder / "config.json").read_bytes())
     if saved.get("quantization_config"):
         raise RuntimeError(
             f"--no-weights cannot work out the tensors of {name}, which is quantized, from its config. "
@@ -114,7 +113,7 @@ def _make_checkpoint(cls: Any, name: str, folder: Path, args: tuple[Any, ...], c
     config._attn_implementation = "eager"
     with _outside_zero_init(), torch.device("meta"):
         model = cls(config, *args).to(getattr(torch, dtype))
-    made = _kept.enter_context(holes.checkpoint(Layout(model, None).tensors("cpu")))
+    made = _kept.enter_context(sparse.checkpoint(matrices.saved_tensors(model)))
     replaced = _matching(folder, _CHECKPOINTS + _INDEXES)
     for file in folder.iterdir():
         if file not in replaced and not (made / file.name).exists():
@@ -127,7 +126,7 @@ def _make_checkpoint(cls: Any, name: str, folder: Path, args: tuple[Any, ...], c
 
 @contextlib.contextmanager
 def _outside_zero_init() -> Iterator[None]:
-    """Within `deepspeed.zero.Init`, any module that is made is sharded over the cards."""
+    """Suspend `deepspeed.zero.Init`, within which any module that is made is sharded over the cards."""
     partitioning = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
     with contextlib.ExitStack() as stack:
         if partitioning is not None:

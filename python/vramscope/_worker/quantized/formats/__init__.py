@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...._protocol import variables
+from ...._protocol.job import Quantization
+from ...plan import Plan
 from .base import Format, UnknownFormat
 from .bitsandbytes import Int8, NormalFloat4
 from .compressed import Compressed
@@ -43,3 +46,23 @@ def choose(settings: dict[str, Any]) -> Format:
     if method.lower() not in _FORMATS:
         raise UnknownFormat(method)
     return _FORMATS[method.lower()](settings)
+
+
+def asked_for(quantize: Quantization, compute_dtype: str, storage: str = "uint8") -> Format:
+    """The format that `--quantize` names."""
+    if quantize == "fp8":
+        return Fp8({"quant_method": "fp8", "weight_block_size": (128, 128)})
+    if quantize == "int8":
+        return Int8({"quant_method": "bitsandbytes"})
+    settings = {
+        "quant_method": "bitsandbytes",
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_compute_dtype": compute_dtype,
+        "bnb_4bit_quant_storage": storage,
+    }
+    return NormalFloat4(settings)
+
+
+def note_outliers(plan: Plan, *used: Format) -> None:
+    if variables.is_dry_run() and any(isinstance(each, Int8) for each in used):
+        plan.assume("int8", "no outliers", "their columns would take a little more")

@@ -1,4 +1,4 @@
-"""What a format says of itself."""
+"""The interface of a quantized format."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import torch
 from transformers.quantizers.auto import AutoQuantizationConfig
 
 from ...._agent import environment
+from ...._agent.checkpoints.matrices import Matrix
 from ...._agent.timing.packing import Arithmetic
-from ..matrices import Matrix
 
 #: The tensors that store one matrix, by their names in its module. Those on `meta` may hold anything.
 Parts = dict[str, torch.Tensor]
@@ -45,7 +45,7 @@ class Format(ABC):
         return None
 
     def covers(self, matrix: Matrix) -> bool:
-        return not matrix.is_delicate and not any(
+        return not matrix.is_kept_whole and not any(
             self._skipped.search(_dotted(each)) for each in matrix.paths
         )
 
@@ -83,20 +83,21 @@ class Format(ABC):
 
     @cached_property
     def _skipped(self) -> re.Pattern[str]:
-        """Tools differ in how they match a name, but all mean a run of whole parts of a module's path."""
+        """Matches the modules to leave alone. Tools differ, but all mean a run of whole parts of a path."""
         names = (re.escape(_dotted(name)) for name in self.settings.get(self.skip_setting) or ())
         return re.compile("|".join(name.replace(r"\*", ".*") for name in names) or "(?!)")
 
 
 def _dotted(path: str) -> str:
-    """Releases of transformers differ in where a path has a `model` or a `vision_model`, so those go."""
+    """A path between dots, with no `model` or `vision_model`, which releases put in different places."""
     parts = [
         part for part in path.removesuffix(".weight").split(".") if part not in ("", "model", "vision_model")
     ]
     return f".{'.'.join(parts) or path}."
 
 
-def hole(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+def unwritten(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """A tensor whose values do not matter, and are left out of the sparse file."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from ...._agent.checkpoints.matrices import Matrix
 from ...._agent.timing.packing import Arithmetic
-from ..matrices import Matrix
-from .base import Format, Parts, groups, hole
+from ...._protocol import variables
+from .base import Format, Parts, groups, unwritten
 
 _BLOCK, _NESTED_BLOCK = 64, 256
 
@@ -48,15 +49,15 @@ class NormalFloat4(_BitsAndBytes):
             "shape": (matrix.outputs, matrix.inputs),
         }
         parts = {
-            "weight": hole(self._storage, groups(size, 2 * self._storage.itemsize), 1),
-            "weight.absmax": hole(torch.float32, blocks),
-            "weight.quant_map": hole(torch.float32, 16),
+            "weight": unwritten(self._storage, groups(size, 2 * self._storage.itemsize), 1),
+            "weight.absmax": unwritten(torch.float32, blocks),
+            "weight.quant_map": unwritten(torch.float32, 16),
         }
         if self.settings.get("bnb_4bit_use_double_quant"):
             state |= {"nested_blocksize": _NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": 0.0}
-            parts["weight.absmax"] = hole(torch.uint8, blocks)
-            parts["weight.nested_absmax"] = hole(torch.float32, groups(blocks, _NESTED_BLOCK))
-            parts["weight.nested_quant_map"] = hole(torch.float32, 256)
+            parts["weight.absmax"] = unwritten(torch.uint8, blocks)
+            parts["weight.nested_absmax"] = unwritten(torch.float32, groups(blocks, _NESTED_BLOCK))
+            parts["weight.nested_quant_map"] = unwritten(torch.float32, 256)
         text = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
         return {**parts, f"weight.quant_state.bitsandbytes__{self._kind}": text}
 
@@ -64,15 +65,17 @@ class NormalFloat4(_BitsAndBytes):
 class Int8(_BitsAndBytes):
     name = "bitsandbytes int8"
 
+    def __init__(self, settings: dict[str, Any]) -> None:
+        # Which activations are outliers is not known on the virtual GPU, so there none is.
+        no_outliers = {"llm_int8_threshold": 0.0} if variables.is_dry_run() else {}
+        super().__init__({**settings, **no_outliers, "load_in_8bit": True})
+
     def pack(self, matrix: Matrix) -> Parts:
         return {
-            "weight": hole(torch.int8, matrix.outputs, matrix.inputs),
-            "SCB": hole(torch.float32, matrix.outputs),
+            "weight": unwritten(torch.int8, matrix.outputs, matrix.inputs),
+            "SCB": unwritten(torch.float32, matrix.outputs),
             "weight_format": torch.zeros((), dtype=torch.uint8),
         }
 
     def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
         return "int8"
-
-    def for_loading(self, left_alone: list[str] | None) -> dict[str, Any]:
-        return {**super().for_loading(left_alone), "load_in_8bit": True}

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ...._agent.checkpoints.matrices import Matrix
 from ...._agent.timing.packing import Arithmetic
-from ..matrices import Matrix
-from .base import Format, Parts, UnknownFormat, groups, hole
+from .base import Format, Parts, UnknownFormat, groups, unwritten
 
 
 class Compressed(Format):
@@ -41,12 +41,12 @@ class Compressed(Format):
     def _scheme(self, matrix: Matrix) -> dict[str, Any] | None:
         """A scheme that names the layer comes before one for all linear layers."""
         named = (each for each in self._schemes if _matches(each["targets"], matrix))
-        general = (each for each in self._schemes if "Linear" in each["targets"] and not matrix.is_delicate)
+        general = (each for each in self._schemes if "Linear" in each["targets"] and not matrix.is_kept_whole)
         return next(named, None) or next(general, None)
 
     def covers(self, matrix: Matrix) -> bool:
         ignored = self.settings.get("ignore") or []
-        is_ignored = _matches(ignored, matrix) or (not matrix.is_delicate and not super().covers(matrix))
+        is_ignored = _matches(ignored, matrix) or (not matrix.is_kept_whole and not super().covers(matrix))
         return not is_ignored and self._scheme(matrix) is not None
 
     def pack(self, matrix: Matrix) -> Parts:
@@ -60,22 +60,22 @@ class Compressed(Format):
         )
         if kind == "NVFP4":
             return {
-                "weight_packed": hole(torch.uint8, rows, groups(columns, 2)),
-                "weight_scale": hole(torch.float8_e4m3fn, *scales),
-                "weight_global_scale": hole(torch.float32, 1),
+                "weight_packed": unwritten(torch.uint8, rows, groups(columns, 2)),
+                "weight_scale": unwritten(torch.float8_e4m3fn, *scales),
+                "weight_global_scale": unwritten(torch.float32, 1),
             }
-        parts = {"weight_scale": hole(torch.uint8 if kind.startswith("MX") else matrix.dtype, *scales)}
+        parts = {"weight_scale": unwritten(torch.uint8 if kind.startswith("MX") else matrix.dtype, *scales)}
         if weights.get("type") == "float" and bits == 8:
-            return {**parts, "weight": hole(torch.float8_e4m3fn, rows, columns)}
+            return {**parts, "weight": unwritten(torch.float8_e4m3fn, rows, columns)}
         if weights.get("type") == "float":
-            return {**parts, "weight_packed": hole(torch.uint8, rows, groups(columns * bits, 8))}
+            return {**parts, "weight_packed": unwritten(torch.uint8, rows, groups(columns * bits, 8))}
         has_zeros = weights.get("symmetric") is False
         if self._storage(scheme) != "pack-quantized":
-            zeros = {"weight_zero_point": hole(torch.int8, *scales)} if has_zeros else {}
-            return {**parts, **zeros, "weight": hole(torch.int8, rows, columns)}
+            zeros = {"weight_zero_point": unwritten(torch.int8, *scales)} if has_zeros else {}
+            return {**parts, **zeros, "weight": unwritten(torch.int8, rows, columns)}
         if has_zeros:
-            parts["weight_zero_point"] = hole(torch.int32, groups(scales[0] * bits, 32), *scales[1:])
-        packed = hole(torch.int32, rows, groups(columns * bits, 32))
+            parts["weight_zero_point"] = unwritten(torch.int32, groups(scales[0] * bits, 32), *scales[1:])
+        packed = unwritten(torch.int32, rows, groups(columns * bits, 32))
         return {**parts, "weight_packed": packed, "weight_shape": torch.tensor([rows, columns])}
 
     def arithmetic(self, matrix: Matrix) -> Arithmetic | None:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ...._agent import environment
+from ...._agent.checkpoints.matrices import Matrix
 from ...._agent.timing.packing import Arithmetic
 from ...._protocol import variables
-from ..matrices import Matrix
-from .base import Format, Parts, capability, groups, hole
+from .base import Format, Parts, capability, groups, unwritten
 
 _FROM_THE_HUB = "transformers fetches them from the Hub through the package `kernels`, and this does not."
 
@@ -40,17 +40,17 @@ class Fp8(Format):
     def pack(self, matrix: Matrix) -> Parts:
         if matrix.experts and self._has_fp4_experts:
             return {
-                "weight": hole(torch.int8, matrix.outputs, groups(matrix.inputs, 2)),
-                "weight_scale_inv": hole(torch.uint8, matrix.outputs, groups(matrix.inputs, 32)),
+                "weight": unwritten(torch.int8, matrix.outputs, groups(matrix.inputs, 2)),
+                "weight_scale_inv": unwritten(torch.uint8, matrix.outputs, groups(matrix.inputs, 32)),
             }
         block = self.settings["weight_block_size"]
         blocks = (groups(matrix.outputs, block[0]), groups(matrix.inputs, block[1])) if block else ()
         parts = {
-            "weight": hole(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
-            "weight_scale_inv": hole(torch.float32, *blocks),
+            "weight": unwritten(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
+            "weight_scale_inv": unwritten(torch.float32, *blocks),
         }
         is_static = self.settings.get("activation_scheme") == "static"
-        return parts | ({"activation_scale": hole(torch.float32)} if is_static else {})
+        return parts | ({"activation_scale": unwritten(torch.float32)} if is_static else {})
 
     def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
         return "fp8"
@@ -88,8 +88,8 @@ class RowFp8(Format):
 
     def pack(self, matrix: Matrix) -> Parts:
         return {
-            "weight": hole(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
-            "weight_scale": hole(torch.float32, matrix.outputs, 1),
+            "weight": unwritten(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
+            "weight_scale": unwritten(torch.float32, matrix.outputs, 1),
         }
 
     def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
@@ -111,8 +111,8 @@ class Mxfp4(Format):
     def pack(self, matrix: Matrix) -> Parts:
         blocks = groups(matrix.inputs, 32)
         return {
-            "blocks": hole(torch.uint8, matrix.outputs, blocks, 16),
-            "scales": hole(torch.uint8, matrix.outputs, blocks),
+            "blocks": unwritten(torch.uint8, matrix.outputs, blocks, 16),
+            "scales": unwritten(torch.uint8, matrix.outputs, blocks),
         }
 
     def unpacking_reason(self, device: str) -> str | None:
@@ -137,4 +137,4 @@ class Mxfp4(Format):
 
 
 def _stack(part: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    return hole(part.dtype, matrix.experts or 1, *part.shape)
+    return unwritten(part.dtype, matrix.experts or 1, *part.shape)

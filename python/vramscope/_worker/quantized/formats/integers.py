@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ...._agent import environment
+from ...._agent.checkpoints.matrices import Matrix
 from ...._agent.timing.packing import Arithmetic
 from ...._protocol import variables
-from ..matrices import Matrix
-from .base import Format, Parts, groups, hole
+from .base import Format, Parts, groups, unwritten
 
 #: Both calibrate on text, and so reach only the language model's numbered layers.
 _IN_A_LAYER = re.compile(r"\.\d+\.")
@@ -48,7 +48,7 @@ class Awq(_Grouped):
         return not any(name in path for name in names for path in matrix.paths) and super().covers(matrix)
 
     def pack(self, matrix: Matrix) -> Parts:
-        packed = hole(torch.int32, matrix.inputs, groups(matrix.outputs * self._bits, 32))
+        packed = unwritten(torch.int32, matrix.inputs, groups(matrix.outputs * self._bits, 32))
         return {"qweight": packed, **_scales(matrix, self._bits, self._group)}
 
 
@@ -65,8 +65,12 @@ class Gptq(_Grouped):
     def pack(self, matrix: Matrix) -> Parts:
         own = self._own_settings(matrix) or {}
         bits, group = self.count("bits", self._bits, own), self.count("group_size", self._group, own)
-        packed = hole(torch.int32, groups(matrix.inputs * bits, 32), matrix.outputs)
-        return {"qweight": packed, "g_idx": hole(torch.int32, matrix.inputs), **_scales(matrix, bits, group)}
+        packed = unwritten(torch.int32, groups(matrix.inputs * bits, 32), matrix.outputs)
+        return {
+            "qweight": packed,
+            "g_idx": unwritten(torch.int32, matrix.inputs),
+            **_scales(matrix, bits, group),
+        }
 
     def for_loading(self, left_alone: list[str] | None) -> dict[str, Any]:
         return self.settings
@@ -83,6 +87,6 @@ class Gptq(_Grouped):
 def _scales(matrix: Matrix, bits: int, group: int) -> Parts:
     count = groups(matrix.inputs, group)
     return {
-        "qzeros": hole(torch.int32, count, groups(matrix.outputs * bits, 32)),
-        "scales": hole(torch.float16, count, matrix.outputs),
+        "qzeros": unwritten(torch.int32, count, groups(matrix.outputs * bits, 32)),
+        "scales": unwritten(torch.float16, count, matrix.outputs),
     }

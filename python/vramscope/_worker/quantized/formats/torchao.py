@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ...._agent.checkpoints.matrices import Matrix
 from ...._agent.timing.packing import Arithmetic
-from ..matrices import Matrix
-from .base import Format, Parts, UnknownFormat, groups, hole
+from .base import Format, Parts, UnknownFormat, groups, unwritten
 
 
 class TorchAo(Format):
@@ -45,8 +45,8 @@ class TorchAo(Format):
         if self._type == "int4":
             count = groups(columns, self.count("group_size", 128, self._options))
             return {
-                "qdata": hole(torch.uint8, rows, groups(columns, 2)),
-                "scale": hole(matrix.dtype, 2, count, rows),
+                "qdata": unwritten(torch.uint8, rows, groups(columns, 2)),
+                "scale": unwritten(matrix.dtype, 2, count, rows),
             }
         count = groups(columns, self.count("group_size", -1, self._options))
-        return {"qdata": hole(torch.int8, rows, columns), "scale": hole(torch.float32, rows, count)}
+        return {"qdata": unwritten(torch.int8, rows, columns), "scale": unwritten(torch.float32, rows, count)}

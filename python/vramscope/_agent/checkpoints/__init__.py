@@ -1,0 +1,1 @@
+"""Checkpoints with no weights in them, for `run --no-weights` and for the worker."""

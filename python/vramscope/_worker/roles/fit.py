@@ -1,0 +1,139 @@
+"""Serves `fit`: imports once, builds the model once, and forks for each cell."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..._agent import network, outcome
+from ..._agent.timing import clock
+from ..._protocol import variables
+from ..._protocol.job import Job
+from ..._protocol.worker import Build, Cell, Done, Irregular, Ready, RunCells, Tokens
+from .. import Misprediction, forking
+from ..channel import Channel
+from . import subjects
+
+if TYPE_CHECKING:
+    from ..subject import Subject
+
+_SECONDS_BETWEEN_PROGRESS = 0.2
+
+
+def serve(channel: Channel) -> int:
+    build = channel.expect(Build)
+    with channel.setting_up(build.job.model):
+        subject = _set_up(build.job, build.packages)
+        # A caveat may hold for one size and not another, so each cell records its own.
+        channel.send(Ready(dataclasses.replace(subject.describe(), caveats=[])))
+    running: dict[int, Cell] = {}
+    while isinstance(request := channel.receive(), RunCells):
+        for cell in request.cells:
+            running[_start(subject, cell, channel)] = cell
+        child, status = forking.wait()
+        # A library may have left a child of its own.
+        while child not in running:
+            child, status = forking.wait()
+        channel.send(Done(running.pop(child).id, status))
+    return 0
+
+
+def serve_as_child(channel: Channel) -> int:
+    (cell,) = channel.expect(RunCells).cells
+    return _run_cell(_set_up(cell.job, cell.packages), cell, channel)
+
+
+def _set_up(job: Job, packages: list[str]) -> Subject:
+    found = subjects.find(job, packages)
+    if not (job.trust_remote_code or "torchao" in str(found.config)):
+        # transformers imports it if it can. That starts CUDA, so that no cell could be forked.
+        sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
+    with forking.importing():
+        subject = subjects.kind_of(found).build(found, job)
+        _import(job, packages)
+    return subject
+
+
+def _import(job: Job, packages: list[str]) -> None:
+    """Import once what every child would, but for bitsandbytes, which starts CUDA."""
+    # PyTorch's optimizers import Dynamo when the first is made.
+    for name in [*packages, "torch._dynamo"] if job.mode == "train" else packages:
+        if name != "bitsandbytes":
+            importlib.import_module(name)
+
+
+def _start(subject: Subject, cell: Cell, channel: Channel) -> int:
+    # If this fails, the child will fail in the same way, and say why.
+    with forking.importing(), contextlib.suppress(Exception):
+        _import(cell.job, cell.packages)
+    work = partial(_run_cell, subject, cell, channel)
+    return forking.start_cell(channel, work, [RunCells([cell])], cell.environment)
+
+
+def _run_cell(subject: Subject, cell: Cell, channel: Channel) -> int:
+    try:
+        if variables.is_unlimited():
+            network.give_up_allowed_hosts()
+        _work(subject if cell.job == subject.job else subject.for_job(cell.job), cell, channel)
+    except Misprediction as mistake:
+        channel.send(Irregular(cell.id, mistake.token))
+        return 1
+    except Exception as error:
+        traceback.print_exc()
+        outcome.finish(error)
+        return 1
+    outcome.finish(None)
+    return 0
+
+
+def _work(subject: Subject, cell: Cell, channel: Channel) -> None:
+    import torch
+
+    from .. import doubts
+
+    if cell.job.memory_fraction and not variables.is_unlimited():
+        for index in range(torch.cuda.device_count()):
+            torch.cuda.set_per_process_memory_fraction(cell.job.memory_fraction, index)
+    torch.manual_seed(0)
+    # Cells run side by side, and OpenMP's threads spin while they wait for a core.
+    torch.set_num_threads(1)
+    doubts.record(map(doubts.Doubt, subject.describe().caveats), has_finished=False)
+    has_finished = False
+    try:
+        _place(subject)
+        with subject.skipping_tokens(cell.mistakes, on_token=_progress(cell, channel)):
+            subject.reach_peaks(subject.prepare(subject.inputs(cell.batch, cell.length, "cuda")))
+        has_finished = True
+    finally:
+        doubts.record(subject.doubts, has_finished)
+
+
+def _place(subject: Subject) -> None:
+    from ..._agent import labels
+
+    try:
+        subject.place("cuda")
+    finally:
+        for module in subject.modules():
+            labels.note_moved(module)
+
+
+def _progress(cell: Cell, channel: Channel) -> Callable[[int], None]:
+    due, last = 0.0, -1
+
+    def report(token: int) -> None:
+        nonlocal due, last
+        clock.token(is_first=token == 0, skipped=token - last - 1)
+        last = token
+        if time.monotonic() > due:
+            channel.send(Tokens(cell.id, done=token + 1))
+            due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
+
+    return report

@@ -1,0 +1,1 @@
+"""What a model is given: tokens, images and sound. `feed` makes a batch of them."""

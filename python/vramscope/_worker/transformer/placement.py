@@ -1,0 +1,90 @@
+"""Puts a model on its devices, with the adapters, quantization and sharding that the job asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .. import Refusal, liger, parallel, patches, weights
+from ..quantized import stand_in
+from ..quantized.quantization import Quantization
+from ..weights import DeviceOf
+from . import loading
+from .plan import ModelPlan
+
+
+def check(plan: ModelPlan, model: Any) -> None:
+    """Refuse what this model cannot do, and note the settings that no flag gives."""
+    job = plan.job
+    if job.checkpointing and not model.supports_gradient_checkpointing:
+        raise Refusal(f"{type(model).__name__} has no gradient checkpointing. Drop --checkpointing.")
+    if job.liger:
+        liger.check(model)
+    if job.lora:
+        plan.assume("adapters", "on every linear layer", "but the head, with no dropout")
+
+
+def place(plan: ModelPlan, model: Any, device: str, fill: bool) -> None:
+    if plan.job.strategy != "fsdp":
+        _distribute(plan, model, device, partial(weights.put, model, fill))
+    _finish(plan, model)
+
+
+def place_quantized(
+    plan: ModelPlan, template: Any, quantization: Quantization, device: str, with_weights: bool, fill: bool
+) -> Any:
+    """Load a quantized model like `template`, which is on `meta`, and return the one to run."""
+    if reason := quantization.stand_in_reason(device):
+        if fill:
+            raise Refusal(f"the kernels of {quantization.format.name} cannot run here. {reason}")
+        stand_in.pack(template, quantization.layout)
+        _distribute(plan, template, device, partial(weights.put, template, False))
+        stand_in.add_phantoms(template, quantization.layout)
+        model = template
+    else:
+        model = loading.load(plan, template, quantization, device, with_weights)
+        if fill and not with_weights:
+            weights.fill_loaded(model)
+    if plan.job.quantize == "nf4-experts":
+
+        def put(device_of: DeviceOf) -> None:
+            loading.quantize_experts(model, quantization.layout, device_of)
+            weights.put(model, False, device_of)
+
+        _distribute(plan, model, device, put)
+    if quantization.is_for_kbit_training:
+        import peft
+
+        peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    _finish(plan, model)
+    return model
+
+
+def _distribute(plan: ModelPlan, model: Any, device: str, put: Callable[[DeviceOf], None]) -> None:
+    if plan.job.strategy == "split":
+        parallel.split(plan.job, model, put)
+    else:
+        put(lambda _: device)
+
+
+def _finish(plan: ModelPlan, model: Any) -> None:
+    job = plan.job
+    if job.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if job.liger:
+        liger.fuse_loss(model)
+    if job.lora:
+        import peft
+
+        try:
+            model.get_input_embeddings()
+        except NotImplementedError:
+            # PEFT would hook them for checkpointing, whose non-reentrant form does not need that.
+            model.enable_input_require_grads = lambda: None
+        # This changes the model in place. Adapters are float32, but under FSDP `shard` decides.
+        config = peft.LoraConfig(r=job.lora, target_modules="all-linear")
+        with patches.without_values():
+            peft.get_peft_model(model, config, autocast_adapter_dtype=job.strategy != "fsdp")
+    if job.strategy == "fsdp":
+        parallel.shard(job, model, plan.autocast_dtype)
