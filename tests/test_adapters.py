@@ -93,6 +93,12 @@ def test_a_renamed_argument_keeps_the_verdict_from_being_plain_and_doctor_names_
     assert (check["ok"], problem in check["detail"]) == (False, True)
 
 
+@pytest.mark.slow
+def test_doctor_checks_the_workers_patches_too(cli, newer):
+    check = adapters_check(cli, env=newer("transformers/core_model_loading.py", "log_conversion_errors"))
+    assert (check["ok"], "log_conversion_errors is missing" in check["detail"]) == (False, True)
+
+
 def test_a_module_that_has_moved_is_a_miss(cli, newer):
     env = newer("triton/__init__.py", "testing")
     package = Path(env["PYTHONPATH"], "triton")

@@ -26,6 +26,12 @@ def test_a_config_saved_on_windows_gives_the_same_plan(tmp_path, encoding):
     assert plan_for(source.find(str(tmp_path), None)).settings == plan_for(TINY_LLAMA, tmp_path).settings
 
 
+def test_a_config_under_a_tilde_does_not_own_the_files_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "small.json").write_text(json.dumps(TINY_LLAMA))
+    assert source.find("~/small.json", None).is_lone_config
+
+
 def test_a_nested_count_is_refused_by_its_path(cli):
     config = {**LLAVA, "text_config": {**TINY_LLAMA, "num_hidden_layers": 10_000_000}}
     cli.fit(config).assert_error(2, '"text_config.num_hidden_layers" to 10000000', "the limit is 10000")

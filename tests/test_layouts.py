@@ -8,7 +8,7 @@ from formats import AWQ, COMPRESSED, FP8, GPTQ, NF4, TINY_MOE, TORCHAO, example
 from plans import plan_for
 from safetensors import safe_open
 from vramscope._agent.checkpoints import sparse
-from vramscope._worker import Refusal
+from vramscope._worker import Refusal, patches, source
 from vramscope._worker.quantized import caveats
 from vramscope._worker.quantized.formats.base import UnknownFormat
 from vramscope._worker.quantized.quantization import Quantization
@@ -190,6 +190,21 @@ def test_files_of_another_size_than_the_config_describes_are_flagged(tmp_path, s
         file.truncate(int(found.layout.total_bytes * share))
     at_stake = [doubt.at_stake for doubt in caveats.of_files(plan, found)]
     assert at_stake == [pytest.approx(found.layout.total_bytes / 2, abs=1)] * is_doubted
+
+
+def test_real_quantized_weights_are_those_of_the_revision(monkeypatch):
+    plan = plan_for(TINY_LLAMA, quantize="nf4")
+    template = model.build_on_meta(plan)
+    quantization = Quantization(plan, template)
+    monkeypatch.setattr(source.Source, "revision", "v2")
+    monkeypatch.setattr(patches, "prepare_to_load_quantized", lambda: None)
+    monkeypatch.setattr(type(template), "from_pretrained", lambda _home, **options: options)
+    assert model.load_quantized(plan, template, quantization, "cpu", with_weights=True)["revision"] == "v2"
+
+
+def test_a_real_card_keeps_the_outlier_threshold_of_an_int8_checkpoint():
+    settings = {"load_in_8bit": True, "llm_int8_threshold": 3.0}
+    assert quantization_of(TINY_LLAMA, settings).format.for_loading([])["llm_int8_threshold"] == 3.0
 
 
 def test_sparse_files_read_as_safetensors_and_take_no_room():

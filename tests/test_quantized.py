@@ -135,7 +135,7 @@ model.save_pretrained("saved")
     [{**NF4, "bnb_4bit_use_double_quant": True}, COMPRESSED["int4"], COMPRESSED["NVFP4"], TORCHAO["int8"]],
     ids=["nf4", "int4", "nvfp4", "torchao"],
 )
-def test_holes_take_what_a_checkpoint_that_the_library_saved_takes(cli, with_formats, settings):
+def test_sparse_files_take_what_a_checkpoint_that_the_library_saved_takes(cli, with_formats, settings):
     cli.write("config.json", json.dumps(stored(settings)))
     saving = cli("-c", SAVE, program=sys.executable, env=with_formats)
     assert saving.status == 0, saving.stderr

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 from conftest import ROOT, TINY_LLAMA
+from vramscope._worker import Refusal
+from vramscope._worker.serve import settings
 
 VLLM_PYTHON = ROOT / ".venv-vllm/bin/python"
 GIB = 1 << 30
@@ -197,6 +199,13 @@ def test_an_image_encoder_is_counted_if_there_is_a_processor_and_flagged_if_not(
 def test_what_vllm_refuses_is_bad_input(with_vllm):
     serve(with_vllm, TINY_LLAMA, "--gpu l4 -- --no-such-flag").assert_error(2, "--no-such-flag", "--help")
     serve(with_vllm, TINY_LLAMA, "--gpu l4 --length 8k").assert_error(2, "vLLM refuses", "8192", "4096")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_vllm_cannot_read_is_refused(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA), encoding)
+    with pytest.raises(Refusal, match="Save it as UTF-8"):
+        settings.configure(str(tmp_path), [])
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import threading
 import weakref
 
 from . import _core, _devices
-from ._devices import Device, Totals
+from ._devices import Totals
 
 _ALLOCATOR_LIBRARY = "libc10_cuda.so"
 
@@ -67,16 +67,6 @@ class Interval:
                 _update_open_intervals()
                 self._update_from_counters()
             return dict(self._peaks)
-
-    def peaks_of(self, device: Device) -> Totals:
-        """The peaks of one device. With no index, those of the fullest."""
-        _devices.check(device)
-        is_cuda, index = _devices.parse(device)
-        if not is_cuda:
-            return Totals()
-        if index is None:
-            return max(self.peaks().values(), default=Totals())
-        return self.peaks().get(index, Totals())
 
     def take(self, index: int | None) -> Totals:
         """Return the peaks of a card, or zeros for none, and begin again."""

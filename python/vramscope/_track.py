@@ -48,7 +48,7 @@ class _Measurement:
 
     def __init__(self, device: Device, on_oom: str | os.PathLike[str] | None) -> None:
         _devices.check(device)
-        self.caller = _caller()
+        self.caller, self._device = _caller(), device
         self.is_cuda, self.index = _devices.parse(device)
         self.recorder = None if on_oom is None else CrashRecorder(on_oom)
         self.interval = _peaks.Interval()
@@ -71,6 +71,14 @@ class _Measurement:
 
     def covers(self, index: int) -> bool:
         return self.is_cuda and self.index in (None, index)
+
+    def peaks(self, interval: _peaks.Interval) -> dict[int, Totals]:
+        """An interval's peaks on the cards that are tracked."""
+        _devices.check(self._device)
+        return {index: peaks for index, peaks in sorted(interval.peaks().items()) if self.covers(index)}
+
+    def fullest(self, interval: _peaks.Interval | None = None) -> Totals:
+        return max(self.peaks(interval or self.interval).values(), default=Totals())
 
     def _count_tight_events(self) -> dict[str, int]:
         cards = list(filter(self.covers, _devices.in_use()))
@@ -175,12 +183,12 @@ class Tracker:
     @property
     def peak_allocated(self) -> int:
         """The most that tensors held, counting those from before the block."""
-        return self._current.interval.peaks_of(self._device).allocated
+        return self._current.fullest().allocated
 
     @property
     def peak_reserved(self) -> int:
         """The most that the allocator held."""
-        return self._current.interval.peaks_of(self._device).reserved
+        return self._current.fullest().reserved
 
     @property
     def peak_resident(self) -> int:
@@ -204,7 +212,7 @@ class Tracker:
             yield
         finally:
             interval.close()
-            peaks, before = interval.peaks_of(self._device), measurement.phases[name]
+            peaks, before = measurement.fullest(interval), measurement.phases[name]
             measurement.phases[name] = Phase(
                 calls=before.calls + 1,
                 peak_allocated=max(before.peak_allocated, peaks.allocated),
@@ -213,14 +221,11 @@ class Tracker:
 
     @property
     def report(self) -> Report:
-        _devices.check(self._device)
         measurement = self._current
-        peaks = sorted(measurement.interval.peaks().items())
+        peaks = measurement.peaks(measurement.interval)
         run: dict[str, Any] = {
             "source": "virtual" if variables.is_dry_run() else "measured",
-            "devices": [
-                measurement.device(index, totals) for index, totals in peaks if measurement.covers(index)
-            ],
+            "devices": [measurement.device(index, totals) for index, totals in peaks.items()],
             "host": {"peak_resident": self.peak_resident},
             "phases": [{"name": str(name), **vars(phase)} for name, phase in measurement.phases.items()],
         }

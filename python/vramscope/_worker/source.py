@@ -41,7 +41,8 @@ class Source:
     @property
     def is_lone_config(self) -> bool:
         """Whether it is a config file under another name, to which the weights beside it do not belong."""
-        return os.path.isfile(self.name) and os.path.basename(self.name) not in (_CONFIG, _PIPELINE_INDEX)
+        path = os.path.expanduser(self.name)
+        return os.path.isfile(path) and os.path.basename(path) not in (_CONFIG, _PIPELINE_INDEX)
 
     @property
     def is_pipeline(self) -> bool:

@@ -1,4 +1,4 @@
-"""Runs any pipeline of diffusers from its `model_index.json` and its components'
+"""Runs any pipeline of diffusers from its `model_index.json` and its components' configs.
 
 A `plan` reads the `index` and settles the job. The `components` are built with no weights, and `prompts`
 supplies the tokenizers. The `call` comes from the signature of the pipeline's own `__call__`, and from a

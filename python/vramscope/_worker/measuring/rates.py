@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from ..._protocol.worker import CardRates
+from . import clocks
 
 #: A card reaches its power limit, and slows down, only after a while.
 _SECONDS_EACH = 1.0
@@ -48,10 +49,8 @@ def _rate(amount: float, work: Callable[[], object]) -> float:
 
 
 def _seconds(work: Callable[[], object], calls: int) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    for _ in range(calls):
-        work()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1000
+    def repeat() -> None:
+        for _ in range(calls):
+            work()
+
+    return clocks.sample(clocks.CudaClock(), repeat, generating=False).seconds

@@ -50,7 +50,7 @@ def _home(model: source.Source) -> str:
     """The folder or Hub id to give vLLM. It gets the user's own files, and so refuses what a server would."""
     if model.repository:
         return model.home
-    config = Path(model.name) if model.is_lone_config else Path(model.home, "config.json")
+    config = Path(model.name).expanduser() if model.is_lone_config else Path(model.home, "config.json")
     if json.detect_encoding(config.read_bytes()) != "utf-8":
         raise Refusal(f"vLLM cannot read {config}. Save it as UTF-8, with no byte order mark.")
     if not model.is_lone_config:

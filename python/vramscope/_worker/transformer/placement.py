@@ -6,11 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from .. import Refusal, liger, parallel, patches, weights
 from ..quantized import stand_in
+from ..quantized.layout import Layout
 from ..quantized.quantization import Quantization
 from ..weights import DeviceOf
-from . import loading
+from .model import load_quantized
 from .plan import ModelPlan
 
 
@@ -43,22 +46,30 @@ def place_quantized(
         stand_in.add_phantoms(template, quantization.layout)
         model = template
     else:
-        model = loading.load(plan, template, quantization, device, with_weights)
+        model = load_quantized(plan, template, quantization, device, with_weights)
         if fill and not with_weights:
             weights.fill_loaded(model)
     if plan.job.quantize == "nf4-experts":
-
-        def put(device_of: DeviceOf) -> None:
-            loading.quantize_experts(model, quantization.layout, device_of)
-            weights.put(model, False, device_of)
-
-        _distribute(plan, model, device, put)
+        _distribute(plan, model, device, partial(_put_with_4bit_experts, model, quantization.layout))
     if quantization.is_for_kbit_training:
         import peft
 
         peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     _finish(plan, model)
     return model
+
+
+def _put_with_4bit_experts(model: Any, layout: Layout, device_of: DeviceOf) -> None:
+    """Move each stack to its card, and pack it there. Then move the rest."""
+    from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+    for stack in layout.stacks:
+        module = model.get_submodule(stack.path)
+        whole = getattr(module, stack.attribute).detach().to(device_of(stack.path))
+        setattr(module, stack.attribute, torch.nn.Parameter(whole, requires_grad=False))
+        del whole
+        replace_parameter_4bit(module, stack.attribute)
+    weights.put(model, False, device_of)
 
 
 def _distribute(plan: ModelPlan, model: Any, device: str, put: Callable[[DeviceOf], None]) -> None:

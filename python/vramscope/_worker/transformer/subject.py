@@ -16,8 +16,8 @@ from ..quantized import caveats, quantization
 from ..quantized.formats.base import UnknownFormat
 from ..source import Source
 from ..subject import Inputs, Subject
-from . import loading, placement
 from . import model as models
+from . import placement
 from .inputs import text
 from .plan import ModelPlan
 
@@ -143,7 +143,7 @@ class Transformer(Subject):
     def prepare(self, inputs: Inputs) -> Callable[..., Any]:
         """Each mode does what a plain script would."""
         plan, model = self.plan, self.model
-        loading.unpack_if_pending(model)
+        models.unpack_if_pending(model)
         model.train(plan.mode == "train")
         if plan.job.compile:
             model.compile()

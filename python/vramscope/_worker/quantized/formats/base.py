@@ -31,6 +31,8 @@ class Format(ABC):
     packages: tuple[str, ...] = ()
     #: The setting that lists the modules to leave alone.
     skip_setting = "modules_to_not_convert"
+    #: What its kernel multiplies in, on a card that can. With None, that is the model's dtype.
+    multiplies_in: Arithmetic | None = None
 
     def __init__(self, settings: dict[str, Any]) -> None:
         #: The config's `quantization_config`.
@@ -41,8 +43,8 @@ class Format(ABC):
         """How the matrix is stored; or each one, if it is a stack."""
 
     def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        """What its kernel multiplies in, on a card that can. With None, that is the model's dtype."""
-        return None
+        """For a format in which `multiplies_in` differs between layers."""
+        return self.multiplies_in
 
     def covers(self, matrix: Matrix) -> bool:
         return not matrix.is_kept_whole and not any(

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ...._agent.checkpoints.matrices import Matrix
-from ...._agent.timing.packing import Arithmetic
 from ...._protocol import variables
 from .base import Format, Parts, groups, unwritten
 
@@ -64,6 +63,7 @@ class NormalFloat4(_BitsAndBytes):
 
 class Int8(_BitsAndBytes):
     name = "bitsandbytes int8"
+    multiplies_in = "int8"
 
     def __init__(self, settings: dict[str, Any]) -> None:
         # Which activations are outliers is not known on the virtual GPU, so there none is.
@@ -76,6 +76,3 @@ class Int8(_BitsAndBytes):
             "SCB": unwritten(torch.float32, matrix.outputs),
             "weight_format": torch.zeros((), dtype=torch.uint8),
         }
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        return "int8"

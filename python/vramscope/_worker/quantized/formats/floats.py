@@ -9,7 +9,6 @@ import torch
 
 from ...._agent import environment
 from ...._agent.checkpoints.matrices import Matrix
-from ...._agent.timing.packing import Arithmetic
 from ...._protocol import variables
 from .base import Format, Parts, capability, groups, unwritten
 
@@ -24,6 +23,7 @@ class Fp8(Format):
     """With a scale for each block, as in DeepSeek-V3, or for each matrix."""
 
     name = "FP8"
+    multiplies_in = "fp8"
     packages = ("kernels",)
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -51,9 +51,6 @@ class Fp8(Format):
         }
         is_static = self.settings.get("activation_scheme") == "static"
         return parts | ({"activation_scale": unwritten(torch.float32)} if is_static else {})
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        return "fp8"
 
     def unpacking_reason(self, device: str) -> str | None:
         if self.settings.get("dequantize") or capability(device) < (8, 9):
@@ -84,6 +81,7 @@ class RowFp8(Format):
     """FBGEMM's, with a scale for each row, as in Llama 3.1 405B."""
 
     name = "FP8"
+    multiplies_in = "fp8"
     packages = ("fbgemm_gpu",)
 
     def pack(self, matrix: Matrix) -> Parts:
@@ -91,9 +89,6 @@ class RowFp8(Format):
             "weight": unwritten(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
             "weight_scale": unwritten(torch.float32, matrix.outputs, 1),
         }
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        return "fp8"
 
     def stand_in_reason(self, device: str, stacks: list[Matrix]) -> str | None:
         return "transformers needs `pip install fbgemm-gpu-genai` for it, and an H100 or later."

@@ -9,7 +9,6 @@ import torch
 
 from ...._agent import environment
 from ...._agent.checkpoints.matrices import Matrix
-from ...._agent.timing.packing import Arithmetic
 from ...._protocol import variables
 from .base import Format, Parts, groups, unwritten
 
@@ -19,6 +18,8 @@ _IN_A_TOWER = re.compile(r"vision|visual|audio|projector|connector|resampler|vpm
 
 
 class _Grouped(Format):
+    multiplies_in = "float16"
+
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
         self._bits = self.count("bits", self.count("w_bit", 4))
@@ -28,9 +29,6 @@ class _Grouped(Format):
     def covers(self, matrix: Matrix) -> bool:
         is_reached = _IN_A_LAYER.search(matrix.name) and not _IN_A_TOWER.search(matrix.path)
         return bool(is_reached) and super().covers(matrix)
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        return "float16"
 
     def stand_in_reason(self, device: str, stacks: list[Matrix]) -> str | None:
         if variables.is_dry_run() and not environment.missing(*self.packages):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ...._agent.checkpoints.matrices import Matrix
-from ...._agent.timing.packing import Arithmetic
 from .base import Format, Parts, UnknownFormat, groups, unwritten
 
 
@@ -29,13 +28,9 @@ class TorchAo(Format):
         if not found or (found[1] == "int4" and kind.lower().startswith("int8")):
             raise UnknownFormat(f"torchao's {kind}")
         self._type = found[1]
-        self._inputs = re.match(r"(int8|float8)_?(dynamic|static)_?activation", kind.lower())
+        if inputs := re.match(r"(int8|float8)_?(dynamic|static)_?activation", kind.lower()):
+            self.multiplies_in = "int8" if inputs[1] == "int8" else "fp8"
         self.name = f"torchao {self._type}"
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        if not self._inputs:
-            return None
-        return "int8" if self._inputs[1] == "int8" else "fp8"
 
     def covers(self, matrix: Matrix) -> bool:
         return not matrix.experts and super().covers(matrix)
