@@ -47,18 +47,18 @@ def _revision(flags: list[str]) -> str | None:
 
 
 def _home(model: source.Source) -> str:
-    """The folder or Hub id to give vLLM. It gets the user's own files, and so refuses what a server would."""
+    """The folder or Hub id to give vLLM. A model's folder goes as it is, as it would to a real server."""
     if model.repository:
         return model.home
-    config = Path(model.name).expanduser() if model.is_lone_config else Path(model.home, "config.json")
+    if model.is_lone_config:
+        folder = Path(os.environ[variables.STAGE], "model")
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(model.config))
+        return str(folder)
+    config = Path(model.home, "config.json")
     if json.detect_encoding(config.read_bytes()) != "utf-8":
         raise Refusal(f"vLLM cannot read {config}. Save it as UTF-8, with no byte order mark.")
-    if not model.is_lone_config:
-        return os.path.abspath(model.home)
-    folder = Path(os.environ[variables.STAGE], "model")
-    folder.mkdir()
-    (folder / "config.json").symlink_to(config.absolute())
-    return str(folder)
+    return os.path.abspath(model.home)
 
 
 def _parse(home: str, flags: list[str]) -> Any:
