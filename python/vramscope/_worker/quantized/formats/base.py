@@ -1,4 +1,4 @@
-"""What a format says of itself."""
+"""The interface of a quantized format."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import torch
 from transformers.quantizers.auto import AutoQuantizationConfig
 
 from ...._agent import environment
+from ...._agent.checkpoints.matrices import Matrix
 from ...._agent.timing.packing import Arithmetic
-from ..matrices import Matrix
 
 #: The tensors that store one matrix, by their names in its module. Those on `meta` may hold anything.
 Parts = dict[str, torch.Tensor]
@@ -31,6 +31,8 @@ class Format(ABC):
     packages: tuple[str, ...] = ()
     #: The setting that lists the modules to leave alone.
     skip_setting = "modules_to_not_convert"
+    #: What its kernel multiplies in, on a card that can. With None, that is the model's dtype.
+    multiplies_in: Arithmetic | None = None
 
     def __init__(self, settings: dict[str, Any]) -> None:
         #: The config's `quantization_config`.
@@ -41,11 +43,11 @@ class Format(ABC):
         """How the matrix is stored; or each one, if it is a stack."""
 
     def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        """What its kernel multiplies in, on a card that can. With None, that is the model's dtype."""
-        return None
+        """For a format in which `multiplies_in` differs between layers."""
+        return self.multiplies_in
 
     def covers(self, matrix: Matrix) -> bool:
-        return not matrix.is_delicate and not any(
+        return not matrix.is_kept_whole and not any(
             self._skipped.search(_dotted(each)) for each in matrix.paths
         )
 
@@ -83,20 +85,21 @@ class Format(ABC):
 
     @cached_property
     def _skipped(self) -> re.Pattern[str]:
-        """Tools differ in how they match a name, but all mean a run of whole parts of a module's path."""
+        """Matches the modules to leave alone. Tools differ, but all mean a run of whole parts of a path."""
         names = (re.escape(_dotted(name)) for name in self.settings.get(self.skip_setting) or ())
         return re.compile("|".join(name.replace(r"\*", ".*") for name in names) or "(?!)")
 
 
 def _dotted(path: str) -> str:
-    """Releases of transformers differ in where a path has a `model` or a `vision_model`, so those go."""
+    """A path between dots, with no `model` or `vision_model`, which releases put in different places."""
     parts = [
         part for part in path.removesuffix(".weight").split(".") if part not in ("", "model", "vision_model")
     ]
     return f".{'.'.join(parts) or path}."
 
 
-def hole(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+def unwritten(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """A tensor whose values do not matter, and are left out of the sparse file."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 

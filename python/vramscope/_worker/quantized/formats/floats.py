@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from ...._agent import environment
-from ...._agent.timing.packing import Arithmetic
+from ...._agent.checkpoints.matrices import Matrix
 from ...._protocol import variables
-from ..matrices import Matrix
-from .base import Format, Parts, capability, groups, hole
+from .base import Format, Parts, capability, groups, unwritten
 
 _FROM_THE_HUB = "transformers fetches them from the Hub through the package `kernels`, and this does not."
 
@@ -24,6 +23,7 @@ class Fp8(Format):
     """With a scale for each block, as in DeepSeek-V3, or for each matrix."""
 
     name = "FP8"
+    multiplies_in = "fp8"
     packages = ("kernels",)
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -40,20 +40,17 @@ class Fp8(Format):
     def pack(self, matrix: Matrix) -> Parts:
         if matrix.experts and self._has_fp4_experts:
             return {
-                "weight": hole(torch.int8, matrix.outputs, groups(matrix.inputs, 2)),
-                "weight_scale_inv": hole(torch.uint8, matrix.outputs, groups(matrix.inputs, 32)),
+                "weight": unwritten(torch.int8, matrix.outputs, groups(matrix.inputs, 2)),
+                "weight_scale_inv": unwritten(torch.uint8, matrix.outputs, groups(matrix.inputs, 32)),
             }
         block = self.settings["weight_block_size"]
         blocks = (groups(matrix.outputs, block[0]), groups(matrix.inputs, block[1])) if block else ()
         parts = {
-            "weight": hole(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
-            "weight_scale_inv": hole(torch.float32, *blocks),
+            "weight": unwritten(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
+            "weight_scale_inv": unwritten(torch.float32, *blocks),
         }
         is_static = self.settings.get("activation_scheme") == "static"
-        return parts | ({"activation_scale": hole(torch.float32)} if is_static else {})
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        return "fp8"
+        return parts | ({"activation_scale": unwritten(torch.float32)} if is_static else {})
 
     def unpacking_reason(self, device: str) -> str | None:
         if self.settings.get("dequantize") or capability(device) < (8, 9):
@@ -84,16 +81,14 @@ class RowFp8(Format):
     """FBGEMM's, with a scale for each row, as in Llama 3.1 405B."""
 
     name = "FP8"
+    multiplies_in = "fp8"
     packages = ("fbgemm_gpu",)
 
     def pack(self, matrix: Matrix) -> Parts:
         return {
-            "weight": hole(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
-            "weight_scale": hole(torch.float32, matrix.outputs, 1),
+            "weight": unwritten(torch.float8_e4m3fn, matrix.outputs, matrix.inputs),
+            "weight_scale": unwritten(torch.float32, matrix.outputs, 1),
         }
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        return "fp8"
 
     def stand_in_reason(self, device: str, stacks: list[Matrix]) -> str | None:
         return "transformers needs `pip install fbgemm-gpu-genai` for it, and an H100 or later."
@@ -111,8 +106,8 @@ class Mxfp4(Format):
     def pack(self, matrix: Matrix) -> Parts:
         blocks = groups(matrix.inputs, 32)
         return {
-            "blocks": hole(torch.uint8, matrix.outputs, blocks, 16),
-            "scales": hole(torch.uint8, matrix.outputs, blocks),
+            "blocks": unwritten(torch.uint8, matrix.outputs, blocks, 16),
+            "scales": unwritten(torch.uint8, matrix.outputs, blocks),
         }
 
     def unpacking_reason(self, device: str) -> str | None:
@@ -137,4 +132,4 @@ class Mxfp4(Format):
 
 
 def _stack(part: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    return hole(part.dtype, matrix.experts or 1, *part.shape)
+    return unwritten(part.dtype, matrix.experts or 1, *part.shape)

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from ...._agent import environment
-from ...._agent.timing.packing import Arithmetic
+from ...._agent.checkpoints.matrices import Matrix
 from ...._protocol import variables
-from ..matrices import Matrix
-from .base import Format, Parts, groups, hole
+from .base import Format, Parts, groups, unwritten
 
 #: Both calibrate on text, and so reach only the language model's numbered layers.
 _IN_A_LAYER = re.compile(r"\.\d+\.")
@@ -19,6 +18,8 @@ _IN_A_TOWER = re.compile(r"vision|visual|audio|projector|connector|resampler|vpm
 
 
 class _Grouped(Format):
+    multiplies_in = "float16"
+
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
         self._bits = self.count("bits", self.count("w_bit", 4))
@@ -28,9 +29,6 @@ class _Grouped(Format):
     def covers(self, matrix: Matrix) -> bool:
         is_reached = _IN_A_LAYER.search(matrix.name) and not _IN_A_TOWER.search(matrix.path)
         return bool(is_reached) and super().covers(matrix)
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        return "float16"
 
     def stand_in_reason(self, device: str, stacks: list[Matrix]) -> str | None:
         if variables.is_dry_run() and not environment.missing(*self.packages):
@@ -48,7 +46,7 @@ class Awq(_Grouped):
         return not any(name in path for name in names for path in matrix.paths) and super().covers(matrix)
 
     def pack(self, matrix: Matrix) -> Parts:
-        packed = hole(torch.int32, matrix.inputs, groups(matrix.outputs * self._bits, 32))
+        packed = unwritten(torch.int32, matrix.inputs, groups(matrix.outputs * self._bits, 32))
         return {"qweight": packed, **_scales(matrix, self._bits, self._group)}
 
 
@@ -65,8 +63,12 @@ class Gptq(_Grouped):
     def pack(self, matrix: Matrix) -> Parts:
         own = self._own_settings(matrix) or {}
         bits, group = self.count("bits", self._bits, own), self.count("group_size", self._group, own)
-        packed = hole(torch.int32, groups(matrix.inputs * bits, 32), matrix.outputs)
-        return {"qweight": packed, "g_idx": hole(torch.int32, matrix.inputs), **_scales(matrix, bits, group)}
+        packed = unwritten(torch.int32, groups(matrix.inputs * bits, 32), matrix.outputs)
+        return {
+            "qweight": packed,
+            "g_idx": unwritten(torch.int32, matrix.inputs),
+            **_scales(matrix, bits, group),
+        }
 
     def for_loading(self, left_alone: list[str] | None) -> dict[str, Any]:
         return self.settings
@@ -83,6 +85,6 @@ class Gptq(_Grouped):
 def _scales(matrix: Matrix, bits: int, group: int) -> Parts:
     count = groups(matrix.inputs, group)
     return {
-        "qzeros": hole(torch.int32, count, groups(matrix.outputs * bits, 32)),
-        "scales": hole(torch.float16, count, matrix.outputs),
+        "qzeros": unwritten(torch.int32, count, groups(matrix.outputs * bits, 32)),
+        "scales": unwritten(torch.float16, count, matrix.outputs),
     }

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from ...._agent.timing.packing import Arithmetic
-from ..matrices import Matrix
-from .base import Format, Parts, UnknownFormat, groups, hole
+from ...._agent.checkpoints.matrices import Matrix
+from .base import Format, Parts, UnknownFormat, groups, unwritten
 
 
 class TorchAo(Format):
@@ -29,13 +28,9 @@ class TorchAo(Format):
         if not found or (found[1] == "int4" and kind.lower().startswith("int8")):
             raise UnknownFormat(f"torchao's {kind}")
         self._type = found[1]
-        self._inputs = re.match(r"(int8|float8)_?(dynamic|static)_?activation", kind.lower())
+        if inputs := re.match(r"(int8|float8)_?(dynamic|static)_?activation", kind.lower()):
+            self.multiplies_in = "int8" if inputs[1] == "int8" else "fp8"
         self.name = f"torchao {self._type}"
-
-    def arithmetic(self, matrix: Matrix) -> Arithmetic | None:
-        if not self._inputs:
-            return None
-        return "int8" if self._inputs[1] == "int8" else "fp8"
 
     def covers(self, matrix: Matrix) -> bool:
         return not matrix.experts and super().covers(matrix)
@@ -45,8 +40,8 @@ class TorchAo(Format):
         if self._type == "int4":
             count = groups(columns, self.count("group_size", 128, self._options))
             return {
-                "qdata": hole(torch.uint8, rows, groups(columns, 2)),
-                "scale": hole(matrix.dtype, 2, count, rows),
+                "qdata": unwritten(torch.uint8, rows, groups(columns, 2)),
+                "scale": unwritten(matrix.dtype, 2, count, rows),
             }
         count = groups(columns, self.count("group_size", -1, self._options))
-        return {"qdata": hole(torch.int8, rows, columns), "scale": hole(torch.float32, rows, count)}
+        return {"qdata": unwritten(torch.int8, rows, columns), "scale": unwritten(torch.float32, rows, count)}
