@@ -1,6 +1,7 @@
 """`track`: the true peaks of a block or a function."""
 
 from __future__ import annotations
+from ._protocol import facts
 
 import json
 import os
@@ -90,8 +91,10 @@ class _Measurement:
     def with_verdict(self, run: dict[str, Any]) -> dict[str, Any]:
         self.refresh()
         rose = {name: count > self.tight_events_before[name] for name, count in self.tight_events.items()}
-        judged = _core.with_verdict(
+        unhooked = _peaks.why_unhooked()
+        judged = _core.judge(
             to_json({**run, "error": self.error}),
+            to_json([(facts.allocator_not_hooked(reason=unhooked), None)] if unhooked else []),
             ran_out=self.ran_out,
             caught_error=rose[_CAUGHT_ERRORS],
             cache_freed=rose[_CACHE_FREES],
@@ -230,12 +233,6 @@ class Tracker:
             "phases": [{"name": str(name), **vars(phase)} for name, phase in measurement.phases.items()],
         }
         run = measurement.with_verdict(run)
-        if reason := _peaks.why_unhooked():
-            message = (
-                f"The allocator cannot be hooked: {reason}. The peaks come from PyTorch's counters, "
-                "and are lower bounds unless the block set a new peak for the process."
-            )
-            run["caveats"].append({"kind": "unmeasured", "message": message})
         setup = {
             "versions": {**environment.versions(), "vramscope": _core.version},
             "allocator_settings": environment.allocator_settings(),

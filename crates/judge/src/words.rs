@@ -189,8 +189,7 @@ pub fn of(fact: &Fact) -> String {
             "transformers unpacks the {format} weights, which adds {growth}: {reason}.",
         WeightsMayUnpack { risk, growth, .. } => "{risk}, which adds {growth}.",
         ExpertsStacked { bytes } =>
-            "Stacking the experts needs {bytes} more on each card as it loads. The figures include it only for \
-             the last card.",
+            "Loading needs {bytes} more on each card, to stack experts. The figures include it only for the last card.",
     }
 }
 

@@ -1,6 +1,7 @@
 """Fetches a model's small files from the Hub, or says why it cannot. It never waits for long."""
 
 from __future__ import annotations
+from .._protocol import facts
 
 import contextlib
 import signal
@@ -45,11 +46,9 @@ class Repository:
         return found
 
     @property
-    def caveats(self) -> list[str]:
-        if not self._stale:
-            return []
-        names, cause = ", ".join(self._stale), next(iter(self._stale.values()))
-        return [f"The cache gave {names} of {self.name}, which may be out of date: {cause}."]
+    def staleness(self) -> list[facts.Fact]:
+        causes = list(self._stale.values())
+        return [facts.stale_cache(repository=self.name, files=[*self._stale], cause=causes[0])] if causes else []
 
     @cached_property
     def listing(self) -> dict[str, int] | None:

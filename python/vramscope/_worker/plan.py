@@ -1,6 +1,7 @@
 """The settings that any job has, whatever kind of model it runs."""
 
 from __future__ import annotations
+from .._protocol.facts import Fact
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -24,7 +25,8 @@ class Plan:
     def __init__(self, source: Source, job: Job, default_mode: Mode, reason: str) -> None:
         self.source, self.job = source, job
         self.assumed: list[Assumption] = []
-        self.caveats: list[str] = []
+        #: How the model or its input differs from what was asked, and what is not counted.
+        self.facts: list[Fact] = []
         self.mode = job.mode or default_mode
         if not job.mode:
             self.assume("--mode", self.mode, reason)

@@ -34,11 +34,6 @@ class Source:
         return self.repository.revision if self.repository else None
 
     @property
-    def caveats(self) -> list[str]:
-        """About the files that have been read so far."""
-        return self.repository.caveats if self.repository else []
-
-    @property
     def is_lone_config(self) -> bool:
         """Whether it is a config file under another name, to which the weights beside it do not belong."""
         path = os.path.expanduser(self.name)

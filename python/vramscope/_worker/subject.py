@@ -14,7 +14,6 @@ from .._agent.timing import clock
 from .._protocol.job import Job, Resolved
 from .._protocol.worker import Method
 from . import allocator
-from .doubts import Doubt
 from .plan import Plan, dtype_name
 from .source import Source
 
@@ -28,9 +27,6 @@ TRAINING_STEPS = 3
 
 class Subject(ABC):
     """It is made once, in a process that never touches CUDA. A forked child then places it and runs it."""
-
-    #: What `place` has found to be uncounted.
-    doubts: Sequence[Doubt] = ()
 
     def __init__(self, plan: Plan, method: Method | None) -> None:
         """Only a subject for a real device has a `method`."""
@@ -63,7 +59,7 @@ class Subject(ABC):
             optimizer=plan.optimizer if plan.mode == "train" else None,
             missing=environment.missing(*environment.OPTIONAL),
             assumed=plan.assumed,
-            caveats=plan.source.caveats + plan.caveats,
+            facts=plan.facts + (plan.source.repository.staleness if plan.source.repository else []),
             **own,
         )
 

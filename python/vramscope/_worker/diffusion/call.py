@@ -1,6 +1,7 @@
 """The arguments for a pipeline's `__call__`, worked out from its signature."""
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import inspect
 import re
@@ -154,7 +155,7 @@ class Call:
         width, height = self.size or (None, None)
         for name, asked in (("width", width), ("height", height), (self._frames_name or "", self.frames)):
             if asked and (value := _number(used.get(name))) and value != asked:
-                self._plan.caveats.append(f"The pipeline changes `{name}` from {asked} to {value}.")
+                self._plan.facts.append(facts.size_rounded(name=name, asked=asked, used=value))
 
     def _note_inputs(self) -> None:
         assume = self._plan.assume

@@ -1,6 +1,7 @@
 """How one job's weights are quantized, and how they get to the card."""
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import re
 from typing import Any
@@ -37,10 +38,7 @@ class Quantization:
                 f"({type(error).__name__}: {error}). Fetch the config again."
             ) from None
         if stored and not self.is_stored:
-            plan.caveats.append(
-                f"The config is of a quantized model. These figures are for {plan.job.quantize} weights, "
-                "made from the model that it was quantized from."
-            )
+            plan.facts.append(facts.requantized(format=str(plan.job.quantize)))
         self._check()
         self._note_assumptions()
 
@@ -123,16 +121,10 @@ class Quantization:
             plan.assume("other weights", "float32", "as prepare_model_for_kbit_training leaves them")
             is_left_whole = any(stack not in self.layout.packed for stack in self.layout.stacks)
             if plan.amp and is_left_whole and plan.job.quantize != "nf4-experts":
-                plan.caveats.append(
-                    "The experts compute in float32: PEFT widens them, and autocast does not reach "
-                    "grouped_mm. --quantize nf4-experts keeps them narrow."
-                )
+                plan.facts.append(facts.experts_in_float32())
         if plan.job.quantize == "nf4-experts":
             plan.assume(
                 "experts", "replace_parameter_4bit", "of bitsandbytes; BitsAndBytesConfig alone leaves them"
             )
         elif plan.job.quantize in ("nf4", "int8") and self.layout.stacks:
-            plan.caveats.append(
-                "The experts are not linear layers, so bitsandbytes leaves them whole. --quantize "
-                "nf4-experts and --quantize fp8 take them too."
-            )
+            plan.facts.append(facts.experts_left_whole())

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..._agent import network, outcome
+from ..._agent import network, outcome, probe
 from ..._agent.timing import clock
 from ..._protocol import variables
 from ..._protocol.job import Job
@@ -31,8 +31,8 @@ def serve(channel: Channel) -> int:
     build = channel.expect(Build)
     with channel.setting_up(build.job.model):
         subject = _set_up(build.job, build.packages)
-        # A caveat may hold for one size and not another, so each cell records its own.
-        channel.send(Ready(dataclasses.replace(subject.describe(), caveats=[])))
+        # A fact may hold for one size and not another, so each cell records its own.
+        channel.send(Ready(dataclasses.replace(subject.describe(), facts=[])))
     running: dict[int, Cell] = {}
     while isinstance(request := channel.receive(), RunCells):
         for cell in request.cells:
@@ -96,23 +96,20 @@ def _run_cell(subject: Subject, cell: Cell, channel: Channel) -> int:
 def _work(subject: Subject, cell: Cell, channel: Channel) -> None:
     import torch
 
-    from .. import doubts
-
     if cell.job.memory_fraction and not variables.is_unlimited():
         for index in range(torch.cuda.device_count()):
             torch.cuda.set_per_process_memory_fraction(cell.job.memory_fraction, index)
     torch.manual_seed(0)
     # Cells run side by side, and OpenMP's threads spin while they wait for a core.
     torch.set_num_threads(1)
-    doubts.record(map(doubts.Doubt, subject.describe().caveats), has_finished=False)
-    has_finished = False
+    found = subject.describe().facts
     try:
         _place(subject)
         with subject.skipping_tokens(cell.mistakes, on_token=_progress(cell, channel)):
             subject.reach_peaks(subject.prepare(subject.inputs(cell.batch, cell.length, "cuda")))
-        has_finished = True
     finally:
-        doubts.record(subject.doubts, has_finished)
+        # Placing it may have added some.
+        probe.report(*found, *subject.plan.facts)
 
 
 def _place(subject: Subject) -> None:

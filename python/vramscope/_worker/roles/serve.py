@@ -4,6 +4,7 @@ The agent's adapter records what the engine takes, as it does under `run`.
 """
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import os
 import sys
@@ -32,7 +33,7 @@ def serve(channel: Channel) -> int:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     server.stand_alone()
     with channel.setting_up(request.model), importing():
-        config, doubts = settings.configure(request.model, request.flags)
+        config, differences = settings.configure(request.model, request.flags)
         new_tokens = _new_tokens(request.new_tokens, config.model_config.max_model_len)
         from vllm.v1.engine.llm_engine import LLMEngine
 
@@ -53,8 +54,7 @@ def serve(channel: Channel) -> int:
         probe.record(failures.describe(error, journal.Failed))
         return 1
     finally:
-        for doubt in [*doubts, *_untested()]:
-            probe.record(doubt)
+        probe.report(*differences, *environment.untested("vllm", NEWEST_TESTED_VLLM))
     return 0
 
 
@@ -76,10 +76,3 @@ def _vllm_problem() -> str | None:
     if environment.release(version := metadata.version("vllm")) < OLDEST_VLLM:
         return f"{sys.executable} has vLLM {version}, and `serve` needs 0.19 or later. Upgrade it: {install}."
     return None
-
-
-def _untested() -> list[journal.Caveat]:
-    version = sys.modules["vllm"].__version__
-    message = f"vLLM {version} is newer than any that this vramscope was tested with, so figures may be off."
-    is_newer = environment.release(version) > NEWEST_TESTED_VLLM
-    return [journal.Caveat("environment", message, decisive=False)] if is_newer else []

@@ -1,6 +1,7 @@
 """Turns a model and the flags of `vllm serve` into vLLM's config, with the API server's defaults."""
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import importlib
 import json
@@ -10,20 +11,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..._protocol import variables
-from ..._protocol.journal import Caveat
 from .. import Refusal, patches, source
 
 #: Where the server's flags are defined, from the newest version of vLLM to the oldest.
 _FLAG_PACKAGES = ("common", "launchers", "openai")
 #: A model that has none of these has no tokenizer, and so no processor for images or sound either.
 _TOKENIZER_FILES = ("tokenizer_config.json", "tekken.json")
-_NO_PROCESSOR = (
-    "A config alone has no processor for images or sound, so only the language model was loaded. With its "
-    "encoders, the cache is smaller. Give the model's folder or Hub id."
-)
 
 
-def configure(name: str, flags: list[str]) -> tuple[Any, list[Caveat]]:
+def configure(name: str, flags: list[str]) -> tuple[Any, list[facts.Fact]]:
     """The config, and the ways in which it differs from that of a real server."""
     model = source.find(name, _revision(flags))
     if model.is_pipeline:
@@ -34,11 +30,11 @@ def configure(name: str, flags: list[str]) -> tuple[Any, list[Caveat]]:
     # Only a processor's output takes memory, and text needs none.
     is_multimodal = any(key.endswith(("vision_config", "audio_config")) for key in model.config)
     arguments.skip_tokenizer_init |= not (arguments.tokenizer or has_tokenizer)
-    doubts = []
+    differences = []
     if is_multimodal and arguments.skip_tokenizer_init and not arguments.language_model_only:
         arguments.language_model_only = True
-        doubts.append(Caveat("model", _NO_PROCESSOR, decisive=True))
-    return _create(name, arguments), doubts
+        differences.append(facts.language_model_only())
+    return _create(name, arguments), differences
 
 
 def _revision(flags: list[str]) -> str | None:

@@ -1,6 +1,7 @@
 """The first half of a model's plan: reads its config, and finds the sizes that are left to a default."""
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import inspect
 import json
@@ -48,10 +49,7 @@ class Draft(Plan):
         self.config = _load(source, settings, self.remote_classes.get("AutoConfig"), job.trust_remote_code)
         self.assumed += _defaults(self.config, settings)
         if self.remote_classes and not job.trust_remote_code:
-            self.caveats.append(
-                f"The model has code of its own, which --trust-remote-code would run. These figures are for "
-                f"the {self.config.model_type} code in transformers."
-            )
+            self.facts.append(facts.remote_code_unused(model_type=config.model_type))
         #: The class that the weights were saved from, or "" if the config does not say.
         self.architecture: str = next(iter(self.config.architectures or ()), "")
         self.has_vision_tower = hasattr(self.config, "vision_config")

@@ -1,6 +1,7 @@
 """A model of transformers, with all that is needed to run it."""
 
 from __future__ import annotations
+from ..._protocol import facts
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +13,7 @@ from ..._agent.checkpoints import matrices
 from ..._protocol.job import Job, Resolved, Technique, Weights
 from ..._protocol.worker import Method
 from .. import Refusal, liger, training
-from ..quantized import caveats, quantization
+from ..quantized import checks, quantization
 from ..quantized.formats.base import UnknownFormat
 from ..source import Source
 from ..subject import Inputs, Subject
@@ -37,7 +38,7 @@ class Transformer(Subject):
         try:
             if plan.is_quantized:
                 self._quantization = quantization.Quantization(plan, model)
-                self.doubts = list(caveats.of_files(plan, self._quantization))
+                plan.facts += checks.of_files(plan, self._quantization)
         except UnknownFormat as error:
             self._unknown_format = error
         placement.check(plan, model)
@@ -74,7 +75,7 @@ class Transformer(Subject):
     def for_job(self, job: Job) -> Transformer:
         plan = ModelPlan(self.plan.source, job)
         if job.lacks_bfloat16 != self.job.lacks_bfloat16 and plan.amp != self.plan.amp:
-            plan.caveats.append("A card with no bfloat16 ran in float16, with fp16 mixed precision.")
+            plan.facts.append(facts.float16_for_bfloat16())
         is_same = plan.options == self.plan.options and plan.settings == self.plan.settings
         return Transformer(plan, self.model if is_same else models.build_on_meta(plan))
 
@@ -124,12 +125,12 @@ class Transformer(Subject):
         if not self._quantization:
             placement.place(self.plan, self.model, device, fill=self._is_real)
             return
-        self.doubts = [*self.doubts, *caveats.of_running(self.plan, self._quantization, device)]
+        self.plan.facts += checks.of_running(self.plan, self._quantization, device)
         self.model = placement.place_quantized(
             self.plan, self.model, self._quantization, device, self._loads_weights, fill=self._is_real
         )
         if not self._is_real:
-            self.doubts = [*self.doubts, *caveats.of_loading(self.plan, self._quantization)]
+            self.plan.facts += checks.of_loading(self.plan, self._quantization)
 
     def modules(self) -> list[Any]:
         return [self.model]

@@ -4,6 +4,7 @@ That checkpoint is in scratch, beside links to the folder's other files. Nothing
 """
 
 from __future__ import annotations
+from ...._protocol import facts
 
 import contextlib
 import copy
@@ -118,9 +119,8 @@ def _make_checkpoint(cls: Any, name: str, folder: Path, args: tuple[Any, ...], c
     for file in folder.iterdir():
         if file not in replaced and not (made / file.name).exists():
             (made / file.name).symlink_to(file.absolute())
-    message = f"{name} has no weights here, so its checkpoint was taken to be what its config describes"
     # The probe must not start before CUDA does.
-    torch.cuda._lazy_call(lambda: probe.caveat("model", f"{message}, in {dtype}."))
+    torch.cuda._lazy_call(lambda: probe.report(facts.weights_from_config(model=name, dtype=dtype)))
     return str(made)
 
 

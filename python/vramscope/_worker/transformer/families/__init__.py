@@ -4,6 +4,7 @@ To add a family, add a file whose `FAMILY` is an instance of a subclass of `Fami
 """
 
 from __future__ import annotations
+from ...._protocol import facts
 
 import functools
 import importlib
@@ -79,19 +80,16 @@ def _note_other_class(plan: Draft, family: Family) -> None:
         return
     if not architecture:
         if family.is_part(plan):
-            plan.caveats.append(f"The config names no architecture. {built} may be only a part of the model.")
+            plan.facts.append(facts.no_architecture(built=built))
     elif family.task == "embedding" and "For" in architecture:
-        plan.caveats.append(f"The head of {architecture} is left out. These figures are for its base model.")
+        plan.facts.append(facts.head_left_out(architecture=architecture))
     else:
-        plan.caveats.append(f"The config's architecture is {architecture}. These figures are for {built}.")
+        plan.facts.append(facts.other_architecture(architecture=architecture, built=built))
 
 
 def _is_for_embeddings(plan: Draft) -> bool:
     try:
         return plan.source.file("modules.json") is not None
     except hub.Unfetched as failure:
-        plan.caveats.append(
-            f"The task is a guess: {failure.name}, which marks a sentence-transformers model, could not be "
-            f"fetched ({failure.cause}). Give --task to be sure."
-        )
+        plan.facts.append(facts.task_guessed(file=failure.name, cause=failure.cause))
         return False

@@ -1,6 +1,7 @@
 """A clip of sound for each sequence, as the model's feature extractor would give it."""
 
 from __future__ import annotations
+from ...._protocol import facts
 
 import math
 from collections.abc import Callable, Container
@@ -56,7 +57,7 @@ class Clip:
 
     @property
     def scale(self) -> Scale:
-        return Scale("audio-seconds", most=int(self.window or _MAX_SECONDS))
+        return Scale("audio-seconds", least=1, step=1, most=int(self.window or _MAX_SECONDS))
 
     def _make(self) -> Sample:
         extractor = _extractor(self._plan)
@@ -87,20 +88,14 @@ class Clip:
 
     def _note_window(self, window: float, batches_windows: bool) -> None:
         plan, windows = self._plan, math.ceil(self.seconds / window)
-        limit = f"The model hears {window:g} s at a time"
         advice = f"To run a clip's {windows} windows side by side, multiply --batch by {windows}."
         if windows == 1:
             if self.seconds < window and not batches_windows:
                 plan.assume("audio", f"padded to {window:g} s", "as its processor has it")
         elif batches_windows:
             raise Refusal(f"{plan.source.name} hears {window:g} s at a time. Lower --audio-seconds. {advice}")
-        elif plan.mode == "generate":
-            plan.caveats.append(
-                f"{limit}. `generate` keeps the whole clip on the card and takes its windows in turn, so "
-                f"only the first is run here. {advice}"
-            )
         else:
-            plan.caveats.append(f"{limit}, so the clip is cut to that, as its processor does. {advice}")
+            plan.facts.append(facts.clip_cut(window=window, windows=windows, is_generating=plan.mode == "generate"))
 
 
 class ClipPrompt(Clip):
@@ -120,7 +115,7 @@ class ClipPrompt(Clip):
         if self._plan.config.model_type == "qwen2_audio":
             self.window, seconds = window, min(seconds, window)
             if self.seconds > window:
-                self._plan.caveats.append(f"The clip is cut to {window} s, as the model's processor does.")
+                self._plan.facts.append(facts.clip_cut(window=window, windows=None, is_generating=False))
         windows, frames = math.ceil(seconds / window), extractor.nb_max_frames
         heard = math.ceil(seconds * frames / window)
         mask = (torch.arange(windows * frames) < heard).int().view(windows, frames)

@@ -1,6 +1,7 @@
 """Makes a batch of a model's inputs."""
 
 from __future__ import annotations
+from ...._protocol import facts
 
 import inspect
 from collections.abc import Container
@@ -86,7 +87,7 @@ class Feed:
     @property
     def scales(self) -> list[Scale]:
         most = self._longest and max(self._longest - self.added_tokens, 1)
-        scales = [Scale("length", most=most)] if self.has_text else []
+        scales = [Scale("length", least=1, step=1, most=most)] if self.has_text else []
         return scales + [each.scale for each in (self.image, self.clip) if each]
 
     def _can_feed(self, main_input: str, takes_sound: bool) -> bool:
@@ -105,9 +106,7 @@ class Feed:
                 f"{plan.source.name} takes no images for the task {self._rules.task}. Drop --image-size."
             )
         if can_see and not plan.job.task and any(name in self.accepted for name in _PICTURES):
-            plan.caveats.append(
-                f"{self._class_name} also takes images, and gets none. They need more memory."
-            )
+            plan.facts.append(facts.images_not_fed(class_name=self._class_name))
         return None
 
     def _clip(self) -> audio.Clip | None:
@@ -122,10 +121,7 @@ class Feed:
                 advice = f"Its audio cannot be made here: {problem.cause}. {problem.advice}"
         if is_needed:
             raise Refusal(f"{self._class_name} takes audio. {advice}.")
-        plan.caveats.append(
-            f"{self._class_name} also takes audio, and gets none. Its encoder would need more memory. "
-            f"{advice}."
-        )
+        plan.facts.append(facts.audio_not_fed(class_name=self._class_name, advice=advice))
         return None
 
     def note_assumptions(self, random_text: bool) -> None:

@@ -1,6 +1,7 @@
 """An image for each sequence: from the model's own processor where it can be had, or else from its config."""
 
 from __future__ import annotations
+from ...._protocol import facts
 
 import math
 from collections.abc import Container
@@ -34,10 +35,7 @@ def fit_tower(plan: Draft, is_prompt: bool) -> None:
     if is_prompt and (media.image_size < made_for or layouts.cuts_tiles(config) or _has_settings(plan)):
         return
     tower.image_size = media.image_size
-    plan.caveats.append(
-        f"The vision tower was made for {made_for} pixels, and is built here for {media.image_size}. Its own "
-        "processor would resize or tile such an image."
-    )
+    plan.facts.append(facts.tower_resized(made_for=made_for, pixels=media.image_size))
 
 
 def _has_settings(plan: Draft) -> bool:
@@ -93,7 +91,7 @@ class ImagePrompt(Image):
         settings: dict[str, Any] = {}
         token = self._plan.token("image")
         if hasattr(self._plan.config, "image_token_id") and token is None:
-            self._plan.caveats.append("The config names no token for images, so the model may ignore them.")
+            self._plan.facts.append(facts.no_image_token())
         try:
             settings = processors.settings(self._plan, "image_processor")
             if self._layout.has_budget:
@@ -105,19 +103,15 @@ class ImagePrompt(Image):
             advice = problem.advice
             if not settings and environment.missing("PIL", "torchvision"):
                 advice += f". {_lacks_packages().advice}"
-            self._plan.caveats.append(
-                f"The image's tiles and tokens are guessed from the config, since the model's processor "
-                f"cannot be used: {problem.cause}. {advice}."
-            )
+            what, guess = "image's tiles and tokens", "guessed from the config"
+            self._plan.facts.append(facts.input_guessed(what=what, guess=guess, cause=problem.cause, advice=advice))
             return self._layout.with_prompt(self._guessed(settings), token)
 
     def _processed(self, settings: dict[str, Any]) -> Sample:
         plan, token = self._plan, self._plan.token("image")
         self.scale = Scale("size", self._layout.step, self._layout.step, _MAX_PROCESSED_SIDE)
         if max(self.size) > _MAX_PROCESSED_SIDE:
-            plan.caveats.append(
-                f"The image is scaled down to {_MAX_PROCESSED_SIDE} pixels for its processor."
-            )
+            plan.facts.append(facts.image_scaled_down(pixels=_MAX_PROCESSED_SIDE))
         try:
             if token is not None:
                 return self._by_whole_processor(processors.whole(plan), token)

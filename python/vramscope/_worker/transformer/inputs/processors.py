@@ -1,6 +1,7 @@
 """Loads the processors that turn images and sound into a model's inputs."""
 
 from __future__ import annotations
+from ...._protocol import facts
 
 import contextlib
 import functools
@@ -44,10 +45,7 @@ def note_guess(plan: Draft, what: str, guess: str, problem: Unavailable) -> None
     if isinstance(problem, Absent):
         plan.assume(what, guess, problem.cause)
     else:
-        plan.caveats.append(
-            f"The {what} are {guess}, since the model's processor cannot be used: {problem.cause}. "
-            f"{problem.advice}."
-        )
+        plan.facts.append(facts.input_guessed(what=what, guess=guess, cause=problem.cause, advice=problem.advice))
 
 
 def settings(plan: Draft, part: str) -> dict[str, Any]:
