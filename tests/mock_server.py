@@ -22,6 +22,8 @@ class MockServer(http.server.ThreadingHTTPServer):
         self.requests = []
         #: The answer for each path.
         self.pages = {}
+        #: The requests that are to get status 429, once for each time that they are listed.
+        self.busy = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -55,6 +57,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         self.server.requests.append(f"{self.command} {path}")
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if (request := f"{self.command} {path}") in self.server.busy:
+            self.server.busy.remove(request)
+            self.send_error(429)
+            return
         content = self.server.pages.get(path, b"")
         self.send_response(200 if path in self.server.pages else 404)
         if path not in self.server.pages:

@@ -65,7 +65,7 @@ def test_every_hook_that_a_table_names_exists(cli, guard):
     source = """
         import torch
         from _vramscope._agent import adapters
-        print(len([patch.function() for name in adapters.LIBRARIES for patch in adapters.of(name).PATCHES]))
+        print(len([patch.function() for name in adapters.LIBRARIES for patch in adapters.patches_of(name)]))
     """
     outcome = cli.run(source, "--no-weights", "--guard", guard)
     assert (outcome.status, outcome.printed > 100) == (0, True), outcome.stderr
@@ -83,6 +83,14 @@ def test_a_miss_that_is_only_slower_is_logged(cli, newer):
     outcome = cli.run(f"import huggingface_hub.file_download; {USES_THE_GPU}", "--verbose", env=env)
     assert (outcome.run["verdict"], outcome.run["caveats"]) == ("fits", [])
     assert "_download_to_tmp_and_move is missing" in outcome.stderr
+
+
+def test_a_miss_of_a_label_leaves_the_verdict_and_a_caveat(cli, newer):
+    env = newer("transformers/cache_utils.py", "def update(", "def renamed(")
+    outcome = cli.run(f"import transformers.cache_utils; {USES_THE_GPU}", env=env)
+    (caveat,) = outcome.run["caveats"]
+    assert (outcome.run["verdict"], caveat["kind"], caveat.get("decisive")) == ("fits", "unmeasured", None)
+    assert "transformers.cache_utils.Cache.update is missing" in caveat["message"]
 
 
 def test_a_renamed_argument_keeps_the_verdict_from_being_plain_and_doctor_names_it(cli, newer):

@@ -2,6 +2,7 @@
 
 import json
 
+import mock_server
 import pytest
 from conftest import TINY_LLAMA
 
@@ -115,6 +116,41 @@ def test_a_tensor_may_be_larger_than_the_ram_and_other_code_still_computes(cli):
     ram, *values = outcome.printed
     assert values == [0, 1 << 20]
     assert outcome.run["host"]["peak_tensors"] == pytest.approx(5 * ram, rel=0.01)
+
+
+def test_a_weight_in_shared_memory_or_a_mapped_file_loses_its_old_values(cli):
+    source = """
+        import json, torch
+        torch.ones(1 << 20).numpy().tofile("ones")
+        weights = [torch.from_file("ones", shared, 1 << 20) for shared in (False, True)]
+        weights += [torch.ones(1 << 20).share_memory_(), torch.ones(1 << 20)]
+        module = torch.nn.Module()
+        for number, weight in enumerate(weights):
+            module.register_buffer(f"weight{number}", weight)
+        module._apply(torch.Tensor.sigmoid_)
+        print(json.dumps([weight.unique().tolist() for weight in weights]))
+    """
+    assert cli.run(source, "--no-weights").printed == [[0]] * 4
+
+
+def test_a_busy_hub_is_asked_again_and_a_dataset_is_fetched_whole(cli, server):
+    import safetensors.numpy
+    from numpy import ones
+
+    tensors = safetensors.numpy.save({"weight": ones(8, "uint8")})
+    server.add_model("me/model", {"model.safetensors": tensors})
+    server.add_model("datasets/me/data", {"rows.safetensors": tensors, "rows.bin": b"\1" * (17 * MIB)})
+    busy = f"GET /me/model/resolve/{mock_server.COMMIT}/model.safetensors"
+    server.busy = [busy] * 2
+    source = f"""
+        import huggingface_hub as hub
+        files = [hub.hf_hub_download("me/model", "model.safetensors", revision="{mock_server.COMMIT}")]
+        for name in ("rows.safetensors", "rows.bin"):
+            files.append(hub.hf_hub_download("me/data", name, repo_type="dataset"))
+        print([open(file, "rb").read()[-1] for file in files])
+    """
+    outcome = cli.run(source, "--no-weights", env={"HF_ENDPOINT": server.url})
+    assert (outcome.printed, server.requests.count(busy)) == ([0, 1, 1], 3), outcome.stderr
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from typing import Any
 from .._protocol import variables
 from .._protocol.files import DOWNLOAD_FINISHED, MIRROR_FOLDER
 from .hooks import Call
-from .scratch import STAGE, takes_files
+from .scratch import STAGE, takes_files, written_whole
 
 _INBOXES: dict[str, str] = json.loads(os.environ[variables.INBOXES])
 #: How a user namespace shows the users and groups that it does not know.
@@ -57,9 +57,8 @@ def _download(target: Path, as_asked: Callable[[], None], download_to: Callable[
         as_asked()
         return
     _add(kept, download_to)
-    link = _beside(target)
-    link.symlink_to(kept)
-    link.replace(target)
+    with written_whole(target) as link:
+        link.symlink_to(kept)
 
 
 def use_hub_cache(call: Call) -> Any:
@@ -99,15 +98,9 @@ def _keep_index(repository: Path, revision: str, file: str | None) -> None:
 
 def _add(kept: Path, write: Callable[[Path], object]) -> None:
     """Write a file in an inbox, and mark it as finished. Several ranks may do so at once."""
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    partial = _beside(kept)
-    write(partial)
-    os.utime(partial, (DOWNLOAD_FINISHED, DOWNLOAD_FINISHED))
-    partial.replace(kept)
-
-
-def _beside(path: Path) -> Path:
-    return path.with_name(uuid.uuid4().hex)
+    with written_whole(kept) as draft:
+        write(draft)
+        os.utime(draft, (DOWNLOAD_FINISHED, DOWNLOAD_FINISHED))
 
 
 def _in_inbox(path: Path) -> Path | None:
@@ -139,7 +132,7 @@ def _mirror_file(real: Path, place: Path, copy: bool) -> None:
     """The Hub's older clients rewrite a ref in place, so that needs a `copy`. Another rank may be first."""
     with contextlib.suppress(FileExistsError):
         if copy:
-            os.link(shutil.copyfile(real, _beside(_MIRROR)), place)
+            os.link(shutil.copyfile(real, STAGE / uuid.uuid4().hex), place)
         else:
             place.symlink_to(real)
 

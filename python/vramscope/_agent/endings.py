@@ -1,29 +1,9 @@
-"""Catches every way in which a Python process ends, and the error that it ends on."""
+"""Ends the process at once."""
 
-from __future__ import annotations
-
-import atexit
 import contextlib
 import os
 import sys
-from typing import Any, NoReturn
-
-from .imports import when_imported
-from .tracebacks import precede
-
-
-def install() -> None:
-    atexit.register(lambda: _finish(getattr(sys, "last_value", None)))
-    # Hydra and multiprocessing catch every error, print it, and exit with a status that says little.
-    precede(sys, "exit", _on_exit)
-    precede(os, "_exit", _on_hard_exit)
-    for name in ("execv", "execve"):
-        precede(os, name, _on_exec)
-    # Whatever prints an error or puts it aside may be the last to see it.
-    precede(sys, "unraisablehook", _on_ignored)
-    when_imported("traceback", lambda module: precede(module.TracebackException, "__init__", _on_format))
-    when_imported("concurrent.futures", lambda module: precede(module.Future, "set_exception", _on_put_aside))
-    when_imported("threading", lambda threading: precede(threading, "excepthook", _on_thread_error))
+from typing import NoReturn
 
 
 def exit_now(status: int) -> NoReturn:
@@ -33,56 +13,3 @@ def exit_now(status: int) -> NoReturn:
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     os._exit(status)
-
-
-def _on_format(_self: object, exc_type: object, exc_value: Any, *_: object, **options: object) -> None:
-    is_cause_of_another = options.get("_seen") is not None
-    if not is_cause_of_another:
-        _note(exc_value)
-
-
-def _on_put_aside(_future: object, exception: BaseException | None) -> None:
-    _note(exception)
-
-
-def _on_ignored(ignored: Any) -> None:
-    # Others come from `__del__` all the time, and mean nothing.
-    failures = sys.modules.get(f"{__package__}.failures")
-    if failures and failures.is_out_of_memory(ignored.exc_value):
-        _note(ignored.exc_value)
-
-
-def _on_exec(*_: object, **__: object) -> None:
-    if outcome := sys.modules.get(f"{__package__}.outcome"):
-        outcome.hand_over()
-
-
-def _on_exit(status: object = None, *_: object) -> None:
-    error = sys.exc_info()[1]
-    _note(SystemExit(status) if error is None and status else error)
-
-
-def _on_hard_exit(status: object = None) -> None:
-    _note(sys.exc_info()[1])
-    _finish(None)
-
-
-def _on_thread_error(thread: Any) -> None:
-    if isinstance(thread.exc_value, Exception) and "torch" in sys.modules:
-        from . import outcome
-
-        outcome.fail_thread(thread.exc_value)
-
-
-def _note(error: BaseException | None) -> None:
-    if isinstance(error, Exception | SystemExit) and "torch" in sys.modules:
-        from . import outcome
-
-        outcome.note(error)
-
-
-def _finish(error: BaseException | None) -> None:
-    if error is not None or f"{__package__}.outcome" in sys.modules:
-        from . import outcome
-
-        outcome.finish(error)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from .._protocol import variables
 from .imports import when_found, when_imported
-from .tracebacks import call_original, wrapper_of
+from .tracebacks import call_original, hide_own_frames, wrapper_of
 
 if TYPE_CHECKING:
     from .._protocol.journal import HookMissing, OnMiss
@@ -44,20 +44,15 @@ class Call:
     """A call that is about to be made. Its arguments go by name, however they were passed."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._function, self._args, self._kwargs = function, list(args), kwargs
-        self._parameters = _parameters(function)
-        in_order = [
-            name for name, each in self._parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
-        ]
-        self._positions = dict(zip(in_order, range(len(args)), strict=False))
+        self.function, self._args, self._kwargs = function, args, kwargs
 
     def __getitem__(self, name: str) -> Any:
         """The argument, or None if it was not given."""
-        return self._args[self._positions[name]] if name in self._positions else self._kwargs.get(name)
+        return self._positional().get(name, self._kwargs.get(name))
 
     @property
     def first(self) -> Any:
-        """For a function whose names a decorator has hidden."""
+        """The first argument: a method's object, or one whose name a decorator has hidden."""
         return self.values[0]
 
     @property
@@ -68,19 +63,59 @@ class Call:
         """Make the call, with other values for those of these arguments that the function has."""
         args, kwargs = list(self._args), dict(self._kwargs)
         for name, value in changes.items():
-            if name in self._positions:
-                args[self._positions[name]] = value
-            elif name in self._parameters or name in kwargs:
+            if name in (given := list(self._positional())):
+                args[given.index(name)] = value
+            elif name in _parameters(self.function) or name in kwargs:
                 kwargs[name] = value
-        return call_original(self._function, *args, **kwargs)
+        return call_original(self.function, *args, **kwargs)
+
+    def _positional(self) -> dict[str, Any]:
+        parameters = _parameters(self.function).values()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return dict(zip(names, self._args, strict=False))
 
 
 def answered_by(hook: Callable[[Call], Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    @wrapper_of(function)
+    return wrapper_of(function)(lambda *args, **kwargs: hook(Call(function, args, kwargs)))
+
+
+def answered_eagerly_by(hook: Callable[[Call], Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same, except that `torch.compile` traces the function with no hook."""
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+
+    @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(Call(function, args, kwargs))
+        if is_compiling():
+            return function(*args, **kwargs)
+        try:
+            return hook(Call(function, args, kwargs))
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
 
     return wrapper
+
+
+def precede(target: str, before: Callable[..., None]) -> None:
+    """Pass the arguments of each call to `before` first. It is for the standard library, whose names stay."""
+
+    def apply(place: str, module: ModuleType) -> None:
+        *parents, name = _path(place)
+        owner = _look_up(module, parents)
+        original = getattr(owner, name)
+
+        @wrapper_of(original)
+        def preceded(*args: Any, **kwargs: Any) -> Any:
+            before(*args, **kwargs)
+            return call_original(original, *args, **kwargs)
+
+        if owner is module:
+            # Pickle looks a function up by these.
+            preceded.__module__, preceded.__qualname__ = module.__name__, name
+        setattr(owner, name, preceded)
+
+    for place in target.split(" | "):
+        when_imported(place.partition(":")[0], functools.partial(apply, place))
 
 
 class Patch:
@@ -128,8 +163,9 @@ class Patch:
     def problem(self, place: str, module: ModuleType) -> str | None:
         """Why the patch cannot be applied in this place. `module` is the place's, or the nearest above it."""
         target = _look_up(module, _path(place)) if module.__name__ == place.partition(":")[0] else None
+        dotted = place.replace(":", ".")
         if target is None:
-            return f"{_dotted(place)} is missing"
+            return f"{dotted} is missing"
         if not self.uses:
             return None
         names = _parameters(target)
@@ -137,7 +173,7 @@ class Patch:
             # A decorator has hidden them.
             return None
         absent = [each for each in self.uses.split() if names.keys().isdisjoint(each.split("|"))]
-        return f"{_dotted(place)} has no argument {absent[0].replace('|', ' or ')}" if absent else None
+        return f"{dotted} has no argument {absent[0].replace('|', ' or ')}" if absent else None
 
     def apply(self, place: str, module: ModuleType) -> None:
         *parents, name = _path(place)
@@ -157,7 +193,6 @@ class Patch:
 
     def _watch(self, library: ModuleSpec) -> None:
         """Wait for each of its modules. One that is gone is missed when the package above it is imported."""
-        misses.expect(library)
         for place in self.places:
             when_imported(nearest_module(library, place), functools.partial(self._try, place))
 
@@ -168,7 +203,8 @@ class Patch:
             return
         self._problems[place] = problem
         if len(self._problems) == len(self.places):
-            misses.add(self, self._problems[self.places[0]])
+            # The library has a version only once all of it is imported.
+            when_imported(self.library, lambda _: misses.add(self, self._problems[self.places[0]]))
 
     def version_that_should_have_it(self) -> str | None:
         """The library's version, if the target should be in it. A module of the user's own has none."""
@@ -178,6 +214,13 @@ class Patch:
         packages = (sys.modules.get(".".join(names[:depth])) for depth in (1, 2))
         version = next(filter(None, (getattr(each, "__version__", None) for each in packages)), None)
         return str(version) if version and self.since <= release(str(version)) <= self.until else None
+
+
+class EagerPatch(Patch):
+    """Its `hook` is left out of what `torch.compile` traces."""
+
+    def replacement(self, original: Any) -> Any:
+        return answered_eagerly_by(self.function(), original)
 
 
 class Replace(Patch):
@@ -199,10 +242,6 @@ def _path(place: str) -> list[str]:
     return path.split(".") if path else []
 
 
-def _dotted(place: str) -> str:
-    return place.replace(":", ".")
-
-
 def _look_up(owner: Any, path: list[str]) -> Any:
     for name in path:
         owner = owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
@@ -220,46 +259,23 @@ def nearest_module(library: ModuleSpec, place: str) -> str:
 
 
 class _Misses:
-    """Holds each miss until it can be told.
-
-    Its library has a version only once it is imported. And the probe must not start before CUDA does, or
-    children that are forked in between could not record.
-    """
+    """Holds each miss until CUDA starts. If the probe began sooner, forked children could not record."""
 
     def __init__(self) -> None:
-        self._importing: set[str] = set()
         self.is_recording = False
         #: `doctor` lists the misses itself.
         self.are_ignored = False
-        self._unjudged: list[tuple[Patch, str]] = []
         self._untold: list[HookMissing] = []
 
-    def expect(self, library: ModuleSpec) -> None:
-        def on_imported(_: ModuleType) -> None:
-            self._importing.discard(library.name)
-            self.settle()
-
-        # A namespace package has no code to wait for.
-        if library.loader and library.name not in sys.modules and library.name not in self._importing:
-            self._importing.add(library.name)
-            when_imported(library.name, on_imported)
-
     def add(self, patch: Patch, problem: str) -> None:
-        self._unjudged.append((patch, problem))
-        self.settle()
+        if self.are_ignored or not (version := patch.version_that_should_have_it()):
+            return
+        from .._protocol.journal import HookMissing
 
-    def settle(self) -> None:
-        for miss in [each for each in self._unjudged if each[0].library not in self._importing]:
-            self._unjudged.remove(miss)
-            patch, problem = miss
-            if not self.are_ignored and (version := patch.version_that_should_have_it()):
-                from .._protocol.journal import HookMissing
-
-                self._untold.append(HookMissing(patch.library, version, problem, patch.on_miss))
-        must_stop = any(each.on_miss == SAFETY for each in self._untold)
-        if self.is_recording or must_stop:
+        self._untold.append(HookMissing(patch.library, version, problem, patch.on_miss))
+        if self.is_recording or patch.on_miss == SAFETY:
             self.tell()
-        if must_stop:
+        if patch.on_miss == SAFETY:
             os._exit(1)
 
     def tell(self) -> None:
@@ -285,4 +301,4 @@ def install(patches: Iterable[Patch]) -> None:
 def on_cuda() -> None:
     misses.is_recording = True
     install(_until_cuda)
-    misses.settle()
+    misses.tell()

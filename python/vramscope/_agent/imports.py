@@ -17,7 +17,9 @@ class _Watcher:
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
         self.finding: dict[str, list[Callable[[ModuleSpec], None]]] = {}
+        #: Those of the modules that are being looked for, and those whose code is running.
         self.searching: set[str] = set()
+        self.running: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if (name not in self.waiting and name not in self.finding) or name in self.searching:
@@ -27,22 +29,26 @@ class _Watcher:
             spec = importlib.util.find_spec(name)
         finally:
             self.searching.discard(name)
-        while spec is not None and name in self.finding:
-            for on_found in self.finding.pop(name):
-                on_found(spec)
+        # The name stays in `finding`, since this may be a mere `find_spec` and not yet the import.
+        while spec is not None and self.finding.get(name):
+            self.finding[name].pop(0)(spec)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_tell(module: ModuleType) -> None:
+            # One loader may serve many modules.
+            loaded = module.__name__
+            self.running.add(loaded)
             try:
                 call_original(execute, module)
             except BaseException as error:
                 hide_own_frames(error)
                 raise
-            if module.__name__ == name:
-                for then in self.waiting.pop(name, ()):
-                    then(module)
+            finally:
+                self.running.discard(loaded)
+            for then in self.waiting.pop(loaded, ()):
+                then(module)
 
         spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
         return spec
@@ -52,7 +58,8 @@ _watcher = _Watcher()
 
 
 def when_imported(name: str, then: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
+    """Call `then` once a module's code has run."""
+    if name in sys.modules and name not in _watcher.running:
         then(sys.modules[name])
         return
     _watcher.waiting.setdefault(name, []).append(then)

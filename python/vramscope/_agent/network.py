@@ -15,9 +15,10 @@ from typing import Any
 
 from .._protocol import variables
 from .._protocol.files import AUTHORITY_FILE, LINES_FOLDER, TRUSTED_FOLDER, UNLIMITED_FOLDER
+from . import stack
 from .files import Owner, owner_of
+from .hooks import precede
 from .imports import when_imported
-from .tracebacks import precede
 
 _FOLDER = os.environ.get(variables.NETWORK)
 _WRITES = {b"PUT ", b"POST", b"PATC", b"DELE"}
@@ -25,10 +26,14 @@ _WRITES = {b"PUT ", b"POST", b"PATC", b"DELE"}
 
 def install() -> None:
     if _FOLDER:
-        when_imported("socket", _watch_sockets)
-        when_imported("subprocess", lambda module: precede(module.Popen, "__init__", _note_process))
-        precede(os, "system", _note_process)
-        when_imported("ssl", _watch_tls)
+        precede("socket:socket.connect | socket:socket.connect_ex | socket:socket.sendto", _note_socket)
+        precede("socket:socket.send | socket:socket.sendall", _note_request)
+        precede("ssl:SSLSocket.send | ssl:SSLSocket.write | ssl:SSLObject.write", _note_request)
+        precede("socket:socket.sendmsg", _note_message)
+        precede(
+            "subprocess:Popen.__init__ | os:system", lambda *_, **__: _note_line(f"process-{os.getpid()}")
+        )
+        when_imported("ssl", _trust_the_guard)
 
 
 def give_up_allowed_hosts() -> None:
@@ -37,19 +42,10 @@ def give_up_allowed_hosts() -> None:
         _write(UNLIMITED_FOLDER, str(os.getpid()), b"")
 
 
-def _watch_sockets(socket: ModuleType) -> None:
-    for name in ("connect", "connect_ex", "sendto"):
-        precede(socket.socket, name, _note_socket)
-    for name in ("send", "sendall"):
-        precede(socket.socket, name, _note_request)
-    precede(socket.socket, "sendmsg", _note_message)
-
-
 def _note_request(_socket: object, data: Any = b"", *_: object, **__: object) -> None:
-    """A connection that was opened for a read may carry a write later."""
+    """Note the line of a write. A session sends it on the connection that another line opened for a read."""
     if isinstance(data, bytes | bytearray | memoryview) and bytes(data[:4]) in _WRITES:
-        with contextlib.suppress(OSError):
-            _note_line(f"request-{os.getpid()}")
+        _note_line(f"request-{os.getpid()}")
 
 
 def _note_message(socket: Any, *arguments: Any) -> None:
@@ -65,29 +61,22 @@ def _note_socket(socket: Any, *_: object) -> None:
         _note_line(f"socket-{os.fstat(socket.fileno()).st_ino}")
 
 
-def _note_process(*_: object, **__: object) -> None:
-    with contextlib.suppress(OSError):
-        _note_line(f"process-{os.getpid()}")
-
-
 def _note_line(name: str) -> None:
     for frame in _frames():
         if owner_of(frame.f_code.co_filename) is Owner.USER:
-            _write(LINES_FOLDER, name, os.fsencode(f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+            with contextlib.suppress(OSError):
+                _write(LINES_FOLDER, name, os.fsencode(f"{frame.f_code.co_filename}:{frame.f_lineno}"))
             return
 
 
 def _frames() -> Iterator[FrameType]:
     """This thread's frames, and then the main thread's, which waits while a library's thread uploads."""
-    threading = sys.modules.get("threading")
-    main = sys._current_frames().get(threading.main_thread().ident) if threading else None
-    for frame in (sys._getframe(1), main):
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
+    yield from stack.frames()
+    if threading := sys.modules.get("threading"):
+        yield from stack.frames(sys._current_frames().get(threading.main_thread().ident))
 
 
-def _watch_tls(ssl: ModuleType) -> None:
+def _trust_the_guard(ssl: ModuleType) -> None:
     """The environment names a bundle with the guard's authority in it, but a program may load its own."""
     authority, load = f"{_FOLDER}/{AUTHORITY_FILE}", ssl.SSLContext.load_verify_locations
 
@@ -102,11 +91,8 @@ def _watch_tls(ssl: ModuleType) -> None:
         trust(context, ssl.get_default_verify_paths().cafile)
 
     if os.path.exists(authority):
-        precede(ssl.SSLContext, "load_verify_locations", trust)
-        precede(ssl.SSLContext, "set_default_verify_paths", trust_default)
-        precede(ssl.SSLSocket, "send", _note_request)
-        precede(ssl.SSLSocket, "write", _note_request)
-        precede(ssl.SSLObject, "write", _note_request)
+        precede("ssl:SSLContext.load_verify_locations", trust)
+        precede("ssl:SSLContext.set_default_verify_paths", trust_default)
 
 
 @functools.cache

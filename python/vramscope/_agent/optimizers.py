@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
+
+#: The optimizers that have begun a step, by id.
+stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def parameters(optimizer: Any) -> list[torch.Tensor]:

@@ -7,10 +7,11 @@ import os
 import sys
 import time
 from collections import deque
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from .._protocol import journal, variables
 from . import endings, environment, failures, history, outside, probe, ranks
+from .hooks import Call
 from .timing import clock
 
 #: A program that waits for memory and tries again would do so for ever.
@@ -42,7 +43,7 @@ def install() -> None:
     global _owner
     _owner = os.getpid()
     torch = sys.modules["torch"]
-    introduce()
+    _record_process()
     for index in range(torch._C._cuda_getDeviceCount()):
         card = torch.cuda.get_device_properties(index)
         threads = card.multi_processor_count * card.max_threads_per_multi_processor
@@ -52,10 +53,13 @@ def install() -> None:
     history.begin()
 
 
-def introduce() -> None:
-    """Say again who this process is, if it keeps a record."""
+def join_job(call: Call) -> Any:
+    """Record the rank that `init_process_group` gives this process."""
+    result = call()
+    ranks.join()
     if _owner == os.getpid():
         _record_process()
+    return result
 
 
 def note(error: BaseException) -> None:
@@ -101,10 +105,10 @@ def finish(error: BaseException | None) -> None:
     if _owner != os.getpid():
         return
     # It imports torch, which a process that merely failed may not have.
-    from . import labels
+    from . import labels, phases
 
     labels.label_everything()
-    if undone := labels.work_undone():
+    if undone := phases.work_undone():
         probe.record(journal.Undone(undone))
     probe.sum_up()
     clock.end()
@@ -162,7 +166,7 @@ def _record_process() -> None:
 
 
 def _on_out_of_memory(allocation: journal.FailedAllocation) -> None:
-    from . import labels
+    from . import labels, phases
 
     labels.label_everything()
     process = outside.process_total(allocation.device)
@@ -172,7 +176,7 @@ def _on_out_of_memory(allocation: journal.FailedAllocation) -> None:
             f"--steps had given it batch {early} early, as the largest. A run that ends before that may fit."
         )
         probe.caveat("environment", message, decisive=True)
-    _retries.append(_Retry(allocation.requested, allocation.allocated, labels.iterations()))
+    _retries.append(_Retry(allocation.requested, allocation.allocated, phases.steps.iterations))
     if _retries.count(_retries[0]) == MOST_RETRIES and variables.is_dry_run():
         message = f"It was ended, having run out at the same point {MOST_RETRIES} times in a row."
         probe.caveat("incomplete", message)

@@ -8,10 +8,8 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from .._protocol import files, variables
-from .hooks import Call
 
 _joined_as: int | None = None
 _started = time.time()
@@ -27,24 +25,11 @@ def local_rank() -> int | None:
     return rank() if named is None else named
 
 
-def join(call: Call) -> Any:
-    """The hook of `init_process_group`."""
+def join() -> None:
+    """Take this process's rank, and lock the file that the virtual GPU's collectives look for."""
     global _joined_as
-    result, c10d = call(), sys.modules["torch.distributed.distributed_c10d"]
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
     _joined_as = c10d.get_rank()
-    _announce(_joined_as, c10d.get_world_size())
-    if outcome := sys.modules.get(f"{__package__}.outcome"):
-        outcome.introduce()
-    return result
-
-
-def _variable(name: str) -> int | None:
-    value = os.environ.get(name, "")
-    return int(value) if value.isdecimal() else None
-
-
-def _announce(rank: int, size: int) -> None:
-    """Lock a file for as long as this process lives. The virtual GPU's collectives look for it."""
     job = Path(os.environ[variables.RECORD], files.RANKS_FOLDER, str(os.getppid()))
     job.mkdir(parents=True, exist_ok=True)
     for earlier in job.iterdir():
@@ -52,11 +37,22 @@ def _announce(rank: int, size: int) -> None:
             # It is of an earlier job with the same launcher.
             if earlier.stat().st_mtime < _started:
                 earlier.unlink()
-    draft = job.with_name(f"draft-{os.getpid()}")
-    file = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
-    os.write(file, str(size).encode())
-    fcntl.lockf(file, fcntl.LOCK_EX)
-    draft.replace(job / f"{rank}.{os.getpid()}")
+    create_locked(job / f"{_joined_as}.{os.getpid()}", str(c10d.get_world_size()))
+
+
+def create_locked(path: Path, text: str = "") -> int:
+    """Make a file that is locked from the start, until this process ends or closes the descriptor."""
+    draft = path.parent.with_name(f"draft-{os.getpid()}")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
+    os.write(descriptor, text.encode())
+    fcntl.lockf(descriptor, fcntl.LOCK_EX)
+    draft.replace(path)
+    return descriptor
+
+
+def _variable(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else None
 
 
 def _restart_clock() -> None:

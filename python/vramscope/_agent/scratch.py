@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from .._protocol import variables
 
 STAGE = Path(os.environ[variables.STAGE])
+
+
+@contextlib.contextmanager
+def written_whole(target: Path) -> Iterator[Path]:
+    """A hidden path to write, which then takes the place of `target`. No other process sees it half done."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{os.urandom(16).hex()}")
+    yield draft
+    draft.replace(target)
 
 
 def takes_files(folder: Path) -> bool:

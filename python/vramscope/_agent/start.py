@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 
 from .._protocol import variables
-from . import adapters, endings, hooks, network, tracebacks
+from . import adapters, exit_hooks, hooks, network, tracebacks
 from .imports import when_imported
 
 VIRTUAL = variables.is_dry_run()
@@ -21,7 +21,7 @@ def start() -> None:
             from .world import launchers
 
             launchers.become(int(os.environ.get(variables.RANK, "0")), int(os.environ[variables.WORLD_SIZE]))
-        endings.install()
+        exit_hooks.install()
         network.install()
         when_imported("warnings", tracebacks.redirect_warnings)
         when_imported("torch", _on_torch)
@@ -48,18 +48,18 @@ def _on_torch(torch: ModuleType) -> None:
         probe.record(Unusable(problem))
         os._exit(1)
 
-    from . import labels
+    from . import phases
 
-    labels.install()
+    phases.install()
     torch.cuda._lazy_call(_on_cuda)
 
 
 def _on_cuda() -> None:
-    from . import environment, labels, outcome, probe
+    from . import environment, outcome, phases, probe
 
     probe.attach()
     outcome.install()
-    labels.begin()
+    phases.on_cuda()
     if VIRTUAL:
         from . import timing, values
 

@@ -50,21 +50,6 @@ def wrapper_of(original: Callable[..., Any]) -> Callable[[Callable[..., Any]], C
     return decorate
 
 
-def precede(owner: Any, name: str, before: Callable[..., None]) -> None:
-    """Have `before` called with the arguments of each call of a function."""
-    original = getattr(owner, name)
-
-    @wrapper_of(original)
-    def preceded(*args: Any, **kwargs: Any) -> Any:
-        before(*args, **kwargs)
-        return call_original(original, *args, **kwargs)
-
-    if not isinstance(owner, type):
-        # Pickle looks a function up by these.
-        preceded.__module__, preceded.__qualname__ = owner.__name__, name
-    setattr(owner, name, preceded)
-
-
 def without_warnings(function: Callable[[], _Result]) -> _Result:
     """Repeat a call for the agent's own purposes. The program's call has given its warnings already."""
     return function()

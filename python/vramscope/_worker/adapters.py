@@ -11,7 +11,7 @@ from .._protocol.worker import Check
 
 def check() -> Check:
     installed = [name for name in adapters.LIBRARIES if importlib.util.find_spec(name)]
-    patches = [patch for name in installed for patch in adapters.of(name).PATCHES]
+    patches = [patch for name in installed for patch in adapters.patches_of(name)]
     misses, unimportable = [], set()
     for patch in patches:
         try:

@@ -10,10 +10,9 @@ from urllib.parse import urlparse
 
 from ..._protocol import variables
 from ..._protocol.files import MLFLOW_FOLDER
+from .. import trackers
 from ..hooks import SPEED, Call, Patch
-from ..trackers import Tracker
 
-_TRACKER = Tracker("MLflow")
 _FOLDER = Path(os.environ.get(variables.STAGE, os.sep), MLFLOW_FOLDER)
 _STORE = _FOLDER.as_uri()
 
@@ -22,7 +21,7 @@ def _redirect_tracking(call: Call) -> Any:
     uri = call["resolved_store_uri"]
     if _is_local(uri) and uri not in (_STORE, str(_FOLDER)):
         return call()
-    _TRACKER.note()
+    trackers.note("mlflow")
     return _tracking_store()
 
 
@@ -36,7 +35,7 @@ def _skip_uploads(call: Call) -> Any:
     # These two lead to another repository, which comes by here too.
     if not _is_local(uri) and not uri.startswith(("runs:", "models:")):
         for method in ("log_artifact", "log_artifacts", "delete_artifacts"):
-            setattr(repository, method, lambda *args, **kwargs: _TRACKER.note())
+            setattr(repository, method, lambda *args, **kwargs: trackers.note("mlflow"))
     return repository
 
 

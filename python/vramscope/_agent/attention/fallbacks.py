@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ast
 import importlib
-import sys
-import traceback
-from collections.abc import Iterator
+import itertools
 from types import FrameType
 
+from .. import stack
 from ..files import Owner, owner_of
 from ..values.tracing import source
-from . import caveats
 
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 _ANY_ERROR = {"Exception", "BaseException"}
@@ -19,41 +17,27 @@ _ANY_ERROR = {"Exception", "BaseException"}
 
 def is_importing() -> bool:
     """For a finder: whether an import called it, as opposed to `find_spec`."""
-    for frame in _frames():
-        if frame.f_code.co_name == "_find_spec" and frame.f_back:
-            return frame.f_back.f_code.co_name == "_find_and_load_unlocked"
-        if not _is_importlib(frame):
-            break
-    return False
+    machinery = itertools.takewhile(_is_importlib, stack.frames())
+    return any(frame.f_code.co_name == "_find_and_load_unlocked" for frame in machinery)
+
+
+def asker() -> str:
+    """The file of the code that is looking for the package."""
+    return next((frame.f_code.co_filename for frame in stack.frames() if not _is_importlib(frame)), "")
 
 
 def would_survive() -> bool:
     """Whether the program would catch an `ImportError` from here, and go on."""
-    asker, is_in_import = None, False
-    for frame in _frames():
+    asking, is_in_import = asker(), False
+    for frame in stack.frames():
         file = frame.f_code.co_filename
-        if not _is_importlib(frame):
-            asker = asker or file
+        if not _is_importlib(frame) and owner_of(file) is not Owner.AGENT:
             # Threads, test runners and the like catch every error, and have no other path to take.
-            is_involved = is_in_import or file == asker or owner_of(file) is Owner.USER
+            is_involved = is_in_import or file == asking or owner_of(file) is Owner.USER
             if _handles(frame, _IMPORT_ERRORS | _ANY_ERROR if is_involved else _IMPORT_ERRORS):
                 return True
         is_in_import = _is_importlib(frame)
     return False
-
-
-def note_probe(version: int) -> None:
-    """Many libraries look for the package as they are imported, so only the user's own code gets a caveat."""
-    asker = next((frame for frame in _frames() if not _is_importlib(frame)), None)
-    if asker and owner_of(asker.f_code.co_filename) is Owner.USER:
-        caveats.went_without(version)
-
-
-def _frames() -> Iterator[FrameType]:
-    """Those that are not vramscope's, innermost first."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if owner_of(frame.f_code.co_filename) is not Owner.AGENT:
-            yield frame
 
 
 def _is_importlib(frame: FrameType) -> bool:
@@ -63,21 +47,26 @@ def _is_importlib(frame: FrameType) -> bool:
 def _handles(frame: FrameType, errors: set[str]) -> bool:
     """Whether the frame's current line is in a block that recovers from one of these errors."""
     parsed = source.parse(frame.f_code.co_filename)
-    blocks = [node for node in parsed.parents if isinstance(node, ast.Try | ast.With)] if parsed else []
-    for block in blocks:
-        if not block.body[0].lineno <= frame.f_lineno <= (block.body[-1].end_lineno or 0):
-            continue
+    return parsed is not None and any(
+        _recovers(block, errors)
+        for block in parsed.parents
+        if isinstance(block, ast.Try | ast.With)
+        and block.body[0].lineno <= frame.f_lineno <= (block.body[-1].end_lineno or 0)
         # A function that is defined in the block does not run in it.
-        if parsed and getattr(parsed.function_of(block), "name", "<module>") != frame.f_code.co_name:
-            continue
-        if isinstance(block, ast.With):
-            managers = [item.context_expr for item in block.items]
-            if any(source.last_name(each) == "suppress" and _names(each) & errors for each in managers):
-                return True
-        elif handler := next((each for each in block.handlers if _names(each.type) & errors), None):
+        and getattr(parsed.function_of(block), "name", "<module>") == frame.f_code.co_name
+    )
+
+
+def _recovers(block: ast.Try | ast.With, errors: set[str]) -> bool:
+    if isinstance(block, ast.With):
+        managers = [item.context_expr for item in block.items]
+        return any(source.last_name(each) == "suppress" and _names(each) & errors for each in managers)
+    for handler in block.handlers:
+        if _names(handler.type) & errors:
             last = handler.body[-1]
-            if not (isinstance(last, ast.Raise) or source.last_name(getattr(last, "value", None)) == "exit"):
-                return True
+            return (
+                not isinstance(last, ast.Raise) and source.last_name(getattr(last, "value", None)) != "exit"
+            )
     return False
 
 

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import importlib.metadata
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from .packages import NAMES
 
 #: The name and the release whose source each stub follows.
 RELEASES = {2: ("flash_attn", "2.8.3"), 3: ("flash_attn_3", "3.0.0b1")}
 
 
 class _Distribution(importlib.metadata.Distribution):
-    def __init__(self, version: int) -> None:
+    def __init__(self, version: int, package: str) -> None:
         name, release = RELEASES[version]
-        self._files = {"METADATA": f"Name: {name}\nVersion: {release}\n", "top_level.txt": NAMES[version]}
+        self._files = {"METADATA": f"Name: {name}\nVersion: {release}\n", "top_level.txt": package}
 
     def read_text(self, filename: str) -> str | None:
         return self._files.get(filename)
@@ -26,7 +23,7 @@ class _Distribution(importlib.metadata.Distribution):
         return Path(__file__).parent / path
 
 
-def distributions(versions: Iterable[int], name: str | None) -> list[_Distribution]:
-    """Those that have this name, or all if it is None."""
+def distributions(packages: dict[int, str], name: str | None) -> list[_Distribution]:
+    """The distributions of these versions' packages: those that have this name, or all if it is None."""
     wanted = name and re.sub(r"[-_.]+", "_", name).lower()
-    return [_Distribution(version) for version in versions if wanted in (None, RELEASES[version][0])]
+    return [_Distribution(each, packages[each]) for each in packages if wanted in (None, RELEASES[each][0])]

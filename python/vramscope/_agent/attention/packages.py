@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..._protocol import variables
+from ..files import Owner, owner_of
 
 #: The top-level module of each version.
 NAMES = {2: "flash_attn", 3: "flash_attn_interface"}
@@ -60,11 +61,13 @@ class _Finder:
         version = _VERSIONS.get(name.partition(".")[0])
         if version is None:
             return None
-        from . import fallbacks
+        from . import caveats, fallbacks
 
         if name in _VERSIONS and version not in provided:
             if not fallbacks.is_importing() or fallbacks.would_survive():
-                fallbacks.note_probe(version)
+                # Many libraries look for the package as they are imported, so they get no caveat.
+                if owner_of(fallbacks.asker()) is Owner.USER:
+                    caveats.went_without(version)
                 return None
             provided.add(version)
         if version not in provided:
@@ -79,13 +82,13 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        from . import caveats, models, stubs
+        from . import caveats, metadata, reloading, stubs
 
         if file := _STUBS[module.__name__]:
             stubs.fill(module, file)
         if version := _VERSIONS.get(module.__name__):
             caveats.name_stub(version, f"flash-attn {version} is not installed")
-            models.look_again()
+            reloading.update_transformers(module.__name__, metadata.RELEASES[version][0])
 
     def find_distributions(self, context: Any) -> list[Any]:
         """Libraries take a package's version from `importlib.metadata`, which calls this."""
@@ -93,7 +96,7 @@ class _Finder:
             return []
         from . import metadata
 
-        return metadata.distributions(provided, context.name)
+        return metadata.distributions({version: NAMES[version] for version in provided}, context.name)
 
 
 _FINDER = _Finder()

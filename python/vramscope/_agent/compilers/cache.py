@@ -10,14 +10,13 @@ import hashlib
 import os
 import platform
 import sys
-import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..._protocol import files, variables
-from ..scratch import STAGE
+from ..scratch import STAGE, written_whole
 
 _OUTBOX = STAGE / files.COMPILED_FOLDER
 #: What reading a missing or damaged ZIP file can raise.
@@ -35,7 +34,7 @@ def restore(key: str, folder: Path) -> list[Path]:
             _OUTBOX.mkdir(exist_ok=True)
             (_OUTBOX / name).touch()
     for file, data in contents.items():
-        with _whole(folder / file) as path:
+        with written_whole(folder / file) as path:
             path.write_bytes(data)
     return [folder / file for file in contents]
 
@@ -44,7 +43,7 @@ def keep(key: str, paths: Iterable[Path]) -> None:
     """Make an entry of these files. If there is no room for it, a later run compiles again."""
     with (
         contextlib.suppress(OSError),
-        _whole(_OUTBOX / _file_name(key)) as entry,
+        written_whole(_OUTBOX / _file_name(key)) as entry,
         zipfile.ZipFile(entry, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         for path in paths:
@@ -66,13 +65,3 @@ def _read(entry: Path) -> dict[str, bytes]:
             return {os.path.basename(name): archive.read(name) for name in archive.namelist()}
     except _UNREADABLE:
         return {}
-
-
-@contextlib.contextmanager
-def _whole(target: Path) -> Iterator[Path]:
-    """A hidden file to write, which then takes the place of `target`. No other process sees it half done."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(prefix=".", dir=target.parent)
-    os.close(descriptor)
-    yield Path(name)
-    os.replace(name, target)

@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from ..contexts import setting
 from ..hooks import Call
 from ..timing import clock
 from ..tracebacks import call_original
@@ -28,7 +28,7 @@ def shorten_do_bench(call: Call) -> Any:
 
 
 def run_autotuner(call: Call) -> Any:
-    with _set(_first_timing, []):
+    with setting(_first_timing, []):
         return call()
 
 
@@ -37,15 +37,15 @@ def benchmark_for_inductor(call: Call) -> Any:
     from . import graphs
 
     def work() -> Any:
-        with _set(is_computing, True):
+        with setting(is_computing, True):
             return call_original(call["_callable"])
 
     graphs.note_allocation()
     # Whether padding a matrix product pays is one choice that the clock can make.
-    is_priced = getattr(call["_callable"], "__module__", None) == "torch._inductor.fx_passes.pad_mm"
-    timing = contextlib.nullcontext() if is_priced else clock.paused()
+    is_timed = getattr(call["_callable"], "__module__", None) == "torch._inductor.fx_passes.pad_mm"
+    timing = contextlib.nullcontext() if is_timed else clock.paused()
     # A small card's flush buffer is small enough to be given values, which nothing reads.
-    with _set(_is_tuning, True), _set(is_computing, False), timing:
+    with setting(_is_tuning, True), setting(is_computing, False), timing:
         return call(_callable=work, estimation_iters=1, memory_warmup_iters=0, benchmark_iters=1)
 
 
@@ -57,7 +57,7 @@ def benchmark_for_triton(call: Call) -> Any:
     is_plain = not has_hooks and not _may_take_scratch()
     if first and is_plain:
         return first[0]
-    with _set(_is_tuning, True), clock.paused():
+    with setting(_is_tuning, True), clock.paused():
         timing = call()
     if is_plain and timing[0] < math.inf:
         first.append(timing)
@@ -73,12 +73,3 @@ def _may_take_scratch() -> bool:
     if isinstance(allocator, ContextVar):
         allocator = allocator.get()
     return not isinstance(allocator, allocation.NullAllocator)
-
-
-@contextlib.contextmanager
-def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -6,7 +6,3 @@
 - `loaders` wraps each `DataLoader`, so that the program can be given those batches early.
 - `batch_log` records the batches that a loader has produced, and `shapes` measures one.
 """
-
-from .iterations import Steps
-
-__all__ = ["Steps"]

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._protocol import journal
-from .. import endings, optimizers, probe
+from .. import endings, labels, optimizers, probe
 from ..timing import clock
 from .worst_batch import WorstBatch
 
@@ -61,7 +61,7 @@ class Steps:
         self._process: int | None = None
         self._is_stopping = False
 
-    def on_new_optimizer(self, optimizer: Any, *_: object) -> None:
+    def on_new_optimizer(self, optimizer: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
         self.has_optimizer = True
 
@@ -72,14 +72,13 @@ class Steps:
         if final is not None and (self.iterations > final or self._is_complete(final)):
             self._stop()
 
-    def on_backward(self, recording: bool) -> None:
+    def on_backward(self) -> None:
         """A backward pass has ended. If weights are updated by hand, it counts as a step."""
         self._backward_passes += 1
         if self._limit and not self.has_optimizer and self._backward_passes > PASSES_WITHOUT_OPTIMIZER:
-            self.on_step(None, recording)
+            self.on_step(None)
 
-    def on_step(self, optimizer: Any, recording: bool) -> None:
-        """`recording` says whether the probe may be told."""
+    def on_step(self, optimizer: Any) -> None:
         ids = [id(each) for each in optimizers.parameters(optimizer)]
         self._stepped.update(ids)
         updated = self._sets[ids[0] if ids else id(optimizer)]
@@ -91,7 +90,7 @@ class Steps:
             self.iterations += 1
         # The iterations that run the largest batch are reported as part of the last.
         counts = is_new_iteration and self._final_iteration is None
-        if recording:
+        if labels.is_recording:
             probe.count_step(counts)
         if counts:
             clock.end_step()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
 from .. import failures
@@ -14,27 +13,20 @@ from .loaders import Feed
 QUICK_SHARE = 1 / 4
 
 
-@dataclass
-class LookAhead:
-    """How a look-ahead went."""
+def look_ahead(group: list[Feed], seconds: float) -> bool:
+    """Read the loaders together, as `zip` would, since their batches may belong together.
 
-    had_time: bool = True
-    #: The feeds whose loader raised an error.
-    failed: set[Feed] = field(default_factory=set)
-
-
-def look_ahead(group: list[Feed], seconds: float) -> LookAhead:
-    """The loaders of a group are read together, as `zip` would, since their batches may belong together."""
-    started, result = time.monotonic(), LookAhead()
+    Returns whether there was time to read them to their ends.
+    """
+    started = time.monotonic()
     with contextlib.ExitStack() as locks:
         for feed in group:
             locks.enter_context(feed.lock)
-        iterators = {feed: feed.reader.resume() for feed in group if _has_more(feed)}
+        iterators = {feed: feed.resume() for feed in group if _has_more(feed)}
         while remaining := list(filter(_has_more, iterators)):
             allowed = seconds if any(map(_deserves_full_time, remaining)) else seconds * QUICK_SHARE
             if time.monotonic() - started >= allowed:
-                result.had_time = False
-                break
+                return False
             batches = {}
             for feed in remaining:
                 try:
@@ -43,21 +35,20 @@ def look_ahead(group: list[Feed], seconds: float) -> LookAhead:
                     continue
                 except Exception as error:
                     feed.log.obstacle = f"batch {feed.log.count + 1} failed with {failures.summary(error)}"
-                    result.failed.add(feed)
+                    feed.has_failed = True
             _keep_largest(group, batches)
-    return result
+    return True
 
 
 def _has_more(feed: Feed) -> bool:
-    return not feed.reader.is_exhausted and not feed.log.obstacle
+    return not feed.is_exhausted and not feed.log.obstacle
 
 
 def _deserves_full_time(feed: Feed) -> bool:
     """Whether its batches vary, or the full time would be enough to see them all."""
     if feed.log.varies:
         return True
-    length = feed.reader.length
-    return bool(length and feed.log.count >= length * QUICK_SHARE)
+    return bool(feed.length and feed.log.count >= feed.length * QUICK_SHARE)
 
 
 def _keep_largest(group: list[Feed], latest: dict[Feed, Any]) -> None:

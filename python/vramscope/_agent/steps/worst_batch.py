@@ -16,7 +16,7 @@ from ..._protocol import variables
 from .. import probe
 from . import loaders
 from .loaders import Feed
-from .look_ahead import LookAhead, look_ahead
+from .look_ahead import look_ahead
 
 SECONDS = float(os.environ.get(variables.LOOK_AHEAD, "0"))
 
@@ -38,7 +38,6 @@ class _Allocations(NamedTuple):
 
 class WorstBatch:
     def __init__(self) -> None:
-        loaders.install()
         #: The iterations before those that run the largest batches.
         self._iterations = 0
         #: The running totals at the end of each of them.
@@ -82,11 +81,11 @@ class WorstBatch:
         # The first iteration's count includes prefetched batches, and one that ends an epoch has fewer.
         most = max(taken[1:] or taken)
         # A loader that was read from end to end within a single iteration is for evaluation.
-        is_whole_epoch = feed.reader.is_exhausted and most >= (feed.reader.length or math.inf) > 1
+        is_whole_epoch = feed.is_exhausted and most >= (feed.length or math.inf) > 1
         return 0 if is_whole_epoch and self._iterations > 1 and taken.count(most) == 1 else most
 
     def _schedule_group(self, group: list[Feed], per_iteration: int, seconds: float) -> int:
-        looked = look_ahead(group, seconds)
+        had_time = look_ahead(group, seconds)
         # The program may have fetched batches that it has not run yet.
         run = {feed: min(feed.given, per_iteration * self._iterations) for feed in group}
         numbers: list[int] = []
@@ -95,7 +94,7 @@ class WorstBatch:
             # The first iteration ran without the optimizer's state, so it does not count.
             already_run = log.sizes[per_iteration : run[feed]] or log.sizes[:1]
             candidates = log.candidates(already_run) if seconds and not log.obstacle else []
-            _report_look_ahead(feed, looked, candidates)
+            _report_look_ahead(feed, had_time, candidates)
             numbers += [number for number in candidates if number not in numbers]
             largest_run = max(size.measures["padded"] for size in already_run)
             if any(log.size_of(number).measures["padded"] > 2 * largest_run for number in candidates):
@@ -145,10 +144,10 @@ def _flag_varying_batches(reason: str) -> None:
     probe.caveat("incomplete", message, decisive=True)
 
 
-def _report_look_ahead(feed: Feed, looked: LookAhead, candidates: list[int]) -> None:
-    count, length = feed.log.count, feed.reader.length
-    is_whole = looked.had_time or feed.reader.is_exhausted
-    if feed in looked.failed:
+def _report_look_ahead(feed: Feed, had_time: bool, candidates: list[int]) -> None:
+    count, length = feed.log.count, feed.length
+    is_whole = had_time or feed.is_exhausted
+    if feed.has_failed:
         probe.caveat("incomplete", f"The loader's {feed.log.obstacle}".rstrip(".") + ".", decisive=True)
     elif feed.log.varies and (feed.log.obstacle or not is_whole):
         seen = f"{count} of {length}" if length else f"the first {count}"

@@ -2,53 +2,44 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import stack
+from ..contexts import setting
 from ..operators import Arguments, Observer, Run, Signature
 from . import caveats, sizes
 from .computing import cpu, memory, placeholders
 from .computing.memory import ASSUMED, KNOWN, PLAUSIBLE, UNKNOWN
-from .loops import tracer
+from .loops import watch
 from .sites import Site, site_of
-from .tracing import stack
 from .tracing.flow import Kind
 
-
-class _Thread(threading.local):
-    #: The count that the running operator is going to read back from the device.
-    count: int | None = None
-    is_private = False
-
-
-_thread = _Thread()
+#: The count that the running operator is going to read back from the device.
+_count: ContextVar[int | None] = ContextVar("count", default=None)
+_is_private = ContextVar("is_private", default=False)
 
 
 @contextmanager
 def _answering(count: int | None) -> Iterator[None]:
     """Stop the virtual GPU from flagging this thread's reads. A kernel's read of a count gets `count`."""
-    outer, _thread.count = _thread.count, count
+    outer = _count.set(count)
     memory.answer_reads(True, count or 0)
     try:
         yield
     finally:
-        _thread.count = outer
-        memory.answer_reads(outer is not None, outer or 0)
+        _count.reset(outer)
+        memory.answer_reads(_count.get() is not None, _count.get() or 0)
 
 
-@contextmanager
-def private() -> Iterator[None]:
-    """Around an operator whose own reads decide no size, and do not reach the program."""
-    outer, _thread.is_private = _thread.is_private, True
-    try:
-        yield
-    finally:
-        _thread.is_private = outer
+def private() -> AbstractContextManager[None]:
+    """Flag no copies to the host. It is for an operator whose own reads decide no size, and go no further."""
+    return setting(_is_private, True)
 
 
 def _kind(dtype: torch.dtype) -> Kind:
@@ -62,11 +53,11 @@ def _report(kind: Kind, trust: int, value: object, operator: str = "") -> tuple[
 
     Returns its site, and the value to give instead in order to end a loop, or None.
     """
-    frames = stack.frames()
+    frames = list(stack.frames())
     site = site_of(frames, kind)
     is_upper_bound = type(value) is int and value in placeholders.full_counts
     caveats.flag_read(site, kind, trust, operator, is_upper_bound)
-    return site, tracer.on_read(site.loops, frames, value)
+    return site, watch.on_read(site, frames, value)
 
 
 def _hand_over(kind: Kind, trust: int, value: Any) -> Any:
@@ -77,7 +68,7 @@ def _hand_over(kind: Kind, trust: int, value: Any) -> Any:
 
 def item(_signature: Signature, arguments: Arguments, run: Run) -> Any:
     """The operator behind `item()`, `float()` and `bool()`."""
-    tensor, count = arguments[0], _thread.count
+    tensor, count = arguments[0], _count.get()
     with _answering(None):
         number_type = type(run())
     trust = memory.level(tensor) if memory.is_small(tensor) else UNKNOWN
@@ -108,7 +99,7 @@ def copy_to_host(arguments: Arguments, run: Run) -> Any:
         target.detach().copy_(torch.scalar_tensor(placeholders.FLOAT))
     elif has_values:
         target.detach().copy_(memory.view(source))
-    if trust != KNOWN and not _thread.is_private:
+    if trust != KNOWN and not _is_private.get():
         # `torch.save` reads whole storages as bytes. Those are weights, and are flagged as floats are.
         is_storage = trust == UNKNOWN and source.dtype == torch.uint8 and source.dim() == 1
         kind = _kind(target.dtype if source.is_floating_point() else source.dtype)

@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 
 from ..files import Owner, owner_of
 from .loops import waits
-from .loops.waits import WaitingLoops
+from .loops.waits import Wait
 from .tracing import bytecode, source
 from .tracing.flow import Flow, Kind, Use
 from .tracing.source import Line
@@ -28,7 +28,12 @@ class Site:
     is_untraceable: bool = False
     #: What the value decides, and where.
     uses: set[tuple[Use, Line]] = field(default_factory=set)
-    loops: WaitingLoops = field(default_factory=WaitingLoops)
+    #: The loops that wait for the value.
+    waits: list[Wait] = field(default_factory=list)
+    #: Whether there may be another: one that has no source, or that a debugger is tracing.
+    is_in_untraceable_loop: bool = False
+    #: How many placeholders it has given.
+    reads: int = 0
 
 
 #: Other such functions, with the ends of the paths of their files.
@@ -85,12 +90,12 @@ def _follow_outwards(site: Site, frames: list[FrameType], kind: Kind) -> None:
         parsed = source.parse(code.co_filename)
         if parsed is None:
             site.is_untraceable = True
-            site.loops.has_untraceable = bytecode.is_in_while(frame)
+            site.is_in_untraceable_loop = bytecode.is_in_while(frame)
             return
         starts = bytecode.expressions_at(parsed, code, frame.f_lasti, frame.f_lineno)
         flow = flows[depth] = _flow(parsed, starts, frozenset(kinds))
         if may_decide:
             site.uses |= flow.uses
         if may_loop or owner is Owner.USER:
-            site.loops.waits += waits.find(flows, depth)
+            site.waits += waits.find(flows, depth)
         kinds = flow.returned

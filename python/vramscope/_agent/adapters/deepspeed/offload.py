@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ... import hollow
+from ... import unwritten
 from ...hooks import Call
 from ...values import reads
 
@@ -17,7 +17,7 @@ _OFFLOADING = (
 
 
 def spare_the_ram(_engine: type) -> None:
-    hollow.within(*_OFFLOADING)
+    unwritten.within(*_OFFLOADING)
 
 
 def move_weights(call: Call) -> Any:

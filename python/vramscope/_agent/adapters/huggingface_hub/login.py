@@ -13,8 +13,9 @@ from typing import Any
 from ...._protocol import codec
 from ...._protocol.files import LOGIN_FOLDER
 from ...._protocol.login import LoginChange
+from ...contexts import setting
 from ...hooks import Call
-from ...scratch import STAGE, takes_files
+from ...scratch import STAGE, takes_files, written_whole
 
 #: Only its owner can enter it.
 _FOLDER = STAGE / LOGIN_FOLDER
@@ -26,11 +27,8 @@ _originals: dict[Path, Path] = {}
 
 def refresh(call: Call) -> Any:
     _copy_if_read_only()
-    before = _refreshing.set(True)
-    try:
+    with setting(_refreshing, True):
         return call()
-    finally:
-        _refreshing.reset(before)
 
 
 def write(call: Call) -> None:
@@ -39,9 +37,8 @@ def write(call: Call) -> None:
         original = _originals.get(path, path.absolute())
         change = LoginChange(str(original), before=path.read_text(encoding="utf-8"), after=call["content"])
         # The Hub's client holds a lock, so the times are in order.
-        note = _FOLDER / f"{time.time_ns():020}"
-        note.write_bytes(codec.encode(change))
-        note.replace(note.with_suffix(".json"))
+        with written_whole(_FOLDER / f"{time.time_ns():020}.json") as note:
+            note.write_bytes(codec.encode(change))
     call()
 
 

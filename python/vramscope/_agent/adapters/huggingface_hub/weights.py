@@ -1,4 +1,4 @@
-"""`run --no-weights`: fetches only the header of each safetensors file, and leaves the rest a hole.
+"""`run --no-weights`: fetches only the header of each safetensors file, and leaves the rest of it sparse.
 
 vramscope has pointed the Hub's cache at scratch, so no real run can find these files.
 """
@@ -6,6 +6,8 @@ vramscope has pointed the Hub's cache at scratch, so no real run can find these 
 from __future__ import annotations
 
 import os
+import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,20 @@ _OPAQUE = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 _SMALL = 16 << 20
 #: The limit that safetensors itself sets.
 _MAX_HEADER = 100_000_000
+#: The statuses that ask for another try, and the seconds to wait before each, unless the server says.
+_BUSY, _PAUSES = (429, 500, 502, 503, 504), (1, 2, 4, 8, 16)
+
+
+def _open(request: urllib.request.Request) -> Any:
+    for pause in _PAUSES:
+        try:
+            return urllib.request.urlopen(request, timeout=60)
+        except urllib.error.HTTPError as error:
+            if error.code not in _BUSY:
+                raise
+            asked = error.headers.get("Retry-After", "")
+            time.sleep(int(asked) if asked.isdecimal() else pause)
+    return urllib.request.urlopen(request, timeout=60)
 
 
 def _fetch_header(url: str, headers: dict[str, str]) -> bytes:
@@ -27,7 +43,7 @@ def _fetch_header(url: str, headers: dict[str, str]) -> bytes:
     for name, value in headers.items():
         # The token is for the Hub, and not for wherever that sends the request next.
         request.add_unredirected_header(name, value)
-    with urllib.request.urlopen(request, timeout=60) as response:
+    with _open(request) as response:
         prefix: bytes = response.read(8)
         length = int.from_bytes(prefix, "little")
         header: bytes = response.read(min(length, _MAX_HEADER))
@@ -38,6 +54,9 @@ def _fetch_header(url: str, headers: dict[str, str]) -> bytes:
 
 def fetch_only_header(call: Call) -> Any:
     name, size, target = call["filename"], call["expected_size"], Path(call["destination_path"])
+    # A dataset's tensors are inputs, whatever their format. With `local_dir`, only the address may show that.
+    if "/datasets--" in str(target) or "/datasets/" in call["url_to_download"]:
+        return call()
     if name.endswith(".safetensors") and not target.resolve().is_relative_to(_SCRATCH):
         raise RuntimeError(
             f"--no-weights would leave an empty {name} in {target.parent}. Use the default cache."

@@ -3,7 +3,7 @@
 import os
 
 from ...._protocol import variables
-from ...hooks import FIGURE, LABEL, SAFETY, SPEED, Patch, Prepare, Replace
+from ...hooks import FIGURE, LABEL, SAFETY, SPEED, EagerPatch, Patch, Prepare, Replace
 
 _C10D = "torch.distributed.distributed_c10d"
 _FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
@@ -14,18 +14,28 @@ _FOLDERS = "torch._inductor.runtime.cache_dir_utils"
 _BENCHMARKS = "torch._inductor.runtime.benchmarking"
 
 _IS_GUARDED = variables.INBOXES in os.environ
+_HAS_STEPS = os.environ.get(variables.STEPS, "0") != "0"
 _IS_TIMED = variables.has_clock()
 _IS_ALONE = variables.is_dry_run() and variables.WORLD_SIZE in os.environ
 
 # fmt: off
 _IN_ANY_RUN = [
-    Patch(f"{_C10D}:init_process_group", "ranks.join", FIGURE, when=True),
+    EagerPatch("torch:nn.Module.__setstate__", "phases.copy_module", LABEL, when=True),
+    *(EagerPatch(f"torch:nn.Module.{name}", "phases.move_module", LABEL, when=True) for name in ("to", "cuda", "to_empty")),
+    EagerPatch("torch:autograd._engine_run_backward", "phases.run_backward", FIGURE, when=True),
+    EagerPatch("torch:optim.Optimizer.add_param_group", "phases.add_to_optimizer", FIGURE, when=True),
+    Replace("torch:nn.modules.module._has_any_global_hook", "phases.hide_forward_hook", SPEED, since=(2, 11), when=True),
+    Patch(f"{_C10D}:init_process_group", "outcome.join_job", FIGURE, when=True),
     Patch(f"{_FSDP2}:foreach_all_gather", "adapters.torch.fsdp.gather", LABEL, when=True),
     Patch(f"{_FSDP2}:foreach_all_gather_copy_out", "adapters.torch.fsdp.copy_out", LABEL, uses="fsdp_params", when=True),
     Patch(f"{_FSDP2}:foreach_reduce", "adapters.torch.fsdp.reduce", LABEL, uses="unsharded_grads", when=True),
     Patch(f"{_FSDP1}:_unshard", "adapters.torch.fsdp.gather_flat", LABEL, uses="handle", when=True),
     Patch(f"{_FSDP1}:_reduce_grad", "adapters.torch.fsdp.reduce_flat", LABEL, uses="handle", when=True),
     Patch(f"{_CODE}:PyCodeCache.load_by_key_path", "adapters.torch.inductor.map_lines", LABEL, when=True),
+]
+_STEPS = [
+    Patch("torch:utils.data.dataloader._BaseDataLoaderIter.__init__", "steps.loaders.start_epoch", FIGURE, uses="loader", when=_HAS_STEPS),
+    Patch("torch:utils.data.dataloader._BaseDataLoaderIter.__next__", "steps.loaders.next_batch", FIGURE, when=_HAS_STEPS),
 ]
 _CLOCK = [
     Patch("torch.cuda:_sleep", "timing.launches.sleep", FIGURE, when=_IS_TIMED, after_cuda=True),
@@ -73,4 +83,4 @@ _COMPILE = [
 ]
 # fmt: on
 
-PATCHES = [*_WORLD_SIZE, *_IN_ANY_RUN, *_CLOCK, *_FILES, *_COMPILE]
+PATCHES = [*_WORLD_SIZE, *_IN_ANY_RUN, *_STEPS, *_CLOCK, *_FILES, *_COMPILE]

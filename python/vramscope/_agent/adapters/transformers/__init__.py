@@ -14,7 +14,7 @@ _CHECKS = "{0}._check_and_enable_flash_attn_{1} | {0}._flash_attn_{1}_can_dispat
 PACKED_EXPERTS = Patch("transformers.integrations.moe:_grouped_mm", "timing.launches.fuse_experts", FIGURE, uses="input weight offs", since=(5, 6), when=False)
 PATCHES = [
     PACKED_EXPERTS,
-    Prepare("transformers.cache_utils:Cache", "labels.watch_caches", LABEL, when=True),
+    Prepare("transformers.cache_utils:Cache.update", "adapters.transformers.caches.watch_all", LABEL, when=True),
     Replace("transformers.utils.import_utils:create_import_structure_from_path", "adapters.transformers.model_index.read_once", SPEED),
     Replace("transformers.utils:is_flash_attn_2_available", "attention.models.note_probes_of_2", FIGURE),
     Replace("transformers.utils:is_flash_attn_3_available", "attention.models.note_probes_of_3", FIGURE, since=(5, 0)),

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ... import hollow, probe
+from ... import probe, unwritten
 from ...tracebacks import call_original, wrapper_of
 
 #: The code that converts weights as it loads them, and `Module.to` with its kin.
@@ -37,7 +37,7 @@ _kept = contextlib.ExitStack()
 
 
 def spare_the_ram(_torch: ModuleType) -> None:
-    hollow.within(*_LOADING)
+    unwritten.within(*_LOADING)
 
 
 def supply(load: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import stack
 from ...operators import Arguments, Signature
-from ..tracing import stack
 from . import memory
 
 #: What the host gets for a float that is not known: finite, positive, and safe to divide by.
@@ -106,10 +106,10 @@ def is_needless_redraw() -> bool:
 
     Drawing again takes two more copies of the tensor, which a real run would not make.
     """
-    frames = stack.frames()
-    if not frames or frames[0].f_code.co_name != "_no_grad_trunc_normal_":
+    caller = next(stack.frames(), None)
+    if caller is None or caller.f_code.co_name != "_no_grad_trunc_normal_":
         return False
-    match stack.variables(frames[0]):
+    match stack.variables(caller):
         case {"p": float(accepted), "tensor": Tensor() as tensor}:
             return (1 - accepted) * tensor.numel() < 0.5
     return False

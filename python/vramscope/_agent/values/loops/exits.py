@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from ..tracing.calls import tests_finiteness
-from ..tracing.source import Source, last_name, operands
-from .terms import Term, path_of, terms_in
+from ..tracing.source import Line, Source, last_name, operands
+from .progress import Term, path_of, terms_in
 
 #: A loop inside a `try` that catches one of these is expected to end by raising it.
 _END_OF_INPUT = ("StopIteration", "EOFError", "Empty")
@@ -30,6 +30,7 @@ class Loop:
 
     def __init__(self, source: Source, node: ast.While | ast.For) -> None:
         self.source, self.node = source, node
+        self.line = Line(source.file, node.lineno)
         head = node.test if isinstance(node, ast.While) else node.iter
         self.header_lines = range(node.lineno, (head.end_lineno or node.lineno) + 1)
         self.lines = range(node.lineno, (node.body[-1].end_lineno or node.lineno) + 1)
@@ -39,6 +40,7 @@ class Loop:
         #: Whether it is a `for` whose items run out.
         self.is_finite = isinstance(node, ast.For) and not _is_endless(node.iter)
         self._exits = list(self._find_exits())
+        self.has_exit = self.is_finite or bool(self._exits)
         #: Every node of the conditions on which it ends.
         self.condition_nodes = {each for way in self._exits if way for each in ast.walk(way.test)}
         self._from_placeholders: set[ast.AST] = set()
@@ -46,10 +48,6 @@ class Loop:
         self.terms: set[Term] | None = None
         #: Whether an earlier run of it had to be ended.
         self.was_ended = False
-
-    @property
-    def has_exit(self) -> bool:
-        return self.is_finite or bool(self._exits)
 
     def note_placeholders(self, nodes: set[ast.AST]) -> None:
         """Record that these expressions depend on a placeholder, and work out `terms` again."""
@@ -66,20 +64,13 @@ class Loop:
         if isinstance(self.node, ast.While) and not isinstance(self.node.test, ast.Constant):
             yield Condition(self.node.test, False)
         for outer in self.source.ancestors(self.node):
-            if any(last_name(handler.type) in _END_OF_INPUT for handler in getattr(outer, "handlers", ())):
+            if _catches(getattr(outer, "handlers", ()), _END_OF_INPUT):
                 yield None
         for node in self._inside:
-            if self._leaves(node) and not self._handles_ctrl_c(node):
+            breaks = isinstance(node, ast.Break) and next(self.source.loops_around(node)) is self.node
+            leaves = breaks or isinstance(node, ast.Return) or quits(node)
+            if leaves and not _catches(self.source.ancestors(node), ["KeyboardInterrupt"]):
                 yield self._condition_for(node)
-
-    def _leaves(self, node: ast.AST) -> bool:
-        if isinstance(node, ast.Break):
-            return next(self.source.loops_around(node)) is self.node
-        return isinstance(node, ast.Return) or _quits(node)
-
-    def _handles_ctrl_c(self, node: ast.AST) -> bool:
-        handlers = [each for each in self.source.ancestors(node) if isinstance(each, ast.ExceptHandler)]
-        return any(last_name(handler.type) == "KeyboardInterrupt" for handler in handlers)
 
     def _condition_for(self, node: ast.AST) -> Condition | None:
         """The nearest condition on which a statement of the loop runs."""
@@ -97,7 +88,7 @@ class Loop:
         return None
 
     def _blockers_of_all(self, ways: Iterable[_Exit], seen: frozenset[str]) -> list[ast.expr] | None:
-        """The blockers of some alternatives. None if any one of them can do without placeholders."""
+        """The tests that block all of these ways. None if any one of them can do without placeholders."""
         found = []
         for way in ways:
             blockers = None if way is None else self._blockers(way, seen)
@@ -177,17 +168,15 @@ class Loop:
         )
 
 
-def quits_if(test: ast.AST, source: Source) -> bool:
-    """Whether an expression is the test of a branch that leaves every loop."""
-    branch = source.parents[test]
-    return isinstance(branch, ast.If) and any(map(_quits, ast.walk(branch)))
-
-
-def _quits(node: ast.AST) -> bool:
+def quits(node: ast.AST) -> bool:
     """Whether a statement leaves every loop on purpose. Raising an error does not: it may never happen."""
     if isinstance(node, ast.Raise) and node.exc:
         return not last_name(node.exc).endswith(("Error", "Exception"))
     return isinstance(node, ast.Call) and last_name(node) in ("exit", "_exit", "quit")
+
+
+def _catches(nodes: Iterable[ast.AST], errors: Container[str]) -> bool:
+    return any(isinstance(each, ast.ExceptHandler) and last_name(each.type) in errors for each in nodes)
 
 
 def _is_endless(items: ast.expr) -> bool:

@@ -1,25 +1,70 @@
-"""Summarises the variables that a loop tests, so that a change shows. It runs none of the program's code."""
+"""The variables that a loop tests. While one of them changes, the loop may yet end."""
 
 from __future__ import annotations
 
+import ast
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from enum import Enum, auto
 from numbers import Number
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ... import stack
 from ..computing import memory
-from ..tracing import stack
-from .terms import Aspect, Term
 
 #: The most elements of a tensor, an array or a list that are compared from turn to turn.
 MAX_COMPARED = 4096
 
 
+class Aspect(Enum):
+    """What of a tensor or a list a condition looks at. Of a number it is always the value."""
+
+    VALUE = auto()
+    SIZE = auto()
+    #: One element. Nothing is compared, since the whole may grow for ever while that stays the same.
+    ELEMENT = auto()
+
+
+class Term(NamedTuple):
+    """A variable in a condition: `self.step` has the path `("self", "step")`."""
+
+    path: tuple[str, ...]
+    aspect: Aspect
+
+
+def path_of(node: ast.AST) -> tuple[str, ...]:
+    """The parts of `a.b.c`. It is empty for any other expression."""
+    if isinstance(node, ast.Attribute) and (owner := path_of(node.value)):
+        return *owner, node.attr
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def terms_in(nodes: Iterable[ast.AST], aspect: Aspect = Aspect.VALUE) -> Iterator[Term]:
+    for node in nodes:
+        match node:
+            case ast.BinOp(op=ast.Mod()):
+                # `step % 100` only repeats itself, so a change in `step` is no progress.
+                pass
+            case ast.Attribute(value=owner, attr="shape" | "size" | "numel"):
+                yield from terms_in([owner], Aspect.SIZE)
+            case ast.Name() | ast.Attribute() if path_of(node):
+                yield Term(path_of(node), aspect)
+            case ast.Subscript(value=whole):
+                yield from terms_in([whole], Aspect.ELEMENT)
+            case ast.Compare(ops=[ast.Eq() | ast.NotEq() | ast.In() | ast.NotIn()]):
+                yield from terms_in([node.left, *node.comparators], Aspect.ELEMENT)
+            case ast.Call(func=ast.Name(id="len"), args=sized):
+                yield from terms_in(sized, Aspect.SIZE)
+            case _:
+                yield from terms_in(ast.iter_child_nodes(node), aspect)
+
+
 def summarise(frame: FrameType, terms: Iterable[Term]) -> Hashable:
+    """A value that changes when one of the variables does. None of the program's code is run."""
     local, found = stack.variables(frame), []
     for term in terms:
         name, *attributes = term.path

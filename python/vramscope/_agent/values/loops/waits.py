@@ -9,15 +9,15 @@ import ast
 import functools
 import os
 import re
-from dataclasses import dataclass, field
 from types import CodeType
+from typing import NamedTuple
 
 from ...files import Owner, owner_of
 from ..tracing.calls import tests_finiteness
 from ..tracing.flow import Flow
 from ..tracing.source import lines_of
-from .exits import Loop, quits_if
-from .terms import Term, terms_in
+from .exits import Loop, quits
+from .progress import Term, terms_in
 
 #: The first line of a loop that may have no end. Looking for it saves parsing most files.
 _OPEN_ENDED = re.compile(r"\s*(while\b|for\b.*\b(count|cycle|repeat)\()")
@@ -28,8 +28,7 @@ _GENERATION_FOLDER = f"{os.sep}transformers{os.sep}generation{os.sep}"
 _loop = functools.cache(Loop)
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(NamedTuple):
     """A loop whose end depends on a read."""
 
     loop: Loop
@@ -40,17 +39,6 @@ class Wait:
     is_finiteness_test: bool
     #: The variables that the functions between the loop and the read compare, by depth.
     inner_terms: dict[int, set[Term]]
-
-
-@dataclass
-class WaitingLoops:
-    """The loops that wait for the reads at one site."""
-
-    waits: list[Wait] = field(default_factory=list)
-    #: Whether there may be another that cannot be traced: it has no source, or a debugger is running.
-    has_untraceable: bool = False
-    #: How many placeholders the site has given.
-    reads: int = 0
 
 
 @functools.cache
@@ -68,7 +56,7 @@ def find(flows: dict[int, Flow], depth: int) -> list[Wait]:
         return []
     dependent = {node for each in flows.values() for node in each.nodes}
     inner = {at: each for at, each in flows.items() if at < depth}
-    quitting = [each for each in inner.values() if any(quits_if(node, each.source) for node in each.nodes)]
+    quitting = list(filter(_may_quit, inner.values()))
     inner_terms = {at: _compared(each) for at, each in inner.items() if each.returned or each in quitting}
     is_finiteness_test = any(tests_finiteness(start) for each in flows.values() for start in each.starts)
     is_users = owner_of(flow.source.file) is Owner.USER
@@ -84,6 +72,12 @@ def find(flows: dict[int, Flow], depth: int) -> list[Wait]:
             is_direct = not loop.condition_nodes.isdisjoint(flow.starts)
             waits.append(Wait(loop, depth, is_direct, is_finiteness_test, inner_terms))
     return waits
+
+
+def _may_quit(flow: Flow) -> bool:
+    """Whether the value is the test of a branch that leaves every loop."""
+    parents = (flow.source.parents[node] for node in flow.nodes)
+    return any(isinstance(each, ast.If) and any(map(quits, ast.walk(each))) for each in parents)
 
 
 def _compared(flow: Flow) -> set[Term]:

@@ -1,4 +1,4 @@
-"""Watches one run of a waiting loop, and ends it.
+"""Traces a waiting loop while it runs, and ends it.
 
 A turn is *idle* if it changes none of the variables that the loop tests. After enough idle turns, the loop's
 reads get other values. If none of those ends it, the process is stopped.
@@ -6,16 +6,24 @@ reads get other values. If none of those ends it, the process is stopped.
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Hashable
-from typing import Any, NoReturn
+from types import FrameType
+from typing import Any
 
-from ... import outcome
+from ... import outcome, stack
 from .. import caveats
 from ..computing import memory
-from ..tracing.source import Line
+from ..sites import Site
+from . import progress
 from .exits import Loop
 from .waits import Wait
+
+#: Tracing slows the program, and most `for` loops are short. They are traced after this many reads.
+READS_BEFORE_TRACING_A_FOR = 100
+#: The placeholders that one site may give inside a loop that cannot be traced.
+MAX_UNTRACED_READS = 10_000
 
 #: The idle turns that a loop may take.
 MAX_IDLE_TURNS = 100
@@ -33,12 +41,38 @@ OTHER_FLOATS = (1e-30, 1e4)
 #: The attempts that each of those is used for.
 ATTEMPTS_PER_FLOAT = 16
 
+_STOPPED = "a loop keeps waiting for a value that no kernel computed, so it was stopped"
+#: A frame is traced only while its thread has a trace function, which Python calls with each new frame.
+#: `getattr(frame, "call", None)` declines them all, and has no Python frame for `torch.compile` to compile.
+_TRACE_NO_NEW_FRAMES: Any = getattr
 
-def stop_process() -> NoReturn:
-    outcome.give_up("a loop keeps waiting for a value that no kernel computed, so it was stopped")
+
+def on_read(site: Site, frames: list[FrameType], value: Any) -> Any:
+    """Count a read that gave `value`. Returns what it should give instead to end a loop, or None."""
+    site.reads += 1
+    if site.is_in_untraceable_loop and site.reads > MAX_UNTRACED_READS:
+        outcome.give_up(_STOPPED)
+    replacement = None
+    for wait in site.waits:
+        loop = wait.loop
+        if loop.terms is None or (loop.is_finite and site.reads < READS_BEFORE_TRACING_A_FOR):
+            continue
+        # A debugger or a coverage tool keeps its own trace function.
+        if sys.gettrace() not in (None, _TRACE_NO_NEW_FRAMES):
+            site.is_in_untraceable_loop |= not loop.is_finite
+            continue
+        terms_by_depth = {**wait.inner_terms, wait.depth: loop.terms}
+        summaries = [progress.summarise(frames[depth], terms) for depth, terms in terms_by_depth.items()]
+        wanted = _trace(frames[wait.depth])[loop].on_read(wait, (repr(value), *summaries), value)
+        # The innermost loop that wants another value gets it.
+        if replacement is None:
+            replacement = wanted
+    return replacement
 
 
-class Watch:
+class _Watch:
+    """One run of one loop."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._max_idle_turns = MAX_IDLE_TURNS_AGAIN if loop.was_ended else MAX_IDLE_TURNS
@@ -69,20 +103,15 @@ class Watch:
             return None
         self._reads_in_turn += 1
         self._most_reads_in_turn = max(self._most_reads_in_turn, self._reads_in_turn)
-        if self._attempt is None or self._keeps_this_read(self._attempt):
+        if self._attempt is None:
             return None
-        if isinstance(value, float):
-            return OTHER_FLOATS[self._attempt // ATTEMPTS_PER_FLOAT]
-        return type(value)(not value)
-
-    def _keeps_this_read(self, attempt: int) -> bool:
-        """A loop may need some of a turn's reads changed and others not, so the attempts try each choice.
-
-        An attempt's number is a mask, with a bit set for each read that keeps its value. The mask with every
-        bit set would change nothing, and is left out.
-        """
-        mask = attempt % ATTEMPTS_PER_FLOAT % (2**self._most_reads_in_turn - 1)
-        return bool(mask >> (self._reads_in_turn - 1) & 1)
+        # A loop may need only some of a turn's reads changed, so each attempt makes another choice: a mask,
+        # with a bit set for each read that keeps its value. The mask of all ones would change nothing.
+        which_float, choice = divmod(self._attempt, ATTEMPTS_PER_FLOAT)
+        mask = choice % (2**self._most_reads_in_turn - 1)
+        if mask >> (self._reads_in_turn - 1) & 1:
+            return None
+        return OTHER_FLOATS[which_float] if isinstance(value, float) else type(value)(not value)
 
     def _begin_turn(self) -> None:
         self.is_new_turn, self._reads_in_turn = False, 0
@@ -97,7 +126,7 @@ class Watch:
         elif self._idle_turns == 2:
             self._allocated_when_idle = memory.allocated()
         if self._attempt == ATTEMPTS_PER_FLOAT * len(OTHER_FLOATS) or self._turns > MAX_TURNS:
-            stop_process()
+            outcome.give_up(_STOPPED)
 
     def _has_idled_too_long(self) -> bool:
         is_slow = self._idle_turns > MAX_SLOW_TURNS and time.monotonic() - self._idle_since > SLOW_SECONDS
@@ -110,6 +139,34 @@ class Watch:
             self._turns = self._idle_turns = 0
             return
         self._attempt = 0
-        line = Line(self._loop.source.file, self._loop.node.lineno)
-        caveats.flag_ended_loop(line, is_growing, self._loop.is_finite)
+        caveats.flag_ended_loop(self._loop.line, is_growing, self._loop.is_finite)
         self._loop.was_ended = not is_growing
+
+
+class _Tracer(dict[Loop, _Watch]):
+    """The trace function of one frame. It sees each turn of a waiting loop begin, and the loop end."""
+
+    def __missing__(self, loop: Loop) -> _Watch:
+        return self.setdefault(loop, _Watch(loop))
+
+    def __call__(self, frame: FrameType, event: str, _argument: object) -> None:
+        for loop, watch in list(self.items()):
+            if event == "line" and frame.f_lineno not in loop.lines:
+                del self[loop]
+            elif event == "return" or (event == "line" and frame.f_lineno in loop.header_lines):
+                watch.is_new_turn = True
+        if not self:
+            frame.f_trace = None
+        # A generator returns at each `yield`, and its next read starts the tracing again.
+        if (event == "return" or not self) and sys.gettrace() is _TRACE_NO_NEW_FRAMES:
+            callers = (each for each in stack.frames(frame) if each is not frame)
+            if not any(isinstance(each.f_trace, _Tracer) for each in callers):
+                sys.settrace(None)
+
+
+def _trace(frame: FrameType) -> _Tracer:
+    if not isinstance(tracer := frame.f_trace, _Tracer):
+        tracer = frame.f_trace = _Tracer()
+    if sys.gettrace() is None:
+        sys.settrace(_TRACE_NO_NEW_FRAMES)
+    return tracer

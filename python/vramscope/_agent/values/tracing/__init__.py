@@ -3,7 +3,7 @@
 The program gets an ordinary number. A subclass of `float` could report its own uses, but would be lost in
 `float()` and NumPy, and would break YAML, `torch.load` and every check of an exact type.
 
-- `stack` reads the running frames, and `bytecode` finds the expression that a frame is evaluating.
+- `bytecode` finds the expression that a frame is evaluating.
 - `source` parses and indexes a file.
 - `flow` follows a value through one, and `calls` knows what common functions do with their arguments.
 """

@@ -1,4 +1,4 @@
-"""Keeps weights and optimizer state on the host from taking this machine's RAM.
+"""Leaves weights and optimizer state on the host unwritten, so that they take none of this machine's RAM.
 
 A page costs nothing until it is written. So when code that only handles weights runs an operator on large
 float tensors, the results are allocated, and so counted, but never computed. They read as zeros. Tensors
@@ -10,14 +10,13 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from . import stack
 from .files import Owner, owner_of
 from .operators import Arguments, Run, Signature, observe_on_host, tensors
 
@@ -31,7 +30,7 @@ _places: list[str] = []
 
 
 def within(*places: str) -> None:
-    """Each place is the start of a function's full name, such as "package.module." or "module.function"."""
+    """Skip the work of the functions whose full names start so, as in "package." or "module.function"."""
     if not _places:
         observe_on_host(_on_operator)
         _library.vramscope_probe_overcommit(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2)
@@ -40,7 +39,7 @@ def within(*places: str) -> None:
 
 def _on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
     is_large = any(_is_large(each) for argument in arguments.values() for each in tensors(argument))
-    if not is_large or not _handles_weights(sys._getframe()):
+    if not is_large or not _handles_weights():
         return run()
     if not signature.written:
         return _make_results(signature, arguments, run)
@@ -57,15 +56,14 @@ def _is_large(tensor: Tensor) -> bool:
     return tensor.numel() > _MOST_COMPUTED and tensor.is_floating_point()
 
 
-def _handles_weights(frame: FrameType | None) -> bool:
-    """PyTorch works on behalf of its caller."""
+def _handles_weights() -> bool:
+    """Whether one of those functions called the operator, directly or through PyTorch."""
     places = tuple(_places)
-    while frame is not None:
+    for frame in stack.frames():
         if f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(places):
             return True
         if owner_of(frame.f_code.co_filename) not in (Owner.AGENT, Owner.TORCH):
             break
-        frame = frame.f_back
     return False
 
 
@@ -89,7 +87,7 @@ def _empty_like(tensor: Tensor, device: str) -> Tensor:
 
 
 def _clear(tensor: Tensor) -> Tensor:
-    """Memory that is used again could hold a NaN. Linux turns the pages that it gets back into zeros."""
+    """Zero a tensor, which could hold a NaN, by giving its pages back to Linux."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     if last + 1 != tensor.numel():
         # Its gaps belong to other tensors.
@@ -98,6 +96,11 @@ def _clear(tensor: Tensor) -> Tensor:
     pages_start = min(end, start + -start % mmap.PAGESIZE)
     pages_end = max(pages_start, end - end % mmap.PAGESIZE)
     ctypes.memset(start, 0, pages_start - start)
-    _library.madvise(pages_start, pages_end - pages_start, mmap.MADV_DONTNEED)
+    has_failed = _library.madvise(pages_start, pages_end - pages_start, mmap.MADV_DONTNEED) != 0
     ctypes.memset(pages_end, 0, end - pages_end)
+    # The pages of a mapped file, or of shared memory, come back with their contents.
+    storage = tensor.untyped_storage()
+    may_be_mapped = storage.is_shared() or not storage.resizable()
+    if (has_failed or may_be_mapped) and tensor.count_nonzero():
+        ctypes.memset(start, 0, tensor.nbytes)
     return tensor

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import ctypes
-import inspect
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from ...files import AGENT_FOLDER
+from .files import AGENT_FOLDER
 
 
-def frames() -> list[FrameType]:
-    """This thread's frames, innermost first, without the agent's.
+def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    """The frames of a stack, by default this thread's, innermost first and without the agent's.
 
     Do not store them: a frame keeps its tensors alive.
     """
-    found = []
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame is not None:
         if not frame.f_code.co_filename.startswith(AGENT_FOLDER):
-            found.append(frame)
+            yield frame
         frame = frame.f_back
-    return found
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
     """A frame's local variables."""
+    import ctypes
+    import inspect
+
     snapshot = frame.f_locals
     found = dict(snapshot)
     # Before Python 3.13 a function's frame keeps the snapshot, and with it tensors that the program frees.
