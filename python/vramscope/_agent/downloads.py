@@ -129,7 +129,7 @@ def _writable(cache: str, part: str) -> str:
 
 
 def _mirror_file(real: Path, place: Path, copy: bool) -> None:
-    """The Hub's older clients rewrite a ref in place, so that needs a `copy`. Another rank may be first."""
+    """Link to a file, unless another rank has. A ref needs a `copy`, as older clients rewrite it in place."""
     with contextlib.suppress(FileExistsError):
         if copy:
             os.link(shutil.copyfile(real, STAGE / uuid.uuid4().hex), place)
@@ -138,7 +138,7 @@ def _mirror_file(real: Path, place: Path, copy: bool) -> None:
 
 
 def _has_foreign_files(cache: Path, part: str) -> bool:
-    """A team's cache has other owners, and an overlay without privileges cannot write to what they own."""
+    """Whether others own files here, as in a team's cache. An unprivileged overlay cannot write to those."""
     trees = (cache / part, cache / ".locks" / part)
     paths = [cache / ".locks", *trees, *(path for tree in trees for path in tree.rglob("*"))]
     for path in paths:

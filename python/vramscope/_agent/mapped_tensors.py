@@ -32,7 +32,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _mapped_files() -> list[range]:
-    """Checkpoints are mapped copy-on-write. Datasets, which need not fit in RAM, are mapped shared."""
+    """The copy-on-write mappings, as of checkpoints. Datasets, which need not fit in RAM, are shared."""
     with open("/proc/self/maps", "rb") as maps:
         lines = [line.split(maxsplit=5) for line in maps]
     private = [line for line in lines if line[1] == b"rw-p" and line[-1].startswith(b"/")]

@@ -77,7 +77,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _trust_the_guard(ssl: ModuleType) -> None:
-    """The environment names a bundle with the guard's authority in it, but a program may load its own."""
+    """Add the guard's authority to every context, since a program may ignore the environment's bundle."""
     authority, load = f"{_FOLDER}/{AUTHORITY_FILE}", ssl.SSLContext.load_verify_locations
 
     def trust(context: Any, cafile: Any = None, capath: Any = None, cadata: Any = None) -> None:
@@ -97,7 +97,7 @@ def _trust_the_guard(ssl: ModuleType) -> None:
 
 @functools.cache
 def _share(file: str | None, folder: str | None, text: str | None) -> None:
-    """The guard checks the true server for the program, and so must trust what that does."""
+    """Give the guard the authorities that the program trusts, since it checks the true server for it."""
     import binascii
 
     bundle = (text or "").encode()

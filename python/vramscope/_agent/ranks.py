@@ -20,7 +20,7 @@ def rank() -> int | None:
 
 
 def local_rank() -> int | None:
-    """`torch.multiprocessing.spawn` sets no variable, and its ranks are usually all on one machine."""
+    """`LOCAL_RANK`, or else the rank: `torch.multiprocessing.spawn` sets none, and uses one machine."""
     named = _variable("LOCAL_RANK")
     return rank() if named is None else named
 

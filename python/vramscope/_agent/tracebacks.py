@@ -85,7 +85,7 @@ def _set_traceback(error: BaseException, traceback: TracebackType | None) -> Non
 
 
 def redirect_warnings(warnings: ModuleType) -> None:
-    """A warning for a wrapped function's caller would name `call_original`. Give it to the real caller."""
+    """Have a warning for a wrapped function's caller name the real caller, and not `call_original`."""
     # Python calls this to show any warning. Unlike `showwarning`, neither programs nor `logging` replace it.
     show = warnings._showwarnmsg
 

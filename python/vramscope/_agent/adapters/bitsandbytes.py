@@ -17,7 +17,7 @@ from ..imports import when_imported
 
 
 def _compile_on_first_call(_operators: ModuleType) -> None:
-    """`_operators` is the first module that the package imports, and those kernels come later."""
+    """Put off those calls of `torch.compile`. The package imports `_operators` before it makes them."""
     torch = vars(sys.modules["torch"])
     compile_now = torch["compile"]
 

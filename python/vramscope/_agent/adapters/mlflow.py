@@ -30,7 +30,7 @@ def _redirect_models(call: Call) -> Any:
 
 
 def _skip_uploads(call: Call) -> Any:
-    """An experiment in any store may keep its artifacts elsewhere, such as in S3."""
+    """Skip the writes to a remote store of artifacts, such as S3, which even a local experiment may name."""
     repository, uri = call(), call["artifact_uri"]
     # These two lead to another repository, which comes by here too.
     if not _is_local(uri) and not uri.startswith(("runs:", "models:")):
@@ -40,7 +40,7 @@ def _skip_uploads(call: Call) -> Any:
 
 
 def _is_local(uri: str) -> bool:
-    """Files are the file guard's to protect."""
+    """Whether the store is made of files, which the file guard protects."""
     return urlparse(uri).scheme in ("", "file", "sqlite") and uri not in ("databricks", "databricks-uc", "uc")
 
 

@@ -23,7 +23,7 @@ def provide_chosen(call: Call, version: int | None = None) -> Any:
     return call()
 
 
-def _noting(is_available: Callable[..., bool], version: int) -> Callable[..., bool]:
+def _flag_checks(is_available: Callable[..., bool], version: int) -> Callable[..., bool]:
     """Flag a program that is told no. transformers caches the answer, so the finder does not see who asks."""
 
     @functools.wraps(is_available)
@@ -42,11 +42,11 @@ def _noting(is_available: Callable[..., bool], version: int) -> Callable[..., bo
 
 
 provide_2, provide_3 = (functools.partial(provide_chosen, version=each) for each in (2, 3))
-note_probes_of_2, note_probes_of_3 = (functools.partial(_noting, version=each) for each in (2, 3))
+flag_checks_for_2, flag_checks_for_3 = (functools.partial(_flag_checks, version=each) for each in (2, 3))
 
 
 def provide_to_remote_code(call: Call) -> Any:
-    """transformers tries the imports that a model's own code needs, and refuses the model if one fails."""
+    """Provide flash-attn to a model whose own code imports it, which transformers would otherwise refuse."""
     imports = call()
     for version, name in packages.NAMES.items():
         if name in imports:

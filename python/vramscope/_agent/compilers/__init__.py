@@ -1,6 +1,6 @@
 """Makes Triton and `torch.compile` quick in a dry run, with the allocations of a first run on a real card.
 
-- `folders` keeps their own caches in the stage, so each run starts with empty ones.
+- `folders` keeps their own caches in the scratch folder, so each run starts with empty ones.
 - `cache` reads and writes the entries that outlast a run.
 - `versions` identifies the compilers, for the keys of those entries.
 - `kernels` skips or keeps the compiling of Triton's kernels.

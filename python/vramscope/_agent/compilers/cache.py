@@ -1,4 +1,4 @@
-"""The entries of the compile cache. Each is a ZIP file, so one that is damaged is known to be.
+"""The entries of the compile cache. Each is a ZIP file, whose checksums reveal any damage.
 
 A run only reads the cache. It leaves its own entries in an outbox, which `launch` takes in when the run ends.
 """
@@ -51,7 +51,7 @@ def keep(key: str, paths: Iterable[Path]) -> None:
 
 
 def _file_name(key: str) -> str:
-    """Each version of vramscope has a folder of its own. All else that must not mix is named here."""
+    """A hash of the key and the setup. Each version of vramscope has a folder of its own."""
     versions = [getattr(sys.modules.get(name), "__version__", None) for name in ("torch", "triton")]
     system = sys.version, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")
     # Inductor folds constants on the card, so a graph depends on whether they have values.

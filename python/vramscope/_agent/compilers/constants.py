@@ -10,9 +10,9 @@ from ..hooks import Call
 
 
 def compute(call: Call) -> Any:
-    """Inductor computes them on the card, and drops the work that a 0 or a 1 makes needless.
+    """Fold them outside the Python dispatcher, under which the operator hook sees nothing.
 
-    It does so under the Python dispatcher, where the operator hook sees nothing, and all would read as 0.
+    They would all read as 0, and Inductor drops the work that a 0 or a 1 makes needless.
     """
     with torch._C._DisablePythonDispatcher():
         return call()

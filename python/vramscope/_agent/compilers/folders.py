@@ -1,4 +1,4 @@
-"""Keeps Inductor's caches in the stage, wherever the program puts them.
+"""Keeps Inductor's caches in the scratch folder, wherever the program puts them.
 
 The user's would be filled with stubs and arbitrary choices. And reading them would skip the autotuning that
 a rented machine still has to do.

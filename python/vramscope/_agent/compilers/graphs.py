@@ -47,7 +47,7 @@ class _Compiler:
             self._marker().touch()
 
     def extend_key(self, call: Call, graph: Any, may_keep: bool) -> tuple[str, list[str]]:
-        """PyTorch's key leaves out where the code is, and the sizes that a dynamic graph was tuned for."""
+        """Add to PyTorch's key where the code is, and the sizes that a dynamic graph was tuned for."""
         key, explanation = call()
         places = [(node.stack_trace or "").replace(str(STAGE), "") for node in _nodes(graph)]
         sizes = [each.node.hint for each in call["example_inputs"] if isinstance(each, torch.SymInt)]
@@ -73,7 +73,7 @@ class _Compiler:
             self.note_allocation()
 
     def _marker(self) -> Path:
-        """It is a file, because ranks share their timings."""
+        """The file that says that compiling has allocated. All ranks see it, as they share their timings."""
         return folders.of_run("allocated") / self.name
 
 
@@ -99,7 +99,7 @@ def note_allocation() -> None:
 
 
 def leave_out_kernels(_call: Call) -> bool:
-    """A graph's bundle of kernels may hold only the winner of an autotuning, and has the stage's path."""
+    """Bundle no kernels with a graph. A bundle has scratch paths, and may hold only a tuning's winner."""
     return False
 
 
@@ -130,7 +130,7 @@ def _is_custom(node: Any) -> bool:
 
 
 def _make_small_tensor() -> None:
-    """The few that compiling makes leave the allocator with a segment of 2 MiB."""
+    """Leave the allocator with a segment of 2 MiB, as the few tensors that compiling makes would have."""
     if torch.cuda.is_initialized():
         torch.cuda.caching_allocator_delete(torch.cuda.caching_allocator_alloc(1))
 

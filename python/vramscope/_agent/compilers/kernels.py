@@ -30,7 +30,7 @@ _STUB = "// vramscope did not compile this kernel.\n"
 
 
 def mark_hash(call: Call) -> str:
-    """With a hash of its own, a stub is never taken for the kernel, wherever it may be copied to."""
+    """Change the backend's hash, so that a stub is never taken for the kernel, wherever it is copied."""
     return f"{call()}-vramscope"
 
 
@@ -88,7 +88,7 @@ def _manager() -> type:
 
 
 def keep_launcher(call: Call) -> str:
-    """Keep a C module that Triton builds. Its own key for it has the stage's path in it."""
+    """Keep a C module that Triton builds. Its own key for it has the scratch folder's path in it."""
     key = f"module {call['name']} {call['ccflags']} {Path(call['src']).read_bytes()!r}"
     if restored := cache.restore(key, Path(call["srcdir"])):
         return str(restored[0])

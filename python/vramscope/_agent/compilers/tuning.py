@@ -50,7 +50,7 @@ def benchmark_for_inductor(call: Call) -> Any:
 
 
 def benchmark_for_triton(call: Call) -> Any:
-    """The first configuration that works wins the tie, so others that allocate the same are skipped."""
+    """Time the first configuration that works, and skip those that allocate the same. It wins a tie."""
     first = _first_timing.get([])
     tuner = call["self"]
     has_hooks = call["config"].pre_hook or tuner.user_defined_pre_hook or tuner.user_defined_post_hook
@@ -65,7 +65,7 @@ def benchmark_for_triton(call: Call) -> Any:
 
 
 def _may_take_scratch() -> bool:
-    """A kernel can be given memory of its own only after `triton.set_allocator`."""
+    """Whether `triton.set_allocator` was called, without which a kernel gets no memory of its own."""
     allocation = sys.modules.get("triton.runtime._allocation")
     if allocation is None:
         return False

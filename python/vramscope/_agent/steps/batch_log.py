@@ -51,7 +51,7 @@ class BatchLog:
             self.keep_latest(batch)
 
     def keep_latest(self, batch: Any) -> None:
-        """It is copied, since the program may change the batch that it is given."""
+        """Keep a copy of the latest batch, since the program may change the one that it is given."""
         if self.count in self._copies:
             return
         try:

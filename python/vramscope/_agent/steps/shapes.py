@@ -60,7 +60,7 @@ class Size:
         return self.measures.get(measure, 0) > (other.measures.get(measure, 0) if other else 0)
 
     def differs_from(self, first: Size) -> bool:
-        """An epoch's short last batch does not count, and nor does a slightly longer file name."""
+        """Whether batches vary. A short last batch does not count, nor does a slightly longer file name."""
         return self.shape[1:] != first.shape[1:] or self.measures["packed"] > first.measures["packed"] * 1.01
 
     def __str__(self) -> str:

@@ -74,7 +74,7 @@ class WorstBatch:
         return _most_of_any_rank(more)
 
     def _batches_per_iteration(self, feed: Feed) -> int:
-        """It is 0 for a loader that has not been feeding the training loop."""
+        """How many batches the training loop takes from a loader at a time, or 0 if it takes none."""
         # A loader that was made late had given nothing before.
         totals = [0] * (self._iterations + 1 - len(feed.given_by_iteration)) + feed.given_by_iteration
         taken = [after - before for before, after in itertools.pairwise(totals)]
@@ -118,7 +118,7 @@ class WorstBatch:
         )
 
     def on_stop(self, iterations: int) -> None:
-        """`iterations` includes those that ran the largest batches."""
+        """Flag a largest batch that did not run. `iterations` includes those that were added for them."""
         atexit.unregister(self.on_exit)
         extra_iterations = iterations - self._iterations
         if any(feed.planned for feed in self._feeds):
@@ -164,7 +164,7 @@ def _report_look_ahead(feed: Feed, had_time: bool, candidates: list[int]) -> Non
 
 
 def _most_of_any_rank(iterations: int) -> int:
-    """Ranks wait for each other in every iteration, so they must all run the same number."""
+    """Agree on a number of iterations with the other ranks, which wait for each other in every one."""
     dist = torch.distributed
     if not (dist.is_available() and dist.is_initialized()) or variables.WORLD_SIZE in os.environ:
         return iterations

@@ -26,13 +26,16 @@ _LOOP = "A loop waits for a value that no kernel computed, so it was given other
 _overestimates: dict[Line, str] = {}
 
 
-def at_line(line: Line, message: str, decisive: bool = False) -> None:
-    """Flag a line other than the one that is running.
+def at_line(line: Line | None, message: str, decisive: bool = False) -> None:
+    """Flag a line, or with None the one that is running.
 
     The probe takes a caveat's line from the stack, so the call is made from code that claims that line.
     """
-    call = compile("tell()", line.file, "eval").replace(co_firstlineno=line.number)
-    eval(call, {"tell": functools.partial(probe.caveat, "unknown_value", message, decisive)})
+    tell = functools.partial(probe.caveat, "unknown_value", message, decisive)
+    if line is None:
+        tell()
+    else:
+        eval(compile("tell()", line.file, "eval").replace(co_firstlineno=line.number), {"tell": tell})
 
 
 def _could_matter(use: Use, line: Line, kind: Kind, trust: int) -> bool:
@@ -84,7 +87,7 @@ def _most_serious_uses(site: Site) -> dict[Line, Use]:
 
 
 def on_out_of_memory(_oom: object) -> None:
-    """An overestimate cannot turn a verdict of `fits`, so it becomes decisive only now."""
+    """Make the overestimates decisive. They could not have turned a verdict of `fits`."""
     while _overestimates:
         at_line(*_overestimates.popitem(), decisive=True)
 

@@ -40,13 +40,13 @@ def _copy(signature: Signature, arguments: Arguments, run: Run) -> Any:
 
 
 def _grouped_mm(signature: Signature, arguments: Arguments, run: Run) -> Any:
-    """A card with no kernel for it reads the offsets, and multiplies each group in turn."""
+    """Flag none of its reads. A card with no kernel for it reads the offsets, to multiply each group."""
     with reads.private():
         return _run_and_compute(signature, arguments, run)
 
 
 def _usually_unknown(signature: Signature, arguments: Arguments, run: Run) -> Any:
-    """Nearly every operator of a model has unknown floats as its first input, which leaves nothing to do."""
+    """Only run an operator whose first input is unknown floats, as nearly every one of a model's is."""
     first = arguments.get(signature.read[0])
     if not (isinstance(first, Tensor) and memory.is_unknown_float(first)) or sizes.followed or ones.storages:
         return _run_and_compute(signature, arguments, run)

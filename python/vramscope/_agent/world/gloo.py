@@ -1,4 +1,4 @@
-"""Stands in for gloo, whose ranks would connect to each other. As on NCCL, all send what this one sends."""
+"""Replaces gloo, whose ranks would connect to each other. Each is taken to send what this one sends."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from typing import Any
 from ..hooks import Call
 
 #: No other rank will ever write to the store, so only another thread is worth waiting for.
-_PATIENCE = timedelta(seconds=20)
+_STORE_TIMEOUT = timedelta(seconds=20)
 _UNIQUE_ID = bytes(128)
 _groups_made = itertools.count()
 
@@ -24,7 +24,7 @@ def store_of_its_own(_create: object) -> Callable[..., Any]:
 
 def make_group(call: Call) -> Any:
     name, rank, store = call["group_name"], call["group_rank"], call["store"]
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(_STORE_TIMEOUT)
     numbers = range(next(_groups_made) + 8)
     if rank is not None:
         _expect_split(call["group_size"], rank)
@@ -51,7 +51,7 @@ def leave_ids(group_store: Any, keys: Iterable[str]) -> None:
 
 
 def _expect_split(size: int, rank: int) -> None:
-    """NCCL would learn these from the other ranks."""
+    """Give the virtual GPU a new group's size and rank, which NCCL would learn from the other ranks."""
     ctypes.PyDLL(None).vramscope_vgpu_expect_split(size, rank)
 
 

@@ -22,6 +22,7 @@ job: str
 
 
 def become(rank: int, size: int) -> None:
+    """Give this process the environment of that rank, or end it if a launcher started it as another."""
     global job, start_as
     # That is how multiprocessing starts its processes.
     is_helper = "-c" in sys.orig_argv[1:3]
@@ -62,7 +63,7 @@ def _place(rank: int, on_machine: int) -> dict[str, str]:
 
 
 def keep_to_this_machine(call: Call) -> Any:
-    """torchrun would wait for the job's other machines, or look for them."""
+    """Keep torchrun from waiting for the job's other machines, and from looking for them."""
     import dataclasses
 
     meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}

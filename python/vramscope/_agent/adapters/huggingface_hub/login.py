@@ -44,7 +44,7 @@ def write(call: Call) -> None:
 
 @functools.cache
 def _copy_if_read_only() -> None:
-    """Under Landlock the client could not refresh the login, so it gets a copy that all processes share."""
+    """Give the client a copy of the login, which all processes share, if Landlock keeps it from writing."""
     from huggingface_hub import constants
 
     stored = Path(constants.HF_STORED_TOKENS_PATH)

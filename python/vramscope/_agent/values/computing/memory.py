@@ -26,7 +26,7 @@ MAX_ELEMENTS = {
 
 
 def expect_packed_weights() -> None:
-    """Quantized weights are narrow integers, and computing those would take gigabytes of RAM."""
+    """Give narrow integers the limit of floats. To compute quantized weights would take gigabytes of RAM."""
     MAX_ELEMENTS.update(dict.fromkeys((torch.uint8, torch.int8, torch.int32), MAX_ELEMENTS[torch.float32]))
 
 
@@ -72,7 +72,7 @@ def _region(tensor: Tensor) -> tuple[int, int, bytes | None, int]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """A sparse or nested tensor has no bytes of its own. Its parts are dense tensors, which do."""
+    """Whether it has bytes of its own. A sparse or nested tensor has only parts, which are dense."""
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
@@ -91,7 +91,7 @@ def level(tensor: Tensor) -> int:
 
 
 def is_unknown_float(tensor: Tensor) -> bool:
-    """Only its first byte is looked at. That is far quicker than `level`, and settles nearly every case."""
+    """Whether it is of floats, and its first byte is unknown. That is far quicker to tell than `level`."""
     return tensor.is_floating_point() and _is_unknown(_address(tensor))
 
 

@@ -1,10 +1,14 @@
-"""Decides from its source whether a loop can end only through placeholder values."""
+"""Decides from its source whether a loop can end only through placeholder values.
+
+The loop's ways out are joined into one expression, which is true when it ends. For `while loss > 0.1`, with
+a `break` if `step == 300`, that is `not loss > 0.1 or step == 300`. The loop is *blocked* if that cannot come
+true while the placeholders in it keep their values.
+"""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Container, Iterable, Iterator
-from typing import NamedTuple
 
 from ..tracing.calls import tests_finiteness
 from ..tracing.source import Line, Source, last_name, operands
@@ -12,24 +16,15 @@ from .progress import Term, path_of, terms_in
 
 #: A loop inside a `try` that catches one of these is expected to end by raising it.
 _END_OF_INPUT = ("StopIteration", "EOFError", "Empty")
-
-
-class Condition(NamedTuple):
-    """`test` must be as true as `outcome`."""
-
-    test: ast.expr
-    outcome: bool
-
-
-#: A way out of a loop. None is one that depends on no condition that can be seen.
-_Exit = Condition | None
+#: Stands for a condition that the source does not show, and that may therefore be met at any time.
+_UNSEEN = ast.Constant(True)
 
 
 class Loop:
     """One loop in the source, over all the times that it runs."""
 
     def __init__(self, source: Source, node: ast.While | ast.For) -> None:
-        self.source, self.node = source, node
+        self._source, self._node = source, node
         self.line = Line(source.file, node.lineno)
         head = node.test if isinstance(node, ast.While) else node.iter
         self.header_lines = range(node.lineno, (head.end_lineno or node.lineno) + 1)
@@ -39,12 +34,11 @@ class Loop:
         self.yields = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in self._inside)
         #: Whether it is a `for` whose items run out.
         self.is_finite = isinstance(node, ast.For) and not _is_endless(node.iter)
-        self._exits = list(self._find_exits())
-        self.has_exit = self.is_finite or bool(self._exits)
-        #: Every node of the conditions on which it ends.
-        self.condition_nodes = {each for way in self._exits if way for each in ast.walk(way.test)}
+        self._end = ast.BoolOp(ast.Or(), list(self._exits()))
+        self.has_exit = self.is_finite or bool(self._end.values)
+        self.condition_nodes = set(ast.walk(self._end))
         self._from_placeholders: set[ast.AST] = set()
-        #: The variables that it tests while it waits for placeholders. None if it has another way out.
+        #: The variables that it tests while it is blocked. None if it has another way out.
         self.terms: set[Term] | None = None
         #: Whether an earlier run of it had to be ended.
         self.was_ended = False
@@ -52,80 +46,64 @@ class Loop:
     def note_placeholders(self, nodes: set[ast.AST]) -> None:
         """Record that these expressions depend on a placeholder, and work out `terms` again."""
         self._from_placeholders |= nodes
-        if not self._exits:
+        tests = self._blockers(self._end, True, frozenset())
+        self.terms = set(terms_in(self._with_definitions(tests))) if tests else None
+        if not self._end.values:
             self.terms = set()
-        elif tests := self._blockers_of_all(self._exits, frozenset()):
-            self.terms = set(terms_in(self._with_definitions(tests)))
-        else:
-            self.terms = None
 
-    def _find_exits(self) -> Iterator[_Exit]:
-        """Ctrl-C does not count, nor does the last item of a `for`."""
-        if isinstance(self.node, ast.While) and not isinstance(self.node.test, ast.Constant):
-            yield Condition(self.node.test, False)
-        for outer in self.source.ancestors(self.node):
+    def _exits(self) -> Iterator[ast.expr]:
+        """The condition of each way out. Ctrl-C does not count, nor does the last item of a `for`."""
+        if isinstance(self._node, ast.While) and not isinstance(self._node.test, ast.Constant):
+            yield _having(self._node.test, False)
+        for outer in self._source.ancestors(self._node):
             if _catches(getattr(outer, "handlers", ()), _END_OF_INPUT):
-                yield None
+                yield _UNSEEN
         for node in self._inside:
-            breaks = isinstance(node, ast.Break) and next(self.source.loops_around(node)) is self.node
+            breaks = isinstance(node, ast.Break) and next(self._source.loops_around(node)) is self._node
             leaves = breaks or isinstance(node, ast.Return) or quits(node)
-            if leaves and not _catches(self.source.ancestors(node), ["KeyboardInterrupt"]):
+            if leaves and not _catches(self._source.ancestors(node), ["KeyboardInterrupt"]):
                 yield self._condition_for(node)
 
-    def _condition_for(self, node: ast.AST) -> Condition | None:
+    def _condition_for(self, node: ast.AST) -> ast.expr:
         """The nearest condition on which a statement of the loop runs."""
-        while node is not self.node:
-            parent = self.source.parents[node]
-            if isinstance(parent, ast.ExceptHandler):
-                return None
+        while node is not self._node and not isinstance(node, ast.ExceptHandler):
+            parent = self._source.parents[node]
             if isinstance(parent, ast.If) and node is not parent.test:
-                return Condition(parent.test, node in parent.body)
-            if parent is self.node and isinstance(node, ast.stmt) and node in self.node.body:
-                for before in reversed(self.node.body[: self.node.body.index(node)]):
+                return _having(parent.test, node in parent.body)
+            if isinstance(node, ast.stmt) and node in self._node.body:
+                for before in reversed(self._node.body[: self._node.body.index(node)]):
                     if isinstance(before, ast.If) and isinstance(before.body[-1], ast.Continue):
-                        return Condition(before.test, False)
+                        return _having(before.test, False)
             node = parent
-        return None
+        return _UNSEEN
 
-    def _blockers_of_all(self, ways: Iterable[_Exit], seen: frozenset[str]) -> list[ast.expr] | None:
-        """The tests that block all of these ways. None if any one of them can do without placeholders."""
-        found = []
-        for way in ways:
-            blockers = None if way is None else self._blockers(way, seen)
-            if blockers is None:
-                return None
-            found += blockers
-        return found
-
-    def _blockers(self, condition: Condition, seen: frozenset[str]) -> list[ast.expr] | None:
-        """The tests of placeholders that keep a condition from being met. None if it can do without them.
+    def _blockers(self, test: ast.expr, outcome: bool, seen: frozenset[str]) -> list[ast.expr] | None:
+        """The tests of placeholders that keep `test` from this outcome. None if it can do without them.
 
         A flag such as `done` is followed to where the loop sets it. `seen` has the flags being followed.
         """
-        test, outcome = condition
         match test:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
-                return self._blockers(Condition(operand, not outcome), seen)
+                return self._blockers(operand, not outcome, seen)
             case ast.BoolOp(op=operator, values=values) if isinstance(operator, ast.Or) == outcome:
-                # Any one operand is enough.
-                return self._blockers_of_all([Condition(value, outcome) for value in values], seen)
+                # Any one operand is enough, so all must be blocked.
+                found = [self._blockers(value, outcome, seen) for value in values]
+                return None if None in found else [each for tests in found for each in tests or ()]
             case ast.BoolOp(values=values):
                 # Every operand is needed, so one that is blocked blocks the whole.
-                found = []
-                for value in [value for value in values if not tests_finiteness(value)] or values:
-                    found += self._blockers(Condition(value, outcome), seen) or []
-                return found or None
+                needed = [value for value in values if not tests_finiteness(value)] or values
+                found = [self._blockers(value, outcome, seen) for value in needed]
+                return [each for tests in found for each in tests or ()] or None
             case ast.Name() | ast.Attribute() if last_name(test) in seen:
                 return []
             case ast.Name() | ast.Attribute() if any(map(self._is_from_placeholder, self._assigned_to(test))):
-                return self._blockers_of_all(self._ways_to_set(test, outcome), seen | {last_name(test)})
+                ways = ast.BoolOp(ast.Or(), list(self._ways_to_set(test, outcome)))
+                return self._blockers(ways, True, seen | {last_name(test)})
         return [test] if self._is_from_placeholder(test) else None
 
     def _is_from_placeholder(self, test: ast.expr) -> bool:
-        if test in self._from_placeholders:
-            return True
         # `Flow` stops at an index, but the outcome of `finished[token]` does depend on the token.
-        return isinstance(test, ast.Subscript) and test.slice in self._from_placeholders
+        return test in self._from_placeholders or getattr(test, "slice", None) in self._from_placeholders
 
     def _assigned_to(self, variable: ast.AST) -> Iterator[ast.expr]:
         """What the loop assigns to a variable, or to an element of it."""
@@ -137,29 +115,28 @@ class Loop:
                 if path_of(variable) in map(path_of, wholes):
                     yield node.value
 
-    def _ways_to_set(self, flag: ast.expr, outcome: bool) -> Iterator[_Exit]:
+    def _ways_to_set(self, flag: ast.expr, outcome: bool) -> Iterator[ast.expr]:
         for value in self._assigned_to(flag):
             if not isinstance(value, ast.Constant):
-                yield Condition(value, outcome)
+                yield _having(value, outcome)
             elif bool(value.value) == outcome:
                 yield self._condition_for(value)
 
     def _with_definitions(self, tests: list[ast.expr]) -> list[ast.expr]:
         """The tests, and the expressions that define the flags and masks in them."""
-        tests = list(tests)
         # The list grows as it is walked, so that definitions are followed in turn.
         for test in tests:
             for variable in filter(path_of, ast.walk(test)):
                 for value in self._assigned_to(variable):
-                    if isinstance(value, ast.Constant) and (condition := self._condition_for(value)):
-                        tests += [each for each in operands(condition.test) if each not in tests]
+                    if isinstance(value, ast.Constant):
+                        tests += [each for each in operands(self._condition_for(value)) if each not in tests]
                     elif value not in tests and (variable is test or self._is_boolean(value)):
                         tests.append(value)
         return tests
 
     def _is_boolean(self, value: ast.expr) -> bool:
         # The parent has the operator in `done |= value`.
-        operators = [getattr(node, "op", None) for node in (value, self.source.parents[value])]
+        operators = [getattr(node, "op", None) for node in (value, self._source.parents[value])]
         logical = ast.BitAnd | ast.BitOr | ast.Invert | ast.boolop | ast.Not
         return (
             any(isinstance(each, logical) for each in operators)
@@ -173,6 +150,11 @@ def quits(node: ast.AST) -> bool:
     if isinstance(node, ast.Raise) and node.exc:
         return not last_name(node.exc).endswith(("Error", "Exception"))
     return isinstance(node, ast.Call) and last_name(node) in ("exit", "_exit", "quit")
+
+
+def _having(test: ast.expr, outcome: bool) -> ast.expr:
+    """An expression that is true when `test` has this outcome."""
+    return test if outcome else ast.UnaryOp(ast.Not(), test)
 
 
 def _catches(nodes: Iterable[ast.AST], errors: Container[str]) -> bool:
