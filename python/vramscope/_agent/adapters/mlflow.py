@@ -10,10 +10,9 @@ from urllib.parse import urlparse
 
 from ..._protocol import variables
 from ..._protocol.files import MLFLOW_FOLDER
+from .. import trackers
 from ..hooks import SPEED, Call, Patch
-from ..trackers import Tracker
 
-_TRACKER = Tracker("MLflow")
 _FOLDER = Path(os.environ.get(variables.STAGE, os.sep), MLFLOW_FOLDER)
 _STORE = _FOLDER.as_uri()
 
@@ -22,7 +21,7 @@ def _redirect_tracking(call: Call) -> Any:
     uri = call["resolved_store_uri"]
     if _is_local(uri) and uri not in (_STORE, str(_FOLDER)):
         return call()
-    _TRACKER.note()
+    trackers.note("mlflow")
     return _tracking_store()
 
 
@@ -31,17 +30,17 @@ def _redirect_models(call: Call) -> Any:
 
 
 def _skip_uploads(call: Call) -> Any:
-    """An experiment in any store may keep its artifacts elsewhere, such as in S3."""
+    """Skip the writes to a remote store of artifacts, such as S3, which even a local experiment may name."""
     repository, uri = call(), call["artifact_uri"]
     # These two lead to another repository, which comes by here too.
     if not _is_local(uri) and not uri.startswith(("runs:", "models:")):
         for method in ("log_artifact", "log_artifacts", "delete_artifacts"):
-            setattr(repository, method, lambda *args, **kwargs: _TRACKER.note())
+            setattr(repository, method, lambda *args, **kwargs: trackers.note("mlflow"))
     return repository
 
 
 def _is_local(uri: str) -> bool:
-    """Files are the file guard's to protect."""
+    """Whether the store is made of files, which the file guard protects."""
     return urlparse(uri).scheme in ("", "file", "sqlite") and uri not in ("databricks", "databricks-uc", "uc")
 
 

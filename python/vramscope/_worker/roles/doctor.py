@@ -52,7 +52,7 @@ def _check_virtual_gpu() -> Check:
 
 def _check_patches() -> Check:
     installed = [name for name in adapters.LIBRARIES if not environment.missing(name)]
-    rows = [patch for name in installed for patch in adapters.of(name).PATCHES]
+    rows = [patch for name in installed for patch in adapters.patches_of(name)]
     rows += [patch for patch in (*patches.PATCHES, *attention.PATCHES) if patch.library in installed]
     misses, unimportable = [], set()
     for patch in rows:
