@@ -349,9 +349,10 @@ def test_no_number_of_caveats_crowds_out_a_decisive_one(cli):
     source = """
         import torch
         from _vramscope._agent import probe
+        from _vramscope._protocol import facts
         torch.ones(1, device="cuda")
         for number in range(1100):
-            probe.caveat("environment", f"Note {number}.")
-        probe.caveat("environment", "It may not fit.", decisive=True)
+            probe.report(facts.kept_offline(tracker=str(number)))
+        probe.report(facts.batches_may_vary(reason="It may not fit"))
     """
     assert "It may not fit." in cli.run(source).headline

@@ -31,7 +31,7 @@ def test_the_stated_range_is_the_one_that_the_tests_run_on():
     ],
 )
 def test_only_a_newer_major_or_minor_version_is_flagged(version, is_flagged):
-    assert (environment.untested_torch_caveat(version) is not None) == is_flagged
+    assert any(environment.untested("torch", version, (MAJOR, MINOR))) == is_flagged
 
 
 def test_a_newer_torch_gets_a_caveat_and_still_a_verdict(cli):

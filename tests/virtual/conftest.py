@@ -9,22 +9,35 @@ from pathlib import Path
 
 import pytest
 import torch
+from vramscope import _core
 
 
 @pytest.fixture
 def journal():
-    """Returns the entries that were recorded since it was last called."""
+    """Returns the caveats for what was recorded since it was last called, as vramscope judges it."""
     torch.cuda.init()
     (path,) = Path(os.environ["VRAMSCOPE_RECORD"]).glob(f"*-{os.getpid()}.journal")
+
+    def caveats(lines):
+        entries = list(map(json.loads, lines))
+        places = {entry["id"]: entry["origin"]["user"] for entry in entries if entry["type"] == "Origin"}
+        found = [entry for entry in entries if entry["type"] == "Found"]
+        facts = [(entry["fact"], entry["line"] or places.get(entry["origin"])) for entry in found]
+        run = {
+            "devices": [{"capacity": torch.cuda.get_device_properties(0).total_memory}],
+            "ooms": [{} for entry in entries if entry["type"] == "Oom"],
+        }
+        return json.loads(_core.judge(json.dumps(run), json.dumps(facts), False, False, False))["caveats"]
+
     with path.open() as lines:
         lines.read()
-        yield lambda: list(map(json.loads, lines))
+        yield lambda: caveats(lines)
 
 
 @pytest.fixture
 def flagged(journal):
-    """Returns the kinds of the caveats that were recorded since it was last called."""
-    return lambda: {entry["kind"] for entry in journal() if entry["type"] == "Caveat"}
+    """Returns the kinds of those caveats."""
+    return lambda: {caveat["kind"] for caveat in journal()}
 
 
 @dataclass
@@ -50,13 +63,11 @@ def program(journal, tmp_path):
         path = tmp_path / "program.py"
         path.write_text(textwrap.dedent(source).lstrip("\n"))
         given = {"torch": torch, "unknown": lambda *shape: torch.empty(shape, device="cuda")}
-        variables, entries = runpy.run_path(str(path), given), journal()
-        places = {entry["id"]: entry["origin"]["user"] for entry in entries if entry["type"] == "Origin"}
-        lines = {key: place["line"] for key, place in places.items() if place and place["file"] == str(path)}
+        variables = runpy.run_path(str(path), given)
         caveats = [
-            (lines[entry["origin"]], entry["message"], entry["decisive"])
-            for entry in entries
-            if entry["type"] == "Caveat" and entry["kind"] == "unknown_value" and entry["origin"] in lines
+            (caveat["line"], caveat["message"], caveat.get("decisive", False))
+            for caveat in journal()
+            if (caveat["kind"], caveat["file"]) == ("unknown_value", str(path))
         ]
         return Program(path.read_text().splitlines(), variables, caveats)
 

@@ -1,12 +1,14 @@
 """Whether this interpreter's packages can do the job, and how to mend them if not."""
 
 from __future__ import annotations
+from .._protocol import facts
 
 import importlib.util
 import os
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 
 from .._protocol import variables
@@ -58,24 +60,19 @@ def torch_problem(torch: ModuleType) -> str | None:
     return None
 
 
-def untested_torch_caveat(version: str) -> str | None:
-    """A caveat if this torch is newer than any that the virtual GPU is tested with. Patch releases pass."""
-    if release(version) <= NEWEST_TESTED_TORCH:
-        return None
-    major, minor = NEWEST_TESTED_TORCH
-    return (
-        f"torch {version} is newer than {major}.{minor}, the newest that this vramscope was tested with, so "
-        "the figures may be off. Look for a newer vramscope."
-    )
+def untested(package: str, version: str, newest: tuple[int, int]) -> Iterator[facts.Fact]:
+    """Whether a version is newer than the `newest` release that was tested. Patch releases pass."""
+    if release(version) > newest:
+        yield facts.untested_version(package=package, version=version, newest="{}.{}".format(*newest))
 
 
-def kernels_problem(torch: ModuleType, device: int) -> str | None:
-    """Why this torch's kernels cannot run on a card. The virtual GPU runs none, and so would not notice."""
+def missing_kernels(torch: ModuleType, device: int) -> Iterator[facts.Fact]:
+    """Whether this torch has no kernels for a card. The virtual GPU runs none, and so would not notice."""
     card = torch.cuda.get_device_properties(device)
     capability = (card.major, card.minor)
     built_for = (torch._C._cuda_getArchFlags() or "").split()
     if not built_for or any(runs_on(target, capability) for target in built_for):
-        return None
+        return
     if capability < (7, 5):
         # The default builds dropped Maxwell and Pascal in 2.8, and Volta in 2.11.
         fix = install_command("torch<2.11" if capability >= (7, 0) else "torch<2.8")
@@ -83,11 +80,7 @@ def kernels_problem(torch: ModuleType, device: int) -> str | None:
         fix = install_command("--upgrade", "torch")
     # What follows a dash is the form and the size, which would repeat this for each V100 of a list.
     model = card.name.partition("-")[0]
-    return (
-        f"torch {torch.__version__} for CUDA {torch.version.cuda} has no kernels for the {model} (compute "
-        f"capability {card.major}.{card.minor}), so on a real one it fails at the first operation. Use a "
-        f"build that has them: try {fix}."
-    )
+    yield facts.no_kernels_for_card(torch=str(torch.__version__), cuda=torch.version.cuda, card=model, capability=capability, install=fix)
 
 
 def runs_on(target: str, capability: tuple[int, int]) -> bool:

@@ -16,12 +16,12 @@ from importlib.machinery import ModuleSpec, all_suffixes
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Final
 
-from .._protocol import variables
+from .._protocol import facts, variables
 from .imports import when_found, when_imported
 from .tracebacks import call_original, hide_own_frames, wrapper_of
 
 if TYPE_CHECKING:
-    from .._protocol.journal import HookMissing, OnMiss
+    from .._protocol.facts import OnMiss
 
 #: Without the patch a dry run could do harm, so it is refused.
 SAFETY: Final = "safety"
@@ -265,14 +265,12 @@ class _Misses:
         self.is_recording = False
         #: `doctor` lists the misses itself.
         self.are_ignored = False
-        self._untold: list[HookMissing] = []
+        self._untold: list[facts.Fact] = []
 
     def add(self, patch: Patch, problem: str) -> None:
         if self.are_ignored or not (version := patch.version_that_should_have_it()):
             return
-        from .._protocol.journal import HookMissing
-
-        self._untold.append(HookMissing(patch.library, version, problem, patch.on_miss))
+        self._untold.append(facts.hook_missing(library=patch.library, version=version, problem=problem, on_miss=patch.on_miss))
         if self.is_recording or patch.on_miss == SAFETY:
             self.tell()
         if patch.on_miss == SAFETY:
@@ -282,7 +280,7 @@ class _Misses:
         while self._untold:
             from . import probe
 
-            probe.record(self._untold.pop(0))
+            probe.report(self._untold.pop(0))
 
 
 misses = _Misses()

@@ -5,6 +5,7 @@ optimizer state are labelled afterwards, by address, which corrects the split at
 """
 
 from __future__ import annotations
+from .._agent import native
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -32,7 +33,7 @@ add_labeller = _library_labellers.append
 def enter(phase: Category) -> None:
     """Give this category to the blocks that are allocated from now on."""
     if is_recording:
-        probe.enter(phase)
+        native.probe_enter(phase)
 
 
 def end_loading() -> None:
@@ -53,7 +54,7 @@ def label(values: Iterable[object], category: Category) -> None:
                 names, _ = flatten()
                 label([getattr(value, name) for name in names], category)
             elif value.layout is torch.strided and not torch._C._dispatch_isTensorSubclassLike(value):
-                probe.label(value.untyped_storage().data_ptr(), category)
+                native.probe_label(value.untyped_storage().data_ptr(), category)
 
 
 def label_everything() -> None:
@@ -83,7 +84,7 @@ def note_moved(model: Module) -> None:
 def note_weights(parameters: Iterable[Any]) -> None:
     global loaded_at
     if is_recording and is_loading and any(getattr(each, "is_cuda", False) for each in parameters):
-        loaded_at = probe.allocations()
+        loaded_at = native.probe_allocations()
 
 
 def _label_modules(layers: list[Module]) -> None:
@@ -91,7 +92,7 @@ def _label_modules(layers: list[Module]) -> None:
     label([_scales(module) for module in layers if "quant_state" in vars(module)], Category.PARAMETERS)
     _label_parameters([each for module in layers for each in module._parameters.values()])
     if is_loading:
-        probe.mark_loaded()
+        native.probe_mark_loaded()
 
 
 def _label_parameters(parameters: list[Any]) -> None:

@@ -1,6 +1,8 @@
 """Records how the run went: its cards, its out-of-memory errors, and how it ended."""
 
 from __future__ import annotations
+from .._protocol import facts
+from .._agent import native
 
 import dataclasses
 import os
@@ -77,10 +79,7 @@ def fail_thread(error: BaseException) -> None:
     if failures.is_a_librarys_own(error):
         note(error)
         if _owner == os.getpid():
-            summary = failures.summary(error).rstrip(".")
-            probe.caveat(
-                "incomplete", f"A library's thread failed, and any work of its is not counted: {summary}."
-            )
+            probe.report(facts.library_thread_failed(error=failures.summary(error).rstrip(".")))
     elif _owner == os.getpid():
         probe.record(failures.describe(error, journal.Failed))
 
@@ -109,8 +108,8 @@ def finish(error: BaseException | None) -> None:
 
     labels.label_everything()
     if undone := phases.work_undone():
-        probe.record(journal.Undone(undone))
-    probe.sum_up()
+        probe.record(undone)
+    native.probe_sum_up()
     clock.end()
     torch = sys.modules["torch"]
     for index in range(torch._C._cuda_getDeviceCount()):
@@ -139,7 +138,7 @@ def give_up(reason: str) -> NoReturn:
 
 
 def _now() -> _Moment:
-    return _Moment(os.getpid(), probe.allocations() if _owner == os.getpid() else 0)
+    return _Moment(os.getpid(), native.probe_allocations() if _owner == os.getpid() else 0)
 
 
 def _is_last_error_fresh() -> bool:
@@ -172,14 +171,11 @@ def _on_out_of_memory(allocation: journal.FailedAllocation) -> None:
     process = outside.process_total(allocation.device)
     probe.record(journal.Oom(dataclasses.replace(allocation, process=process)))
     if early := _batch_given_early():
-        message = (
-            f"--steps had given it batch {early} early, as the largest. A run that ends before that may fit."
-        )
-        probe.caveat("environment", message, decisive=True)
+        probe.report(facts.ran_out_on_early_batch(batch=early))
     _retries.append(_Retry(allocation.requested, allocation.allocated, phases.steps.iterations))
     if _retries.count(_retries[0]) == MOST_RETRIES and variables.is_dry_run():
         message = f"It was ended, having run out at the same point {MOST_RETRIES} times in a row."
-        probe.caveat("incomplete", message)
+        probe.report(facts.retries_ended(times=MOST_RETRIES))
         probe.record(journal.Failed(message, out_of_memory=True))
         finish(None)
         endings.exit_now(1)

@@ -1,6 +1,8 @@
 """Follows the program through loading, forward and backward passes, and optimizer steps."""
 
 from __future__ import annotations
+from .._protocol.journal import Undone
+from .._agent import native
 
 import os
 from collections.abc import Callable
@@ -36,12 +38,12 @@ def on_cuda() -> None:
     _hook_next_forward()
 
 
-def work_undone() -> str | None:
+def work_undone() -> Undone | None:
     """At the program's end: the work that it prepared for and never did, if any."""
     if steps.has_optimizer and not steps.iterations:
-        return "Its optimizer never took a step, so a whole step of training is not counted."
-    if labels.is_loading and labels.loaded_at == probe.allocations():
-        return "It loaded a model and never ran it, so only the weights are counted."
+        return Undone(has_optimizer=True)
+    if labels.is_loading and labels.loaded_at == native.probe_allocations():
+        return Undone(has_optimizer=False)
     return None
 
 
@@ -106,7 +108,7 @@ def _on_forward(module: torch.nn.Module, _inputs: object) -> None:
 def _begin_pass() -> None:
     if labels.is_loading and labels.is_recording:
         # Weights that are still mapped now are used from there, as offloaded ones are.
-        probe.add_mapped(mapped_tensors.size())
+        native.probe_add_mapped(mapped_tensors.size())
         clock.begin()
     labels.end_loading()
     labels.enter(Category.ACTIVATIONS)

@@ -9,8 +9,9 @@ import sys
 import sysconfig
 import types
 
-from .._protocol import codec
-from .._protocol.journal import Caveat, CaveatKind, Entry
+from .._protocol import codec, facts
+from .._protocol.journal import Entry, Found, Line
+from . import native
 from .files import PACKAGE_FOLDER
 
 
@@ -18,40 +19,21 @@ class _Build(ctypes.Structure):
     _fields_ = (("minor", ctypes.c_uint32), ("file_name", ctypes.c_size_t), ("bytecode", ctypes.c_size_t))
 
 
-# These calls are short and never wait for the GIL, so they keep it.
-_library = ctypes.PyDLL(None)
-_library.vramscope_probe_tell.restype = _library.vramscope_probe_attach.restype = ctypes.c_bool
-
-label = _library.vramscope_probe_label
-label.argtypes = (ctypes.c_size_t, ctypes.c_uint16)
-enter = _library.vramscope_probe_enter
-mark_loaded = _library.vramscope_probe_mark_loaded
-add_mapped = _library.vramscope_probe_add_mapped
-add_mapped.argtypes = (ctypes.c_uint64,)
-count_step = _library.vramscope_probe_count_step
-sum_up = _library.vramscope_probe_sum_up
-allocations = _library.vramscope_probe_allocations
-allocations.restype = ctypes.c_uint64
-cut_tape = _library.vramscope_probe_cut_tape
-play_tape = _library.vramscope_probe_play_tape
-play_tape.argtypes = (ctypes.c_uint32, ctypes.c_uint16, ctypes.c_char_p, ctypes.c_size_t)
-play_tape.restype = ctypes.c_bool
-
-
 def record(entry: Entry) -> None:
     """Add an entry to this process's journal."""
-    if not _library.vramscope_probe_tell(codec.encode(entry)):
+    if not native.probe_tell(codec.encode(entry)):
         raise ValueError(f"the probe does not understand {entry}")
 
 
-def caveat(kind: CaveatKind, message: str, decisive: bool = False) -> None:
-    """A `decisive` caveat could turn the verdict, so the headline says it."""
-    record(Caveat(kind, message, decisive))
+def report(*found: facts.Fact, at: tuple[str, int] | None = None) -> None:
+    """Record facts about a line of a file, or else about the line that is running."""
+    for fact in found:
+        record(Found(fact, Line(*at) if at else None))
 
 
 def add_source(file: str, first_line: int, traceback: str) -> None:
     """Say that a generated `file`, from `first_line` on, was compiled from the code in `traceback`."""
-    _library.vramscope_probe_add_source(os.fsencode(file), first_line, os.fsencode(traceback))
+    native.probe_add_source(os.fsencode(file), first_line, os.fsencode(traceback))
 
 
 def attach() -> None:
@@ -60,8 +42,8 @@ def attach() -> None:
     plumbing = [PACKAGE_FOLDER, os.path.dirname(os.__file__), *torch_folders]
     folders = json.dumps([os.path.join(folder, "") for folder in plumbing]).encode()
     build = _describe_build()
-    if build is None or not _library.vramscope_probe_attach(ctypes.byref(build), folders):
-        caveat("unmeasured", f"Source lines are not known in this build of Python {sys.version.split()[0]}.")
+    if build is None or not native.probe_attach(ctypes.byref(build), folders):
+        report(facts.no_source_lines(python=sys.version.split()[0]))
 
 
 def _describe_build() -> _Build | None:

@@ -64,10 +64,8 @@ def _on_cuda() -> None:
         from . import timing, values
 
         torch = sys.modules["torch"]
-        if message := environment.untested_torch_caveat(torch.__version__):
-            probe.caveat("environment", message)
-        if message := environment.kernels_problem(torch, 0):
-            probe.caveat("environment", message, decisive=True)
+        probe.report(*environment.untested("torch", torch.__version__, environment.NEWEST_TESTED_TORCH))
+        probe.report(*environment.missing_kernels(torch, 0))
         timing.install()
         values.install()
     hooks.on_cuda()

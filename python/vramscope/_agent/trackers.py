@@ -5,6 +5,7 @@ would then fail on the closed network, or wait for it. MLflow has no such mode, 
 """
 
 from __future__ import annotations
+from .._protocol import facts
 
 import os
 from typing import Any, NoReturn
@@ -30,7 +31,7 @@ _TRACKIO_ADDRESSES = ("space_id", "server_url", "dataset_id", "bucket_id", "webh
 def note(package: str) -> None:
     from . import probe
 
-    probe.caveat("environment", f"Nothing was sent to {NAMES[package]}: a dry run's values mean nothing.")
+    probe.report(facts.kept_offline(tracker=NAMES[package]))
 
 
 def _force(target: str, **arguments: Any) -> Patch:

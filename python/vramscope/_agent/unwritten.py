@@ -6,6 +6,7 @@ of that size have no values on the virtual GPU either.
 """
 
 from __future__ import annotations
+from .._agent import native
 
 import ctypes
 import mmap
@@ -24,7 +25,6 @@ _MOST_COMPUTED = 1 << 18
 
 _library = ctypes.PyDLL(None)
 _library.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
-_library.vramscope_probe_overcommit.argtypes = (ctypes.c_size_t,)
 
 _places: list[str] = []
 
@@ -33,7 +33,7 @@ def within(*places: str) -> None:
     """Skip the work of the functions whose full names start so, as in "package." or "module.function"."""
     if not _places:
         observe_on_host(_on_operator)
-        _library.vramscope_probe_overcommit(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2)
+        native.probe_overcommit(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2)
     _places.extend(places)
 
 

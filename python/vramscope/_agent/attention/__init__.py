@@ -7,5 +7,5 @@ it would on any machine without the package.
 - `models` serves transformers, which looks for the package and gives up without ever importing it.
 - `reloading` shows a stub to the modules of transformers that were imported without it.
 - `hub_kernels` serves the `kernels` package.
-- `stubs` makes the allocations, and `caveats` says so.
+- `stubs` makes the allocations, and `reports` says so.
 """

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ..hooks import Call
-from . import caveats
+from . import reports
 
 #: The repositories that are builds of flash-attn, with its version.
 _FLASH_ATTN = {
@@ -28,7 +28,7 @@ def get_kernel(call: Call) -> Any:
         return call()
     from . import stubs
 
-    caveats.name_stub(version, f"The Hub's kernel {repository} was not fetched")
+    reports.name_stub(version, repository)
     return stubs.fill(ModuleType(repository), f"flash{version}")
 
 
@@ -38,5 +38,5 @@ def get_layer(call: Call) -> Any:
     if repository is None:
         # It is in a local folder.
         return call()
-    caveats.kept_layers(repository)
+    reports.kept_layers(repository)
     return call["module_class"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..files import Owner, owner_of
 from ..hooks import Call
-from . import caveats, fallbacks, packages
+from . import reports, fallbacks, packages
 
 
 def provide_chosen(call: Call, version: int | None = None) -> Any:
@@ -17,7 +17,7 @@ def provide_chosen(call: Call, version: int | None = None) -> Any:
     wanted = version or call["flash_attn_version"]
     if wanted in packages.NAMES.keys() - packages.provided and packages.is_absent(wanted):
         if fallbacks.would_survive():
-            caveats.went_without(wanted)
+            reports.went_without(wanted)
         else:
             packages.require(wanted)
     return call()
@@ -34,7 +34,7 @@ def _flag_checks(is_available: Callable[..., bool], version: int) -> Callable[..
         is_of_transformers = asker.f_globals.get("__name__", "").startswith("transformers.")
         is_a_choice = asker.f_code.co_name != "<module>" or owner_of(asker.f_code.co_filename) is Owner.USER
         if is_a_choice and not is_of_transformers and packages.is_absent(version):
-            caveats.went_without(version)
+            reports.went_without(version)
         return False
 
     vars(answer).update({name: getattr(is_available, name) for name in dir(is_available) if "cache_" in name})

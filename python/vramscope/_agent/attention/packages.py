@@ -61,13 +61,13 @@ class _Finder:
         version = _VERSIONS.get(name.partition(".")[0])
         if version is None:
             return None
-        from . import caveats, fallbacks
+        from . import reports, fallbacks
 
         if name in _VERSIONS and version not in provided:
             if not fallbacks.is_importing() or fallbacks.would_survive():
                 # Many libraries look for the package as they are imported, so they get no caveat.
                 if owner_of(fallbacks.asker()) is Owner.USER:
-                    caveats.went_without(version)
+                    reports.went_without(version)
                 return None
             provided.add(version)
         if version not in provided:
@@ -82,12 +82,12 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        from . import caveats, metadata, reloading, stubs
+        from . import reports, metadata, reloading, stubs
 
         if file := _STUBS[module.__name__]:
             stubs.fill(module, file)
         if version := _VERSIONS.get(module.__name__):
-            caveats.name_stub(version, f"flash-attn {version} is not installed")
+            reports.name_stub(version)
             reloading.update_transformers(module.__name__, metadata.RELEASES[version][0])
 
     def find_distributions(self, context: Any) -> list[Any]:

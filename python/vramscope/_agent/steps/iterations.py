@@ -6,6 +6,8 @@ pass through the model, and the set that has had the most says how many iteratio
 """
 
 from __future__ import annotations
+from ..._protocol import facts
+from ..._agent import native
 
 import itertools
 import os
@@ -91,7 +93,7 @@ class Steps:
         # The iterations that run the largest batch are reported as part of the last.
         counts = is_new_iteration and self._final_iteration is None
         if labels.is_recording:
-            probe.count_step(counts)
+            native.probe_count_step(counts)
         if counts:
             clock.end_step()
         if counts and self._worst_batch:
@@ -129,17 +131,16 @@ class Steps:
                 return True
         return False
 
-    def _why_state_may_grow(self) -> str | None:
+    def _why_state_may_grow(self) -> facts.Fact | None:
         if not self.has_optimizer:
-            first = PASSES_WITHOUT_OPTIMIZER
-            return f"It has no optimizer, so each backward pass after the first {first} counted as a step."
+            return facts.no_optimizer(passes=PASSES_WITHOUT_OPTIMIZER)
         if self._has_idle_optimizer():
-            return "One of its optimizers had not yet taken a step, so its state is not counted."
+            return facts.idle_optimizer()
         recent = self._state_sizes[-3:]
         if len(recent) == 3 and all(before < after for before, after in itertools.pairwise(recent)):
-            return "The optimizer's state grew in each of the last steps, and may go on growing."
+            return facts.growing_optimizer_state()
         if (share := optimizers.share_without_state(list(self._optimizers.values()))) >= NOTABLE_SHARE:
-            return f"{share:.0%} of the weights had no gradient yet, so their optimizer state is not counted."
+            return facts.weights_without_state(share=share)
         return None
 
     def _stop(self) -> None:
@@ -152,7 +153,7 @@ class Steps:
         if self._worst_batch:
             self._worst_batch.on_stop(self.iterations)
         if reason := self._why_state_may_grow():
-            probe.caveat("incomplete", reason, decisive=True)
+            probe.report(reason)
         probe.record(journal.Stopped())
         # In any other thread, `SystemExit` would end only that thread.
         if threading.current_thread() is not threading.main_thread():

@@ -1,6 +1,7 @@
 """Makes `--steps` run the largest batch of the epoch too, or say that it could not."""
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import atexit
 import contextlib
@@ -135,32 +136,26 @@ class WorstBatch:
         if any(feed.planned for feed in self._feeds):
             _flag_varying_batches("the program ended before it took the largest")
         elif any(feed.was_looked_through for feed in self._feeds):
-            message = "It ended by itself, and --steps had changed its last batches."
-            probe.caveat("incomplete", message, decisive=True)
+            probe.report(facts.last_batches_changed())
 
 
 def _flag_varying_batches(reason: str) -> None:
-    message = f"Its batches may vary in size, and a later one may need more: {reason}."
-    probe.caveat("incomplete", message, decisive=True)
+    probe.report(facts.batches_may_vary(reason=reason))
 
 
 def _report_look_ahead(feed: Feed, had_time: bool, candidates: list[int]) -> None:
     count, length = feed.log.count, feed.length
     is_whole = had_time or feed.is_exhausted
     if feed.has_failed:
-        probe.caveat("incomplete", f"The loader's {feed.log.obstacle}".rstrip(".") + ".", decisive=True)
+        probe.report(facts.loader_failed(obstacle=str(feed.log.obstacle)))
     elif feed.log.varies and (feed.log.obstacle or not is_whole):
         seen = f"{count} of {length}" if length else f"the first {count}"
         _flag_varying_batches(feed.log.obstacle or f"--look-ahead gave time to see only {seen} batches")
     elif feed.log.varies and variables.WORLD_SIZE in os.environ:
         _flag_varying_batches("only rank 0's batches were seen")
     if not feed.log.obstacle:
-        seen = "The rest of the epoch was" if is_whole else f"The first {count} batches were"
-        found = "no batch has larger tensors than those that were run"
-        if candidates:
-            first = candidates[0]
-            found = f"the largest batch was run too: number {first}, of {feed.log.size_of(first)}"
-        probe.caveat("incomplete", f"{seen} looked through, and {found}.")
+        largest = (candidates[0], feed.log.size_of(candidates[0])) if candidates else None
+        probe.report(facts.looked_ahead(only_first=None if is_whole else count, largest=largest))
 
 
 def _most_of_any_rank(iterations: int) -> int:

@@ -14,7 +14,7 @@ These files join them:
 
 - `reads` handles the operators through which a value reaches the host or decides a shape.
 - `sites` analyses each place in the program that makes such a read, once.
-- `caveats` words what was found, and decides whether it could turn the verdict.
+- `reports` tells vramscope what was found.
 - `sizes` adds up the tensors whose size a placeholder set.
 
 An omission is safe: bytes that nothing here writes stay unknown, and are flagged when they matter.
@@ -30,8 +30,7 @@ from ..._protocol import variables
 def install() -> None:
     if os.environ.get(variables.VALUES) != "off":
         from .. import failures, operators
-        from . import caveats, observer, sizes
+        from . import observer, sizes
 
         operators.observe(observer.on_operator)
-        failures.observe_out_of_memory(caveats.on_out_of_memory)
         failures.observe_out_of_memory(sizes.on_out_of_memory)

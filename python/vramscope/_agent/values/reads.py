@@ -1,6 +1,7 @@
 """The operators through which a value reaches the host or decides a shape. What is not known is flagged."""
 
 from __future__ import annotations
+from ..._agent import native
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,7 +14,7 @@ from torch import Tensor
 from .. import stack
 from ..contexts import setting
 from ..operators import Arguments, Observer, Run, Signature
-from . import caveats, sizes
+from . import reports, sizes
 from .computing import cpu, memory, placeholders
 from .computing.memory import ASSUMED, KNOWN, PLAUSIBLE, UNKNOWN
 from .loops import watch
@@ -29,12 +30,12 @@ _is_private = ContextVar("is_private", default=False)
 def _answering(count: int | None) -> Iterator[None]:
     """Stop the virtual GPU from flagging this thread's reads. A kernel's read of a count gets `count`."""
     outer = _count.set(count)
-    memory.answer_reads(True, count or 0)
+    native.vgpu_answer_reads(True, count or 0)
     try:
         yield
     finally:
         _count.reset(outer)
-        memory.answer_reads(_count.get() is not None, _count.get() or 0)
+        native.vgpu_answer_reads(_count.get() is not None, _count.get() or 0)
 
 
 def private() -> AbstractContextManager[None]:
@@ -56,7 +57,7 @@ def _report(kind: Kind, trust: int, value: object, operator: str = "") -> tuple[
     frames = list(stack.frames())
     site = site_of(frames, kind)
     is_upper_bound = type(value) is int and value in placeholders.full_counts
-    caveats.flag_read(site, kind, trust, operator, is_upper_bound)
+    reports.flag_read(site, kind, trust, operator, is_upper_bound)
     return site, watch.on_read(site, frames, value)
 
 

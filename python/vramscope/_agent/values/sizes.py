@@ -1,6 +1,7 @@
 """Follows the tensors whose size a placeholder set, as in `boxes[scores > 0.9]`, and says if they matter."""
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import functools
 import math
@@ -13,18 +14,12 @@ from torch import Tensor
 
 from ..._protocol.journal import FailedAllocation
 from ..operators import Arguments, Run, tensors
-from . import caveats
+from .. import probe
 from .computing import memory
 from .tracing.source import Line
 
 #: Less than this is not reported, whatever its share of the peak.
 NOTABLE_BYTES = 16 << 20
-#: More than this share of the card could turn the verdict.
-DECISIVE_SHARE = 0.05
-
-_PEAK = "A placeholder set the peak: it chose the size of the tensors that hold most of the memory."
-_OOM = "A placeholder chose the size of the tensors that ran out of memory. A real run may need much less."
-_SMALL = "A placeholder chose the size of a tensor that could be far larger. A real run may need much more."
 
 
 class Count(NamedTuple):
@@ -42,7 +37,10 @@ _bytes = 0
 _current: Count | None = None
 #: How many operators are running, one within another.
 _depth = 0
-_flag = functools.cache(caveats.at_line)
+#: For each line, the most that its tensors were reported to lack.
+_missing: dict[Line | None, int] = {}
+#: The lines that were reported to set the peak.
+_at_peak: set[Line | None] = set()
 
 
 def follow(count: Count, outputs: list[Tensor]) -> None:
@@ -72,9 +70,8 @@ def run(arguments: Arguments, operator: Run) -> Any:
 
 def on_out_of_memory(oom: FailedAllocation) -> None:
     count = _current or next(reversed(followed.values()), None)
-    at_stake = _bytes + (oom.requested if _current else 0)
-    if count is not None and at_stake > DECISIVE_SHARE * oom.capacity:
-        _flag(count.line, _OOM, decisive=True)
+    if count is not None:
+        probe.report(facts.placeholder_ran_out(bytes=_bytes + (oom.requested if _current else 0)), at=count.line)
 
 
 def _inherited(arguments: Arguments) -> Count | None:
@@ -104,9 +101,12 @@ def _remove(key: int, size: int) -> None:
 
 
 def _flag_if_large(count: Count, output: Tensor) -> None:
-    if _bytes > NOTABLE_BYTES and 2 * _bytes > memory.allocated("peak"):
-        _flag(count.line, _PEAK)
+    if count.line not in _at_peak and _bytes > NOTABLE_BYTES and 2 * _bytes > memory.allocated("peak"):
+        _at_peak.add(count.line)
+        probe.report(facts.placeholder_set_peak(), at=count.line)
     largest = math.prod(count.out_of if size == count.selected else size for size in output.shape)
     missing = largest * output.itemsize - output.nbytes
-    if missing > DECISIVE_SHARE * torch.cuda.get_device_properties(output.device).total_memory:
-        _flag(count.line, _SMALL, decisive=True)
+    # A size that creeps up is not reported at every step.
+    if missing > 1.01 * _missing.get(count.line, NOTABLE_BYTES):
+        _missing[count.line] = missing
+        probe.report(facts.placeholder_too_small(missing=missing), at=count.line)

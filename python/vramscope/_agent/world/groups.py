@@ -1,6 +1,7 @@
 """Makes NCCL's process groups without the other ranks."""
 
 from __future__ import annotations
+from ..._agent import native
 
 import ctypes
 import itertools
@@ -52,7 +53,7 @@ def leave_ids(group_store: Any, keys: Iterable[str]) -> None:
 
 def _expect_split(size: int, rank: int) -> None:
     """Give the virtual GPU a new group's size and rank, which NCCL would learn from the other ranks."""
-    ctypes.PyDLL(None).vramscope_vgpu_expect_split(size, rank)
+    native.vgpu_expect_split(size, rank)
 
 
 def _c10d() -> ModuleType:

@@ -5,6 +5,7 @@ settings, reach it as files. Activations do not, and no rank waits for them.
 """
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import functools
 import hashlib
@@ -96,8 +97,7 @@ def broadcast_objects(call: Call) -> Any:
     if _peers().start(source) if source == 0 else _peers().is_started(source):
         objects[:] = _wait_for(file, source)
     else:
-        message = f"Rank {source} did not run, so the objects that it broadcasts were left as they were."
-        probe.caveat("unknown_value", message, decisive=True)
+        probe.report(facts.broadcast_skipped(rank=source))
     return None
 
 

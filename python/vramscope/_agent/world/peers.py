@@ -4,6 +4,7 @@ A rank that has been started has a file, which it keeps locked for as long as it
 """
 
 from __future__ import annotations
+from ..._protocol import facts
 
 import atexit
 import fcntl
@@ -38,8 +39,7 @@ class Peers:
         if self.is_started(rank):
             return True
         if len(os.listdir(self.folder / "started")) >= MOST_RANKS:
-            message = f"It exchanges messages with more ranks than the {MOST_RANKS} that can run here."
-            probe.caveat("incomplete", f"{message} The others may need more; choose one with --rank.", True)
+            probe.report(facts.too_many_ranks(most=MOST_RANKS))
             return False
         # A program that starts its own ranks with multiprocessing has started that one too.
         if self._claim(rank) and multiprocessing.parent_process() is None:

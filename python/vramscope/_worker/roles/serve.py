@@ -54,7 +54,8 @@ def serve(channel: Channel) -> int:
         probe.record(failures.describe(error, journal.Failed))
         return 1
     finally:
-        probe.report(*differences, *environment.untested("vllm", NEWEST_TESTED_VLLM))
+        version = sys.modules["vllm"].__version__
+        probe.report(*differences, *environment.untested("vllm", version, NEWEST_TESTED_VLLM))
     return 0
 
 

@@ -1,6 +1,7 @@
 """What one step asks of PyTorch's allocator: records it, and asks for it again."""
 
 from __future__ import annotations
+from ..._agent import native
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -49,10 +50,10 @@ class Recorder:
     def begin(self, slot: int) -> None:
         self._retries = self._count_retries()
         torch.cuda.memory._record_memory_history("all", context=None, max_entries=_MAX_EVENTS)
-        probe.cut_tape(slot)
+        native.probe_cut_tape(slot)
 
     def stop(self) -> None:
-        probe.cut_tape(-1)
+        native.probe_cut_tape(-1)
         torch.cuda.memory._record_memory_history(None)
 
     def end(self) -> list[Requests] | None:
@@ -118,7 +119,7 @@ class Script:
         """Make the requests, and return the blocks that are kept. Any empty `storages` get those blocks."""
         if not self._events:
             return []
-        if not probe.play_tape(self._slot, self._card, self._is_left_out, len(self._is_left_out)):
+        if not native.probe_play_tape(self._slot, self._card, self._is_left_out, len(self._is_left_out)):
             raise AssertionError("the probe has taped other allocations than PyTorch's history has")
         allocate = _C._cuda_cudaCachingAllocator_raw_alloc
         free = _C._cuda_cudaCachingAllocator_raw_delete

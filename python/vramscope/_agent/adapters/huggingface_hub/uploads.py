@@ -4,6 +4,7 @@ The guard refuses any that is missed.
 """
 
 from __future__ import annotations
+from ...._protocol import facts
 
 import functools
 import re
@@ -50,7 +51,7 @@ def allow_reading_methods(client: type) -> None:
 def _skip(hf_api: ModuleType, method: str, call: Call) -> Any:
     if method == "sync_bucket" and call["dest"] and not str(call["dest"]).startswith("hf://"):
         return call()
-    probe.caveat("environment", f"{method} was skipped: a dry run changes nothing on the Hub.")
+    probe.report(facts.hub_call_skipped(method=method))
     api, name = call["self"], str(call["repo_id"])
     url = f"{api.endpoint}/{name if name.count('/') == 1 else 'dry-run/dry-run'}"
     if method == "create_repo":
@@ -67,6 +68,6 @@ def check_request(call: Call) -> Any:
     is_for_hub = path.startswith("/")
     if is_for_hub and method not in ("GET", "HEAD", "OPTIONS") and not _READING_POSTS.fullmatch(path):
         message = f"{method} {path} was stopped: a dry run changes nothing on the Hub."
-        probe.caveat("environment", message)
+        probe.report(facts.hub_request_stopped(method=method, path=path))
         raise PermissionError(message)
     return call()

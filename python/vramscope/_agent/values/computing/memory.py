@@ -1,6 +1,7 @@
 """The bytes of device tensors. Device memory is host memory, so a CPU tensor can share them."""
 
 from __future__ import annotations
+from ...._agent import native
 
 import ctypes
 import functools
@@ -40,20 +41,9 @@ class _Signals(ctypes.Structure):
     _fields_ = (("watched", ctypes.c_int32), ("generation", ctypes.c_uint32), ("capturing", ctypes.c_int32))
 
 
-_library = ctypes.PyDLL(None)
-signals = _Signals.in_dll(_library, "vramscope_vgpu_signals")
-
-_REGION = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)
-_level, _mark = _library.vramscope_vgpu_level, _library.vramscope_vgpu_mark
-_level.argtypes, _level.restype = _REGION, ctypes.c_uint8
-_mark.argtypes = (*_REGION, ctypes.c_uint8)
-_is_unknown: Callable[[int], bool] = _library.vramscope_vgpu_is_unknown
-_library.vramscope_vgpu_is_unknown.argtypes = (ctypes.c_size_t,)
-_library.vramscope_vgpu_is_unknown.restype = ctypes.c_bool
-
-#: While it is on, the virtual GPU does not flag this thread's reads, and a read of a count gets the number.
-answer_reads = _library.vramscope_vgpu_answer_reads
-answer_reads.argtypes = (ctypes.c_bool, ctypes.c_int64)
+signals = _Signals.in_dll(native.library, "vramscope_vgpu_signals")
+_level, _mark = native.vgpu_level, native.vgpu_mark
+_is_unknown: Callable[[int], bool] = native.vgpu_is_unknown
 
 # `data_ptr` would copy a lazily cloned tensor, which allocates.
 _address = getattr(torch._C.TensorBase, "const_data_ptr", torch._C.TensorBase.data_ptr)
@@ -127,7 +117,7 @@ def write(tensor: Tensor, values: Tensor, trust: int) -> None:
 def _whole_device(dtype: torch.dtype) -> tuple[int, int, Tensor]:
     """The range of device addresses, and one CPU tensor over all of it, from which views are cheap."""
     bounds = (ctypes.c_size_t * 2)()
-    _library.vramscope_vgpu_addresses(bounds)
+    native.vgpu_addresses(bounds)
     start, end = bounds
     return start, end, _tensor_at(start, end - start, dtype)
 

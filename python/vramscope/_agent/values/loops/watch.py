@@ -5,6 +5,7 @@ reads get other values. If none of those ends it, the process is stopped.
 """
 
 from __future__ import annotations
+from ...._protocol import facts
 
 import sys
 import time
@@ -13,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from ... import outcome, stack
-from .. import caveats
+from ... import probe
 from ..computing import memory
 from ..sites import Site
 from . import progress
@@ -139,7 +140,7 @@ class _Watch:
             self._turns = self._idle_turns = 0
             return
         self._attempt = 0
-        caveats.flag_ended_loop(self._loop.line, is_growing, self._loop.is_finite)
+        probe.report(facts.loop_ended(was_growing=is_growing, had_more_items=self._loop.is_finite), at=self._loop.line)
         self._loop.was_ended = not is_growing
 
 

@@ -25,12 +25,12 @@ class Kind(Enum):
 
 
 class Use(Enum):
-    """What a value becomes, in the words of the caveat. The most serious is last."""
+    """What a value becomes. The most serious is last."""
 
-    BRANCH = "is compared or tested"
-    INTEGER = "becomes an integer"
-    BOUND = "bounds a slice or a range"
-    SIZE = "sets the size of a tensor"
+    BRANCH = "branch"
+    INTEGER = "integer"
+    BOUND = "bound"
+    SIZE = "size"
 
 
 class Flow:

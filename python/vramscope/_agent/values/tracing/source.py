@@ -1,6 +1,7 @@
 """Parses the program's files, and indexes their syntax trees."""
 
 from __future__ import annotations
+from typing import NamedTuple
 
 import ast
 import functools
@@ -18,8 +19,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Scope = Function | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp | ast.Module
 
 
-@dataclass(frozen=True, order=True)
-class Line:
+class Line(NamedTuple):
     file: str
     number: int
 
