@@ -63,7 +63,7 @@ def test_a_program_gets_its_steady_step_its_cost_and_its_timeline(cli):
     assert cli.run(TRAINING, "--price", "h100=3.6").run["estimated_timing"] == timing
 
 
-def test_a_program_that_does_not_train_gets_a_call_and_names_what_was_not_priced(cli):
+def test_a_program_that_does_not_train_gets_a_call_and_names_what_has_only_a_lower_bound(cli):
     outcome = cli.run(
         """
         import torch
@@ -106,6 +106,31 @@ def test_blocks_that_a_busy_stream_has_used_are_held(cli):
     )
     assert (outcome.device["peak_allocated"], outcome.device["peak_reserved"]) == (1 << 30, 10 << 30)
     assert "depends on estimated times" in outcome.caveats("estimated")[0]["message"]
+
+
+def test_the_clock_changes_no_peak_of_a_model_on_one_stream(cli):
+    flags = ("--mode", "train", "--batch", "8")
+    on, off = (cli.fit(TINY_LLAMA, *flags, env={"VRAMSCOPE_CLOCK": setting}) for setting in ("on", "off"))
+    assert ["estimated_timing" in each.run for each in (on, off)] == [True, False]
+    for peak in ("peak_allocated", "peak_reserved"):
+        assert on.device[peak] == off.device[peak] > 0, peak
+
+
+def test_a_rule_that_fails_is_named_and_a_kernel_of_vllm_is_not_free_in_silence(cli):
+    source = """
+        import json, torch
+        x = torch.empty(64, 64, device="cuda")
+        from _vramscope._agent.stubs import vllm
+        from _vramscope._agent.timing import products
+        products.precision = None
+        x @ x
+        vllm._triton("paged_attention", [x])
+        print(json.dumps([kind.__name__ for kind in vllm.left_to_layers]))
+    """
+    outcome = cli.run(source)
+    names = [work["name"] for work in outcome.run["estimated_timing"]["unpriced"]]
+    assert names == ["mm (vramscope's rule for it raised TypeError)", "paged_attention"]
+    assert outcome.printed == ["Attention"]
 
 
 def test_cards_are_ranked_by_cost_and_a_small_batch_waits_for_the_host(cli):

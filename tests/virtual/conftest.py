@@ -1,5 +1,6 @@
 """These tests run on the virtual GPU, inside `vramscope run --gpu h100 --count 2`."""
 
+import importlib
 import json
 import os
 import runpy
@@ -9,6 +10,22 @@ from pathlib import Path
 
 import pytest
 import torch
+
+
+@pytest.fixture
+def failed_rules(monkeypatch):
+    """The operators whose rule for the clock has raised an error during the test."""
+    torch.cuda.init()
+    clock, failed = importlib.import_module("_vramscope._agent.timing.clock"), set()
+    describe = clock.describe
+
+    def note(name, *args, **kwargs):
+        if "rule for it raised" in name:
+            failed.add(name)
+        return describe(name, *args, **kwargs)
+
+    monkeypatch.setattr(clock, "describe", note)
+    return failed
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def test_a_lookup_costs_what_it_picks_and_not_the_table():
     assert seconds(lambda: functional.embedding(picks, table)) < 1e-4
 
 
-def test_attention_is_priced_by_its_backend_its_mask_and_its_direction():
+def test_attention_is_timed_by_its_backend_its_mask_and_its_direction():
     q = torch.empty(2, 16, 8192, 128, **HALF, requires_grad=True)
 
     def attend(backend, is_causal=True):
@@ -139,3 +139,20 @@ def test_events_can_be_read_without_a_wait():
     torch.cuda._sleep(CYCLES)
     end.record()
     assert start.elapsed_time(end) == pytest.approx(500, rel=0.05)
+
+
+def test_a_stub_takes_the_time_of_its_work_and_cannot_do_without_it():
+    stubs = importlib.import_module("_vramscope._agent.stubs")
+    work = importlib.import_module("_vramscope._protocol.work")
+    sleep = stubs.stub(lambda: stubs.Launch("sleep", work.Spin(CYCLES), "result"))
+    assert (seconds(sleep), sleep()) == (pytest.approx(0.5, rel=0.05), "result")
+    with pytest.raises(TypeError, match="must return a Launch"):
+        stubs.stub(torch.empty_like)(torch.empty(1, **HALF))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_rotary_stub_reads_and_writes_its_input(inplace):
+    rotary = importlib.import_module("_vramscope._agent.attention.stubs.rotary")
+    x = torch.empty(8, 8192, 32, 128, **HALF)
+    taken = seconds(lambda: rotary.apply_rotary_emb(x, x, x, inplace=inplace))
+    assert 2 * x.nbytes / taken == pytest.approx(3e12, rel=0.15)

@@ -1,4 +1,5 @@
 import ctypes
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -141,3 +142,23 @@ def test_device_properties_have_the_layout_of_nvidias_header(tmp_path):
     fields = (ctypes.c_long * 10)()
     ctypes.CDLL(str(tmp_path / "read.so")).fields(fields)
     assert list(fields) == [81009, 9, 132, 2, 2048, 227 << 10, 32, 1, 0, 7]
+
+
+def test_a_forked_child_gets_cudas_error_and_can_still_ask_nvml():
+    torch.empty(1, device="cuda")
+    cuda, address, count = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.c_uint()
+    if not (child := os.fork()):
+        os._exit(cuda.nvmlDeviceGetCount(ctypes.byref(count)) or cuda.cudaMalloc(ctypes.byref(address), 1))
+    initialization_error = 3
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == initialization_error
+
+
+@pytest.mark.parametrize("kind", ["private", "shared", "private file", "shared file"])
+def test_a_large_copy_of_unknown_values_leaves_zeros_in_any_memory(kind, tmp_path):
+    ones, path = torch.ones(4 << 20, dtype=torch.uint8), tmp_path / "ones"
+    path.write_bytes(b"\1" * len(ones))
+    if "file" in kind:
+        ones = torch.from_file(str(path), "shared" in kind, len(ones), dtype=ones.dtype)
+    elif kind == "shared":
+        ones.share_memory_()
+    assert not ones.copy_(torch.empty_like(ones, device="cuda")).any()

@@ -39,7 +39,7 @@ def judge(info, training):
             yield repr(error)[:200]
 
 
-def test_every_module_runs_and_holds_no_wrong_value():
+def test_every_module_runs_and_holds_no_wrong_value(failed_rules):
     from torch.testing._internal.common_modules import module_db
 
     faults = {
@@ -49,3 +49,4 @@ def test_every_module_runs_and_holds_no_wrong_value():
     }
     assert len(module_db) > 100
     assert not faults, "\n".join(map(str, faults.items()))
+    assert not failed_rules

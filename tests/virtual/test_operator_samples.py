@@ -94,7 +94,7 @@ def check_known_values(op):
             yield repr(error)[:200]
 
 
-def test_no_operator_fails_or_leaves_a_wrong_float_that_counts_as_known():
+def test_no_operator_fails_or_leaves_a_wrong_float_that_counts_as_known(failed_rules):
     from torch.testing._internal.common_methods_invocations import op_db
 
     supported = [op for op in op_db if all(op.supports_dtype(torch.float32, on) for on in ("cpu", "cuda"))]
@@ -105,3 +105,4 @@ def test_no_operator_fails_or_leaves_a_wrong_float_that_counts_as_known():
     }
     assert len(supported) > 600
     assert not faults, "\n".join(map(str, faults.items()))
+    assert not failed_rules

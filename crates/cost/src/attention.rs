@@ -2,7 +2,7 @@
 
 use vramscope_protocol::work::{Attention, Backend, Precision};
 
-use crate::{Model, Price, constants, overlapped, width};
+use crate::{KernelTime, Model, constants, overlapped, width};
 
 /// The backward pass has five matrix products, and the forward pass two.
 const BACKWARD_PRODUCTS: f64 = 2.5;
@@ -12,7 +12,7 @@ const BACKWARD_BYTES: f64 = 2.5;
 const FLOAT32_SLOWDOWN: f64 = 6.0;
 
 impl Model<'_> {
-    pub(crate) fn attention(&self, attention: &Attention) -> Price {
+    pub(crate) fn attention(&self, attention: &Attention) -> KernelTime {
         let (shared, backend) = (&self.constants.attention, self.backend(attention.backend));
         let Attention { batch, heads, kv_heads, queries, head_size, value_size, .. } = *attention;
         let [batch, heads, kv_heads, queries] = [batch, heads, kv_heads, queries].map(|size| size as f64);
@@ -36,7 +36,7 @@ impl Model<'_> {
         }
         let memory = bytes / (self.rates.bandwidth * shared.bandwidth);
         let seconds = shared.latency + overlapped(compute, memory, shared.overlap);
-        self.kernel(seconds, useful / self.rates.flops(attention.precision).peak, bytes)
+        self.on_card(seconds, useful / self.rates.flops(attention.precision).peak, bytes)
     }
 
     /// Only Hopper and the large Blackwell chips have the instructions that make other kernels faster.
@@ -69,20 +69,7 @@ mod tests {
     #[test]
     fn the_keys_seen_are_those_that_the_mask_leaves() {
         for (queries, keys, window) in [(8, 8, None), (1, 9, None), (3, 9, Some(8)), (16, 16, Some(4))] {
-            let attention = Attention {
-                backend: Backend::Flash,
-                precision: Precision::Half,
-                batch: 1,
-                heads: 1,
-                kv_heads: 1,
-                queries,
-                keys,
-                head_size: 64,
-                value_size: 64,
-                is_causal: true,
-                is_backward: false,
-                window,
-            };
+            let attention = Attention { queries, keys, is_causal: true, window, ..Attention::default() };
             let seen: u64 =
                 (keys - queries + 1..=keys).map(|before| before.min(window.unwrap_or(keys))).sum();
             assert_eq!(keys_seen(&attention), seen as f64 / queries as f64, "{attention:?}");

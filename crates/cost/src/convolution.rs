@@ -2,7 +2,7 @@
 
 use vramscope_protocol::work::Convolution;
 
-use crate::{Model, Price, Spread, overlapped, round_up, width};
+use crate::{KernelTime, Model, Spread, overlapped, round_up, width};
 
 /// Tensor cores take input channels eight at a time, and the narrowest tile has 32 output channels.
 const INPUT_TILE: f64 = 8.0;
@@ -11,7 +11,7 @@ const OUTPUT_TILE: f64 = 32.0;
 const WIDER: f64 = 1.15;
 
 impl Model<'_> {
-    pub(crate) fn convolution(&self, convolution: &Convolution) -> Price {
+    pub(crate) fn convolution(&self, convolution: &Convolution) -> KernelTime {
         let (constants, flops) = (&self.constants.convolution, self.rates.flops(convolution.precision));
         let Convolution { input_pixels, output_pixels, input_channels, output_channels, .. } = *convolution;
         let [pixels, groups, taps] = [output_pixels, convolution.groups, convolution.taps].map(|n| n as f64);
@@ -49,7 +49,7 @@ impl Model<'_> {
             gradients => (gradients.into(), gradient),
         };
         let seconds = passes * (curve.latency + forward * slowdown);
-        let price = self.kernel(seconds, passes * 2.0 * pixels * weights / flops.peak, passes * bytes);
-        Price { spread: Spread::both_ways(price.spread.high * WIDER), ..price }
+        let time = self.on_card(seconds, passes * 2.0 * pixels * weights / flops.peak, passes * bytes);
+        KernelTime { spread: Spread::both_ways(time.spread.high * WIDER), ..time }
     }
 }

@@ -1,4 +1,4 @@
-//! The time of a kernel on a card: pure functions, over constants that `scripts/fit-costs` fits to published
+//! All that turns work into time: pure functions, over constants that `scripts/fit-costs` fits to published
 //! tables. `docs/time.md` says where each constant comes from.
 
 #![forbid(unsafe_code)]
@@ -6,25 +6,22 @@
 mod attention;
 mod constants;
 mod convolution;
+mod kernel;
 mod links;
 mod matmul;
 mod rates;
+pub mod serving;
+mod times;
 mod traffic;
 
 use vramscope_gpus::Card;
 use vramscope_protocol::work::{Precision, Work};
 
 pub use constants::Constants;
+pub use kernel::{Engine, Kernel};
 pub use links::{Collective, Route};
 use rates::Rates;
-
-/// The host's time for an operator that launches a kernel, with the Python around it. It is fitted to whole
-/// steps of eager decoding, on an EPYC 7742.
-pub const OPERATOR_SECONDS: f64 = 17e-6;
-/// The host's time for any other call that queues work: an operator's further kernels, a graph or an event.
-pub const CALL_SECONDS: f64 = 4e-6;
-/// A new desktop is that much faster at Python, and an old or shared server that much slower.
-pub const HOST_SPREAD: Spread = Spread { low: 0.6, high: 1.4 };
+pub use times::Times;
 
 /// The factors that give a time's range.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,12 +38,12 @@ impl Spread {
     /// On a card with a table. It is as narrow as holds four in five of the published steps.
     const FITTED: Self = Self::both_ways(1.1);
     const SCALED: Self = Self::both_ways(1.3);
-    /// For work that is priced by its bytes, though it may compute a great deal.
-    pub const AT_LEAST: Self = Self { low: 1.0, high: 3.0 };
+    /// For work that is timed by its bytes, though it may compute a great deal.
+    const AT_LEAST: Self = Self { low: 1.0, high: 3.0 };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Price {
+pub struct KernelTime {
     pub seconds: f64,
     pub spread: Spread,
     /// The time of its arithmetic at the datasheet's rate.
@@ -55,8 +52,13 @@ pub struct Price {
     pub peak_memory: f64,
 }
 
-impl Price {
-    pub fn roofline(&self) -> f64 {
+impl KernelTime {
+    fn repeated(self, times: f64) -> Self {
+        let (peak_compute, peak_memory) = (self.peak_compute * times, self.peak_memory * times);
+        Self { seconds: self.seconds * times, peak_compute, peak_memory, ..self }
+    }
+
+    fn roofline(&self) -> f64 {
         self.peak_compute.max(self.peak_memory)
     }
 
@@ -65,7 +67,7 @@ impl Price {
     }
 }
 
-/// Prices work on one card.
+/// Gives the time of work on one card.
 pub struct Model<'a> {
     constants: &'a Constants,
     rates: Rates,
@@ -87,19 +89,20 @@ impl<'a> Model<'a> {
         self.rates.is_scaled
     }
 
-    pub fn price(&self, work: &Work) -> Price {
+    pub fn time(&self, work: &Work) -> KernelTime {
         match work {
             Work::Matmul(matmul) => self.matmul(matmul),
             Work::Attention(attention) => self.attention(attention),
             Work::Convolution(convolution) => self.convolution(convolution),
             Work::Traffic(traffic) => self.traffic(traffic),
-            Work::Spin { cycles } => self.kernel(*cycles as f64 / self.rates.clock, 0.0, 0.0),
+            Work::AllReduce { ranks, bytes } => self.collective(Collective::AllReduce, *ranks, *bytes),
+            Work::Spin { cycles } => self.on_card(*cycles as f64 / self.rates.clock, 0.0, 0.0),
         }
     }
 
-    fn kernel(&self, seconds: f64, peak_compute: f64, bytes: f64) -> Price {
+    fn on_card(&self, seconds: f64, peak_compute: f64, bytes: f64) -> KernelTime {
         let spread = if self.is_scaled() { Spread::SCALED } else { Spread::FITTED };
-        Price { seconds, spread, peak_compute, peak_memory: bytes / self.rates.peak_bandwidth }
+        KernelTime { seconds, spread, peak_compute, peak_memory: bytes / self.rates.peak_bandwidth }
     }
 }
 
@@ -120,6 +123,7 @@ fn width(precision: Precision) -> f64 {
         Precision::Float32 | Precision::Tf32 => 4.0,
         Precision::Half | Precision::Bfloat16 => 2.0,
         Precision::Byte => 1.0,
+        Precision::Fp4 => 0.5,
     }
 }
 

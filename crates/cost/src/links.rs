@@ -2,7 +2,7 @@
 
 use vramscope_gpus::overheads::CARDS_IN_A_MACHINE;
 
-use crate::{Model, Price, Spread};
+use crate::{KernelTime, Model, Spread};
 
 /// A copy of pageable memory goes through the driver's own buffer, at about the rate of one core's `memcpy`.
 const PAGEABLE_RATE: f64 = 10e9;
@@ -37,8 +37,16 @@ pub enum Collective {
     },
 }
 
+impl Collective {
+    /// What a rank sends to these peers and receives from them.
+    pub fn between(rank: usize, peers: &[usize]) -> Self {
+        let machine = |rank: usize| rank / CARDS_IN_A_MACHINE as usize;
+        Self::Pair { is_local: peers.iter().all(|peer| machine(*peer) == machine(rank)) }
+    }
+}
+
 impl Model<'_> {
-    pub fn copy(&self, route: Route, bytes: u64) -> Price {
+    pub(crate) fn copy(&self, route: Route, bytes: u64) -> KernelTime {
         let (rate, peak) = match route {
             Route::Pinned | Route::Managed => (self.rates.host_copy, self.rates.pcie),
             Route::Pageable => (self.rates.host_copy.min(PAGEABLE_RATE), self.rates.pcie),
@@ -53,7 +61,7 @@ impl Model<'_> {
     }
 
     /// `bytes` is the size of the whole buffer, as nccl-tests gives it.
-    pub fn collective(&self, collective: Collective, ranks: u64, bytes: u64) -> Price {
+    pub fn collective(&self, collective: Collective, ranks: u64, bytes: u64) -> KernelTime {
         let (links, ranks, bytes) = (&self.constants.links, ranks.max(1) as f64, bytes as f64);
         let neighbours = ranks.min(CARDS_IN_A_MACHINE.into());
         let others = (ranks - 1.0) / ranks;
@@ -89,6 +97,6 @@ impl Model<'_> {
     }
 }
 
-fn transfer(seconds: f64, spread: Spread, at_peak: f64) -> Price {
-    Price { seconds, spread, peak_compute: 0.0, peak_memory: at_peak }
+fn transfer(seconds: f64, spread: Spread, at_peak: f64) -> KernelTime {
+    KernelTime { seconds, spread, peak_compute: 0.0, peak_memory: at_peak }
 }

@@ -2,7 +2,7 @@
 
 use vramscope_protocol::work::{Matmul, Pattern, Precision, Traffic};
 
-use crate::{Model, Price, Spread, constants::Curve, overlapped, rates::Flops, round_up, width};
+use crate::{KernelTime, Model, Spread, constants::Curve, overlapped, rates::Flops, round_up, width};
 
 /// The side of the smallest tile that is used much.
 const TILE: f64 = 64.0;
@@ -11,7 +11,12 @@ const TILE: f64 = 64.0;
 const UNALIGNED_PER_CYCLE: f64 = 600.0;
 
 impl Model<'_> {
-    pub(crate) fn matmul(&self, matmul: &Matmul) -> Price {
+    pub(crate) fn matmul(&self, matmul: &Matmul) -> KernelTime {
+        if matmul.precision == Precision::Fp4 {
+            // Tensor cores take the two values in a byte at the rate of one.
+            let (k, weight_bits) = (matmul.k.div_ceil(2), matmul.weight_bits.map(|bits| 2.0 * bits));
+            return self.matmul(&Matmul { precision: Precision::Byte, k, weight_bits, ..*matmul });
+        }
         let [batch, m, n, k] = [matmul.batch, matmul.m, matmul.n, matmul.k].map(|size| size as f64);
         let (mut flops, width) = (self.rates.flops(matmul.precision), width(matmul.precision));
         if !matmul.is_aligned && flops.on_tensor_cores {
@@ -30,17 +35,17 @@ impl Model<'_> {
         let compute = if m == 1.0 || n == 1.0 { 0.0 } else { self.tiled(outputs, k, flops) };
         let memory = bytes / (self.rates.bandwidth * curve.bandwidth);
         let seconds = curve.latency + overlapped(compute, memory, curve.overlap);
-        let price = self.kernel(seconds, 2.0 * batch * m * n * k / flops.peak, bytes);
+        let time = self.on_card(seconds, 2.0 * batch * m * n * k / flops.peak, bytes);
         let is_emulated = matmul.precision == Precision::Bfloat16 && !flops.on_tensor_cores;
-        Price { spread: if is_emulated { Spread::SCALED } else { price.spread }, ..price }
+        KernelTime { spread: if is_emulated { Spread::SCALED } else { time.spread }, ..time }
     }
 
-    fn unpacked_first(&self, matmul: &Matmul, bytes: f64) -> Price {
+    fn unpacked_first(&self, matmul: &Matmul, bytes: f64) -> KernelTime {
         let unpacking =
             self.traffic(&Traffic { pattern: Pattern::Contiguous, bytes: bytes as u64, elements: 0 });
         let product = self.matmul(&Matmul { weight_bits: None, is_unpacked_first: false, ..*matmul });
         let peak_memory = unpacking.peak_memory + product.peak_memory;
-        Price { seconds: unpacking.seconds + product.seconds, peak_memory, ..product }
+        KernelTime { seconds: unpacking.seconds + product.seconds, peak_memory, ..product }
     }
 
     pub(crate) fn curve(&self, flops: Flops) -> &Curve {

@@ -119,6 +119,7 @@ impl Rates {
             // Before Turing, int8 has only the CUDA cores' instruction for four products at once.
             (Precision::Byte, capability) if capability < (7, 5) => part(self.float32, 4.0),
             (Precision::Byte, _) => self.byte,
+            (Precision::Fp4, _) => part(self.byte, 2.0),
         }
     }
 

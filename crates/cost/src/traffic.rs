@@ -2,12 +2,12 @@
 
 use vramscope_protocol::work::{Pattern, Traffic};
 
-use crate::{Model, Price};
+use crate::{KernelTime, Model};
 
 impl Model<'_> {
     /// A kernel that takes its elements one at a time runs out of instructions before it runs out of bandwidth,
     /// so it is no faster in 16 bits than in 32.
-    pub(crate) fn traffic(&self, traffic: &Traffic) -> Price {
+    pub(crate) fn traffic(&self, traffic: &Traffic) -> KernelTime {
         let constants = &self.constants.traffic;
         let (slowdown, is_one_at_a_time) = match traffic.pattern {
             Pattern::Contiguous | Pattern::Reduction | Pattern::Lists | Pattern::Fused => (1.0, false),
@@ -21,6 +21,10 @@ impl Model<'_> {
         let bytes = traffic.bytes as f64;
         let elements = if is_one_at_a_time { traffic.elements as f64 } else { 0.0 };
         let instructions = elements / (constants.per_cycle * self.rates.cycles());
-        self.kernel(constants.latency + instructions.max(slowdown * bytes / self.rates.bandwidth), 0.0, bytes)
+        self.on_card(
+            constants.latency + instructions.max(slowdown * bytes / self.rates.bandwidth),
+            0.0,
+            bytes,
+        )
     }
 }

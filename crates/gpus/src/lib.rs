@@ -124,12 +124,12 @@ impl Card {
         is_large_chip && !["PCIE", "NVL", "MIG"].iter().any(|word| name.contains(word))
     }
 
-    /// Whether torch gives such a card this name.
     /// Whether it has tensor cores for bfloat16. Earlier cards emulate it, several times slower.
     pub fn has_bfloat16(&self) -> bool {
         self.capability.0 >= 8
     }
 
+    /// Whether torch gives such a card this name.
     fn is_called(&self, name: &str) -> bool {
         self.name == name || self.aliases.iter().any(|alias| alias == name)
     }

@@ -10,6 +10,11 @@ pub enum Work {
     Attention(Attention),
     Convolution(Convolution),
     Traffic(Traffic),
+    /// One that does not go through NCCL.
+    AllReduce {
+        ranks: u64,
+        bytes: u64,
+    },
     /// A kernel that only waits, as `torch.cuda._sleep` does.
     Spin {
         cycles: u64,
@@ -17,7 +22,7 @@ pub enum Work {
 }
 
 /// `batch` products of an `m` × `k` matrix with a `k` × `n` one.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Matmul {
     pub batch: u64,
     pub m: u64,
@@ -32,7 +37,7 @@ pub struct Matmul {
     pub is_unpacked_first: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attention {
     pub backend: Backend,
     pub precision: Precision,
@@ -76,24 +81,28 @@ pub struct Traffic {
     pub elements: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, VariantNames)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Precision {
     Float64,
     Float32,
     Tf32,
+    #[default]
     Half,
     Bfloat16,
     /// FP8 or int8.
     Byte,
+    /// Of a matrix product only.
+    Fp4,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantNames)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, VariantNames)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Backend {
     /// FlashAttention 2, which is PyTorch's own.
+    #[default]
     Flash,
     Efficient,
     Cudnn,

@@ -121,49 +121,64 @@ macro_rules! exports {
     )+};
 }
 
-/// Defines entry points that ignore their arguments and evaluate `$action` with their own name.
-/// `[S D] x [dot]` stands for every pair: `Sdot` and `Ddot`.
-macro_rules! ignoring_arguments {
-    ($action:expr; $prefix:literal [$($kind:ident)+] x $names:tt) => {
-        $(ignoring_arguments!(@each $action; concat!($prefix, stringify!($kind)); $names);)+
+/// Defines entry points that share their parameters and their body, in which `NAME` is their own name.
+/// `"cublas" [S D] x [dot]` stands for every pair: `cublasSdot` and `cublasDdot`.
+macro_rules! family {
+    ($parameters:tt $body:block $prefix:literal [$($kind:ident)+] x $names:tt) => {
+        $(family!(@each $parameters $body concat!($prefix, stringify!($kind)); $names);)+
     };
-    ($action:expr; $prefix:literal $names:tt) => {
-        ignoring_arguments!(@each $action; $prefix; $names);
+    ($parameters:tt $body:block $prefix:literal $names:tt) => {
+        family!(@each $parameters $body $prefix; $names);
     };
-    (@each $action:expr; $prefix:expr; [$($name:ident)+]) => {$(
+    (@each $parameters:tt $body:block $prefix:expr; [$($name:ident)+]) => {$(
         const _: () = {
+            #[allow(dead_code)]
+            const NAME: &str = concat!($prefix, stringify!($name));
             #[unsafe(export_name = concat!($prefix, stringify!($name)))]
-            extern "C" fn entry() -> std::ffi::c_int {
-                $action(concat!($prefix, stringify!($name)))
-            }
+            extern "C" fn entry $parameters -> std::ffi::c_int $body
         };
     )+};
 }
 
 /// Functions that have no outputs and nothing to do. Every library has the same number for success.
 macro_rules! no_ops {
-    ($($names:tt)+) => { ignoring_arguments!(|_| $crate::constants::CUDA_SUCCESS; $($names)+); };
+    ($($names:tt)+) => { family!(() { $crate::constants::CUDA_SUCCESS } $($names)+); };
 }
 
 /// Functions that would run a kernel, and have no outputs on the host.
 macro_rules! kernels {
-    ($($names:tt)+) => { ignoring_arguments!($crate::machine::launch; $($names)+); };
+    ($($names:tt)+) => { family!(() { $crate::machine::launch() } $($names)+); };
 }
 
 /// Functions that set the stream of a library's handle.
 macro_rules! stream_setters {
-    ($($name:ident)+) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name(_handle: usize, stream: usize) -> std::ffi::c_int {
+    ($($names:tt)+) => {
+        family!((_handle: usize, stream: usize) {
             $crate::timing::LIBRARY_STREAM.set(stream);
             $crate::constants::CUDA_SUCCESS
-        }
-    )+};
+        } $($names)+);
+    };
+}
+
+/// Functions whose first argument is an output for a new handle, which `$new` makes.
+macro_rules! constructors {
+    ($status:path, $new:ident; $($names:tt)+) => {
+        family!((handle: $crate::abi::Out<usize>) { $status(handle.set($crate::abi::$new())) } $($names)+);
+    };
+}
+
+/// Functions that evaluate `$action` and set some outputs to 0. There is a `_` for each argument before those.
+macro_rules! zeroing {
+    ($action:expr; [$($skipped:tt)*] ($($output:ident: $kind:ty),+) $($names:tt)+) => {
+        family!(($($skipped: usize,)* $($output: $crate::abi::Out<$kind>),+) {
+            $action;
+            $($output.set_optional(0);)+
+            $crate::constants::CUDA_SUCCESS
+        } $($names)+);
+    };
 }
 
 /// Functions that print their name and fail. `$status` gives the library's error code.
 macro_rules! unsupported {
-    ($status:path; $($names:tt)+) => {
-        ignoring_arguments!(|name| $status($crate::probe::unsupported(name)); $($names)+);
-    };
+    ($status:path; $($names:tt)+) => { family!(() { $status($crate::probe::unsupported(NAME)) } $($names)+); };
 }

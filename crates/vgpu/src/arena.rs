@@ -1,6 +1,6 @@
 //! The host memory behind device addresses.
 
-use std::{io, ops::Range, ptr};
+use std::{ffi::c_int, io, ops::Range, ptr};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
@@ -56,25 +56,37 @@ impl Arena {
 
     pub fn zero(&self, range: Range<usize>) {
         if self.contains(&range) {
-            // SAFETY: the range is in our mapping, to which Rust holds no references.
-            unsafe { zero(range) }
+            // SAFETY: the range is in our mapping, which is private and anonymous, and Rust holds no references to it.
+            unsafe { zero(range, &[&[libc::MADV_DONTNEED]]) }
         }
     }
 }
 
-/// Zeroes memory. Whole pages of a large range go back to the system, which costs no RAM.
+/// Zeroes memory of the program's, which may be of any kind.
 ///
 /// # Safety
 /// The range must be writable, and no Rust reference may point into it.
-pub unsafe fn zero(range: Range<usize>) {
+pub unsafe fn zero_on_host(range: Range<usize>) {
+    // `MADV_DONTNEED` zeroes only private anonymous pages, which are also the only ones that `MADV_FREE` accepts.
+    // `MADV_REMOVE` zeroes shared ones.
+    // SAFETY: the caller lets us overwrite the range, and each way fails or leaves zeros.
+    unsafe { zero(range, &[&[libc::MADV_FREE, libc::MADV_DONTNEED], &[libc::MADV_REMOVE]]) }
+}
+
+/// Zeroes memory. The whole pages of a large range go back to the system, which costs no RAM, by the first of
+/// the `ways` whose every advice is taken.
+///
+/// # Safety
+/// As for [`zero_on_host`], and a way that succeeds must leave zeros.
+unsafe fn zero(range: Range<usize>, ways: &[&[c_int]]) {
     /// A multiple of every page size that Linux uses.
     const PAGES: usize = 64 << 10;
     let pages = range.start.next_multiple_of(PAGES)..range.end / PAGES * PAGES;
     // SAFETY: every part is within the range, which the caller lets us overwrite.
     unsafe {
         let fill = |part: Range<usize>| ptr::write_bytes(part.start as *mut u8, 0, part.len());
-        if pages.len() >= 4 * PAGES && libc::madvise(pages.start as _, pages.len(), libc::MADV_DONTNEED) == 0
-        {
+        let is_taken = |advice: &c_int| libc::madvise(pages.start as _, pages.len(), *advice) == 0;
+        if pages.len() >= 4 * PAGES && ways.iter().any(|way| way.iter().all(is_taken)) {
             fill(range.start..pages.start);
             fill(pages.end..range.end);
         } else {

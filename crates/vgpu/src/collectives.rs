@@ -4,24 +4,18 @@
 //! large message only makes its target unknown. When one rank simulates a whole job, every other rank is
 //! assumed to send the same message as it does.
 
-use std::{
-    collections::BTreeMap,
-    env,
-    ffi::c_int,
-    fs, io,
-    path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
-    thread,
-    time::Duration,
-};
+use std::{collections::BTreeMap, env, ffi::c_int, fs, io, path::PathBuf, thread, time::Duration};
 
 use vramscope_protocol::variables;
 
 use crate::{
     abi::{Handle, new_handle},
     error::{Error, Result},
+    global::Global,
     ledger::{Level, reduction},
-    liveness, machine, peers, probe,
+    liveness, machine,
+    nccl_buffers::Buffers,
+    peers, probe,
 };
 
 /// Above this many bytes from one rank, no values move and no rank waits.
@@ -60,38 +54,42 @@ struct Communicator {
     rank: usize,
     /// How many messages there have been on each channel: to all, or between two ranks.
     counts: BTreeMap<String, u64>,
+    buffers: Buffers,
 }
 
-fn communicators() -> MutexGuard<'static, BTreeMap<Handle, Communicator>> {
-    static ALL: Mutex<BTreeMap<Handle, Communicator>> = Mutex::new(BTreeMap::new());
-    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+static COMMUNICATORS: Global<BTreeMap<Handle, Communicator>> = Global::new();
+
+fn with<T>(handle: Handle, action: impl FnOnce(&mut Communicator) -> T) -> Result<T> {
+    COMMUNICATORS.lock()?.get_mut(&handle).map(action).ok_or(Error::InvalidHandle)
 }
 
-pub fn join(name: String, size: usize, rank: usize) -> Handle {
-    let handle = new_handle();
-    communicators().insert(handle, Communicator { name, size, rank, counts: BTreeMap::new() });
-    handle
+pub fn join(name: String, size: usize, rank: usize, card: u32) -> Result<Handle> {
+    let (handle, buffers) = (new_handle(), Buffers::new(card, size, rank)?);
+    COMMUNICATORS.lock()?.insert(handle, Communicator { name, size, rank, counts: BTreeMap::new(), buffers });
+    Ok(handle)
 }
 
 /// Joins a communicator whose other ranks are other processes, and lets them see whether this one is alive.
 pub fn join_others(name: String, size: usize, rank: usize) -> Result<Handle> {
-    if message_directory().is_some() {
-        let card = machine::current_card()?;
-        match peers::join(&name, size, rank, card) {
-            Ok(None) => {}
-            // The run goes on, to see whether they would run out of memory first.
-            Ok(Some(peer)) => probe::fail(
-                format!(
-                    "NCCL refuses two ranks on one card, and ranks {} and {} are both on card {card}",
-                    rank.min(peer),
-                    rank.max(peer)
-                ),
-                false,
-            ),
-            Err(error) => report_write_error(error)?,
+    let card = machine::current_card()?;
+    match message_directory().map(|_| peers::join(&name, size, rank, card as usize)) {
+        None | Some(Ok(None)) => {}
+        // The run goes on, to see whether they would run out of memory first.
+        Some(Ok(Some(peer))) => {
+            let (low, high) = (rank.min(peer), rank.max(peer));
+            let message = format!(
+                "NCCL refuses two ranks on one card, and ranks {low} and {high} are both on card {card}"
+            );
+            probe::fail(message, false);
         }
+        Some(Err(error)) => report_write_error(error)?,
     }
-    Ok(join(name, size, rank))
+    join(name, size, rank, card)
+}
+
+/// A watchdog may abort a communicator that another thread is waiting on, so only its buffers go.
+pub fn destroy(handle: Handle) -> Result {
+    with(handle, |found| found.buffers.release()).unwrap_or(Ok(()))
 }
 
 fn report_write_error(error: io::Error) -> Result {
@@ -100,15 +98,15 @@ fn report_write_error(error: io::Error) -> Result {
 
 /// The size of a communicator, and this rank in it.
 pub fn size_and_rank(handle: Handle) -> Result<(usize, usize)> {
-    communicators().get(&handle).map(|found| (found.size, found.rank)).ok_or(Error::InvalidHandle)
+    with(handle, |found| (found.size, found.rank))
 }
 
 /// The name of the next exchange on a channel. Every rank computes the same name.
 fn next_exchange(handle: Handle, channel: String) -> Result<String> {
-    let mut all = communicators();
-    let Communicator { name, counts, .. } = all.get_mut(&handle).ok_or(Error::InvalidHandle)?;
-    let count = counts.entry(channel.clone()).and_modify(|count| *count += 1).or_insert(0);
-    Ok(format!("{name}-{channel}-{count}"))
+    with(handle, |Communicator { name, counts, .. }| {
+        let count = counts.entry(channel.clone()).and_modify(|count| *count += 1).or_insert(0);
+        format!("{name}-{channel}-{count}")
+    })
 }
 
 /// The directory through which ranks exchange messages. It is `None` if this rank simulates the whole job.
@@ -140,10 +138,9 @@ fn write_message(
 fn wait_for_message(handle: Handle, exchange: &str, from: usize, own: &Message) -> Result<Message> {
     const LONGEST_PAUSE: Duration = Duration::from_millis(5);
     let Some(directory) = message_directory() else { return Ok(own.clone()) };
-    let (size, reader) = size_and_rank(handle)?;
-    let name = communicators().get(&handle).ok_or(Error::InvalidHandle)?.name.clone();
-    let (path, mut pause) =
-        (directory.join(format!("{exchange}-{from}-{reader}")), Duration::from_micros(50));
+    let (name, size, reader) = with(handle, |found| (found.name.clone(), found.size, found.rank))?;
+    let path = directory.join(format!("{exchange}-{from}-{reader}"));
+    let mut pause = Duration::from_micros(50);
     loop {
         // Check this before looking for the file, since the sender may write it and then exit.
         let is_gone = pause == LONGEST_PAUSE && peers::is_gone(&name, size, from);
@@ -178,16 +175,12 @@ pub fn split(parent: Handle, color: c_int, key: c_int) -> Result<Handle> {
 }
 
 /// The size of the next subgroup, and this rank in it. With no other rank to ask, only the agent knows them.
-static NEXT_SPLIT: Mutex<Option<(usize, usize)>> = Mutex::new(None);
-
-pub fn expect_split(size: usize, rank: usize) {
-    *NEXT_SPLIT.lock().unwrap_or_else(PoisonError::into_inner) = Some((size, rank));
-}
+pub static NEXT_SPLIT: Global<Option<(usize, usize)>> = Global::new();
 
 fn split_alone(color: c_int) -> Result<Handle> {
-    match *NEXT_SPLIT.lock().unwrap_or_else(PoisonError::into_inner) {
+    match *NEXT_SPLIT.lock()? {
         _ if color < 0 => Ok(0),
-        Some((size, rank)) => Ok(join(String::new(), size, rank)),
+        Some((size, rank)) => join(String::new(), size, rank, machine::current_card()?),
         None => {
             probe::unsupported("ncclCommSplit from outside torch.distributed, under --world-size").map(|()| 0)
         }
@@ -201,6 +194,11 @@ pub fn run(calls: &[Call]) -> Result {
 }
 
 impl Call {
+    /// Books the buffers that this call is the first to use.
+    pub fn connect(&self) -> Result {
+        with(self.communicator, |found| found.buffers.connect_for(self.kind))?
+    }
+
     /// The bytes of `count` elements.
     pub fn chunk_bytes(&self) -> usize {
         self.count * reduction::width(self.data_type)

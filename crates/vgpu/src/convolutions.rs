@@ -30,11 +30,10 @@ struct Descriptor {
 }
 
 /// The descriptors that exist, and have anything to remember.
+#[derive(Default)]
 pub struct Descriptors(BTreeMap<Handle, Descriptor>);
 
 impl Descriptors {
-    pub const NONE: Self = Self(BTreeMap::new());
-
     pub fn tensor(&mut self, handle: Handle) -> &mut Tensor {
         &mut self.0.entry(handle).or_default().tensor
     }
@@ -73,7 +72,7 @@ mod tests {
 
     /// The workspace of a plan for a convolution that reads 100 and 10 elements, and writes 1,000.
     fn workspace(width: u64, is_channels_last: bool, major: u8) -> Option<u64> {
-        let (mut all, [convolution, graph, plan]) = (Descriptors::NONE, [1, 2, 3]);
+        let (mut all, [convolution, graph, plan]) = (Descriptors::default(), [1, 2, 3]);
         for (elements, role) in [(100, Operand::Read), (10, Operand::Read), (1000, Operand::Written)] {
             *all.tensor(4) = Tensor { elements, width, is_channels_last };
             all.add_operand(convolution, 4, role, major);

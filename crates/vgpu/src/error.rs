@@ -6,6 +6,8 @@ use crate::constants::*;
 pub enum Error {
     InvalidValue = CUDA_ERROR_INVALID_VALUE,
     OutOfMemory = CUDA_ERROR_OUT_OF_MEMORY,
+    /// The process was forked from one that had used CUDA.
+    NotInitialized = CUDA_ERROR_NOT_INITIALIZED,
     NoDevice = CUDA_ERROR_NO_DEVICE,
     InvalidDevice = CUDA_ERROR_INVALID_DEVICE,
     InvalidHandle = CUDA_ERROR_INVALID_HANDLE,

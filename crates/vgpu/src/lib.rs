@@ -15,6 +15,7 @@ mod config;
 mod constants;
 mod convolutions;
 mod error;
+mod global;
 mod ledger;
 mod liveness;
 mod machine;

@@ -8,7 +8,7 @@ use std::{
     mem,
     ops::Range,
     sync::{
-        Mutex, MutexGuard, OnceLock, PoisonError,
+        MutexGuard,
         atomic::{AtomicI32, AtomicU32, Ordering::Relaxed},
     },
 };
@@ -23,7 +23,8 @@ use crate::{
     config,
     constants::CUDA_SUCCESS,
     error::{Error, Result},
-    ledger::{CardSize, Holder, Level, LevelMap, Memory, NoOtherProcesses, OtherProcesses, Streams},
+    global::{self, Global},
+    ledger::{CardSize, Holder, Level, LevelMap, Memory, Streams},
     probe,
     shared_usage::SharedUsage,
     timing,
@@ -35,7 +36,7 @@ pub struct Machine {
     pub streams: Streams,
     /// Page-locked host memory, by start address.
     pinned: BTreeMap<usize, Pinned>,
-    levels: LevelMap,
+    pub levels: LevelMap,
     /// Whether any bytes have been marked since the last unhooked kernel.
     has_new_marks: bool,
 }
@@ -66,7 +67,7 @@ static SIGNALS: Signals = Signals {
     capturing: AtomicI32::new(0),
 };
 
-static MACHINE: OnceLock<Mutex<Machine>> = OnceLock::new();
+static MACHINE: Global<Machine> = Global::new();
 
 thread_local! {
     /// The ordinal of this thread's current device.
@@ -79,7 +80,8 @@ pub fn current_card() -> Result<u32> {
 
 pub fn lock() -> Result<MutexGuard<'static, Machine>> {
     let gpu = config::freeze()?;
-    let machine = MACHINE.get_or_init(|| {
+    MACHINE.lock_or_make(|| {
+        global::bar_children();
         let arena = Arena::map(gpu.capacity.0 as usize * gpu.count as usize).unwrap_or_else(|error| {
             exit_with(format!(
                 "cannot map addresses for the virtual GPU: {error}. It needs as many addresses as the card \
@@ -89,23 +91,18 @@ pub fn lock() -> Result<MutexGuard<'static, Machine>> {
         });
         let (capacity, context) = (gpu.capacity.0 as usize, gpu.card.context().0 as usize);
         let card_size = CardSize { capacity, context, unlimited: gpu.is_unlimited };
-        let others: Box<dyn OtherProcesses> = match SharedUsage::join() {
-            Some(Ok(shared_usage)) => Box::new(shared_usage),
-            Some(Err(error)) => {
-                exit_with(format!("cannot write its record: {error}. Free some space in TMPDIR."))
-            }
-            None => Box::new(NoOtherProcesses),
-        };
+        let others = SharedUsage::join().unwrap_or_else(|error| {
+            exit_with(format!("cannot write its record: {error}. Free some space in TMPDIR."))
+        });
         let memory = Memory::new(arena.range(), card_size, others);
         let (streams, pinned, levels) = Default::default();
-        Mutex::new(Machine { arena, memory, streams, pinned, levels, has_new_marks: false })
-    });
-    Ok(machine.lock().unwrap_or_else(PoisonError::into_inner))
+        Machine { arena, memory, streams, pinned, levels, has_new_marks: false }
+    })
 }
 
 /// The machine, if CUDA has been used.
 pub fn lock_if_started() -> Option<MutexGuard<'static, Machine>> {
-    MACHINE.get().map(|machine| machine.lock().unwrap_or_else(PoisonError::into_inner))
+    MACHINE.lock_if_made()
 }
 
 /// Ends the process. Returning an error code would be mistaken for a full card.
@@ -122,7 +119,7 @@ pub fn graph_in_capture(stream: Handle) -> Option<Handle> {
 }
 
 /// Called in place of a library's function that would run a kernel.
-pub fn launch(_name: &str) -> c_int {
+pub fn launch() -> c_int {
     launch_on(timing::LIBRARY_STREAM.get());
     CUDA_SUCCESS
 }
@@ -130,15 +127,14 @@ pub fn launch(_name: &str) -> c_int {
 /// Called in place of every kernel.
 pub fn launch_on(stream: Handle) {
     timing::launch(stream);
-    if SIGNALS.capturing.load(Relaxed) != 0
+    let is_unhooked = SIGNALS.hooked_operators.load(Relaxed) == 0;
+    if (is_unhooked || SIGNALS.capturing.load(Relaxed) != 0)
         && let Some(mut machine) = lock_if_started()
     {
         machine.streams.note_kernel();
-    }
-    if SIGNALS.hooked_operators.load(Relaxed) == 0
-        && let Some(mut machine) = lock_if_started()
-    {
-        machine.run_unhooked_kernel();
+        if is_unhooked {
+            machine.run_unhooked_kernel();
+        }
     }
 }
 
@@ -150,14 +146,6 @@ impl Machine {
         if mem::take(&mut self.has_new_marks) {
             self.levels.downgrade_known();
         }
-    }
-
-    pub fn level(&self, range: Range<usize>) -> Level {
-        self.levels.level(range)
-    }
-
-    pub fn has_any_values(&self, range: Range<usize>) -> bool {
-        self.levels.any(range)
     }
 
     /// Sets the level of bytes that were just written.
@@ -180,7 +168,7 @@ impl Machine {
 
     /// The level of a range, and its bytes unless they are unknown.
     pub fn read(&self, range: Range<usize>) -> (Level, Vec<u8>) {
-        match self.level(range.clone()) {
+        match self.levels.level(range.clone()) {
             Level::Unknown => (Level::Unknown, Vec::new()),
             level => (level, self.arena.read(range)),
         }
@@ -268,11 +256,8 @@ impl Machine {
     }
 
     pub fn pinned_at(&self, address: usize) -> Option<&Pinned> {
-        self.pinned
-            .range(..=address)
-            .next_back()
-            .map(|(_, pinned)| pinned)
-            .filter(|pinned| address < pinned.end)
+        let (_, pinned) = self.pinned.range(..=address).next_back()?;
+        (address < pinned.end).then_some(pinned)
     }
 
     pub fn is_pinned(&self, address: usize) -> bool {

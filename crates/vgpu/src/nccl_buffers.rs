@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     ffi::{c_int, c_void},
     mem,
-    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::LazyLock,
 };
 
 use vramscope_gpus::overheads::{CARDS_IN_A_MACHINE, Direction, NcclVersion};
@@ -12,9 +12,10 @@ use vramscope_report::{Bytes, Outsider};
 
 use crate::{
     abi::{Handle, new_handle},
-    collectives::{self, Call, Kind},
+    collectives::Kind,
     config,
-    error::{Error, Result},
+    error::Result,
+    global::Global,
     machine,
 };
 
@@ -24,22 +25,13 @@ enum Buffer {
     Peer(usize, Direction),
 }
 
-struct Communicator {
+/// Those of one rank of a communicator.
+pub struct Buffers {
     card: u32,
+    ranks: usize,
+    rank: usize,
     /// Each has a handle in the ledger.
-    buffers: BTreeMap<Buffer, Handle>,
-}
-
-#[derive(Default)]
-struct State {
-    communicators: BTreeMap<Handle, Communicator>,
-    /// The cards that have the library's own part, which is never given back.
-    started: BTreeSet<u32>,
-}
-
-fn state() -> MutexGuard<'static, State> {
-    static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
-    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+    booked: BTreeMap<Buffer, Handle>,
 }
 
 /// The version of the real library, which torch links to. With none, it is taken to be new.
@@ -55,73 +47,66 @@ static VERSION: LazyLock<NcclVersion> = LazyLock::new(|| {
     NcclVersion(version)
 });
 
-/// A new communicator is on this card. PyTorch makes many that it never uses, but the first is always used.
-pub fn create(communicator: Handle, card: u32) -> Result {
-    let (ranks, _) = collectives::size_and_rank(communicator)?;
-    let mut state = state();
-    state.communicators.insert(communicator, Communicator { card, buffers: BTreeMap::new() });
-    let is_first = !state.started.contains(&card);
-    if is_first {
-        book(card, config::gpu()?.card.nccl_library(ranks))?;
-        state.started.insert(card);
-    }
-    if is_first || !VERSION.connects_lazily() {
-        state.connect(communicator, Buffer::Collectives)?;
-    }
-    Ok(())
-}
-
-/// Books the buffers that this call is the first to use.
-pub fn prepare(call: &Call) -> Result {
-    let (ranks, rank) = collectives::size_and_rank(call.communicator)?;
-    // Peers on other machines share the buffers of the network.
-    let first_neighbour = rank - rank % CARDS_IN_A_MACHINE as usize;
-    // The reading for a communicator of two ranks has their buffers for each other in it.
-    let is_own_connection = |peer: &usize| ranks > 2 && *peer != rank && *peer < ranks;
-    let peers = (first_neighbour..).take(CARDS_IN_A_MACHINE as usize).filter(is_own_connection);
-    let is_used = |peer: usize, direction: Direction| match (call.kind, direction) {
-        (Kind::AllToAll, _) => true,
-        (Kind::Send { peer: to } | Kind::Gather { root: Some(to) }, Direction::Send) => peer == to,
-        (Kind::Receive { peer: from }, Direction::Receive) => peer == from,
-        (Kind::Gather { root: Some(root) }, Direction::Receive) => root == rank,
-        _ => false,
-    };
-    let mut state = state();
-    state.connect(call.communicator, Buffer::Collectives)?;
-    for (peer, direction) in peers.flat_map(|peer| [(peer, Direction::Send), (peer, Direction::Receive)]) {
-        if is_used(peer, direction) {
-            state.connect(call.communicator, Buffer::Peer(peer, direction))?;
+impl Buffers {
+    /// PyTorch makes many communicators that it never uses, but the first on a card is always used.
+    pub fn new(card: u32, ranks: usize, rank: usize) -> Result<Self> {
+        /// The cards that have the library's own part, which is never given back.
+        static STARTED: Global<BTreeSet<u32>> = Global::new();
+        let (mut started, mut buffers) =
+            (STARTED.lock()?, Self { card, ranks, rank, booked: BTreeMap::new() });
+        let is_first = !started.contains(&card);
+        if is_first {
+            buffers.book(config::gpu()?.card.nccl_library(ranks))?;
+            started.insert(card);
         }
+        if is_first || !VERSION.connects_lazily() {
+            buffers.connect(Buffer::Collectives)?;
+        }
+        Ok(buffers)
     }
-    Ok(())
-}
 
-pub fn destroy(communicator: Handle) -> Result {
-    let Some(Communicator { buffers, .. }) = state().communicators.remove(&communicator) else {
-        return Ok(());
-    };
-    buffers.into_values().try_for_each(|buffer| machine::lock()?.memory.release(buffer))
-}
+    /// Books what a call of this kind needs, unless an earlier one has.
+    pub fn connect_for(&mut self, kind: Kind) -> Result {
+        let Self { ranks, rank, .. } = *self;
+        // Peers on other machines share the buffers of the network.
+        let first_neighbour = rank - rank % CARDS_IN_A_MACHINE as usize;
+        // The reading for a communicator of two ranks has their buffers for each other in it.
+        let is_own_connection = |peer: &usize| ranks > 2 && *peer != rank && *peer < ranks;
+        let peers = (first_neighbour..).take(CARDS_IN_A_MACHINE as usize).filter(is_own_connection);
+        let is_used = |&(peer, direction): &(usize, Direction)| match (kind, direction) {
+            (Kind::AllToAll, _) => true,
+            (Kind::Send { peer: to } | Kind::Gather { root: Some(to) }, Direction::Send) => peer == to,
+            (Kind::Receive { peer: from }, Direction::Receive) => peer == from,
+            (Kind::Gather { root: Some(root) }, Direction::Receive) => root == rank,
+            _ => false,
+        };
+        self.connect(Buffer::Collectives)?;
+        let connections = peers.flat_map(|peer| [(peer, Direction::Send), (peer, Direction::Receive)]);
+        connections
+            .filter(is_used)
+            .try_for_each(|(peer, direction)| self.connect(Buffer::Peer(peer, direction)))
+    }
 
-impl State {
-    fn connect(&mut self, handle: Handle, buffer: Buffer) -> Result {
-        let communicator = self.communicators.get_mut(&handle).ok_or(Error::InvalidHandle)?;
-        if !communicator.buffers.contains_key(&buffer) {
-            let card = config::gpu()?.card;
+    pub fn release(&mut self) -> Result {
+        mem::take(&mut self.booked)
+            .into_values()
+            .try_for_each(|buffer| machine::lock()?.memory.release(buffer))
+    }
+
+    fn connect(&mut self, buffer: Buffer) -> Result {
+        if !self.booked.contains_key(&buffer) {
             let size = match buffer {
-                Buffer::Collectives => {
-                    card.nccl_communicator(collectives::size_and_rank(handle)?.0, *VERSION)
-                }
-                Buffer::Peer(_, direction) => card.nccl_connection(direction),
+                Buffer::Collectives => config::gpu()?.card.nccl_communicator(self.ranks, *VERSION),
+                Buffer::Peer(_, direction) => config::gpu()?.card.nccl_connection(direction),
             };
-            communicator.buffers.insert(buffer, book(communicator.card, size)?);
+            self.booked.insert(buffer, self.book(size)?);
         }
         Ok(())
     }
-}
 
-fn book(card: u32, size: Bytes) -> Result<Handle> {
-    let handle = new_handle();
-    machine::lock()?.create(handle, Some(Outsider::Nccl), card, size.0 as usize)?;
-    Ok(handle)
+    fn book(&self, size: Bytes) -> Result<Handle> {
+        let handle = new_handle();
+        machine::lock()?.create(handle, Some(Outsider::Nccl), self.card, size.0 as usize)?;
+        Ok(handle)
+    }
 }

@@ -7,48 +7,40 @@ use std::{
     os::unix::process::parent_id,
     path::PathBuf,
     process,
-    sync::{Mutex, PoisonError},
 };
 
 use vramscope_protocol::files::RANKS_FOLDER;
 
-use crate::liveness;
+use crate::{global::Global, liveness};
 
 const DIRECTORY: &str = "peers";
 
 /// The card and the locked file of each member that is in this process, by the name of the file.
-static OWN: Mutex<BTreeMap<String, (u32, File)>> = Mutex::new(BTreeMap::new());
-
-struct Member {
-    card: u32,
-    is_alive: bool,
-}
+static OWN: Global<BTreeMap<String, (usize, File)>> = Global::new();
 
 /// Joins a communicator. If another of its ranks is on the same card, returns that rank.
-pub fn join(communicator: &str, size: usize, rank: usize, card: u32) -> io::Result<Option<usize>> {
+pub fn join(communicator: &str, size: usize, rank: usize, card: usize) -> io::Result<Option<usize>> {
     let Some(directory) = liveness::shared_directory(DIRECTORY) else { return Ok(None) };
     let name = format!("{communicator}-{rank}");
     let file = liveness::create_locked(&directory, &name, card.to_string().as_bytes())?;
-    OWN.lock().unwrap_or_else(PoisonError::into_inner).insert(name, (card, file));
-    Ok((0..size).find(|&peer| peer != rank && member(communicator, peer).is_some_and(|it| it.card == card)))
+    OWN.lock().map_err(|_| io::ErrorKind::Unsupported)?.insert(name, (card, file));
+    Ok((0..size).find(|&peer| peer != rank && member(communicator, peer).is_some_and(|(on, _)| on == card)))
 }
 
 /// Whether a rank will never send anything more.
 pub fn is_gone(communicator: &str, size: usize, peer: usize) -> bool {
     match member(communicator, peer) {
-        Some(member) => !member.is_alive,
+        Some((_, is_alive)) => !is_alive,
         // NCCL starts lazily, so it may have ended before it joined.
         None => ranks_left().is_some_and(|left| left < size),
     }
 }
 
-fn member(communicator: &str, rank: usize) -> Option<Member> {
+/// The card of a rank that has joined, and whether its process is alive.
+fn member(communicator: &str, rank: usize) -> Option<(usize, bool)> {
     let name = format!("{communicator}-{rank}");
-    if let Some((card, _)) = OWN.lock().unwrap_or_else(PoisonError::into_inner).get(&name) {
-        return Some(Member { card: *card, is_alive: true });
-    }
-    let (card, is_alive) = read(liveness::shared_directory(DIRECTORY)?.join(name))?;
-    Some(Member { card: card as u32, is_alive })
+    let own = OWN.lock().ok()?.get(&name).map(|(card, _)| (*card, true));
+    own.or_else(|| read(liveness::shared_directory(DIRECTORY)?.join(name)))
 }
 
 /// How many ranks of the job are still running, or `None` if none has ended. The agent keeps a file for each

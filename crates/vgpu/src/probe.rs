@@ -5,7 +5,7 @@ use std::{
     ffi::{CString, c_char, c_void},
     io::{self, Write},
     mem,
-    sync::{LazyLock, Mutex, Once, PoisonError},
+    sync::{LazyLock, Once},
 };
 
 use vramscope_protocol::journal::{Entry, Failure};
@@ -15,6 +15,7 @@ use vramscope_report::{Bytes, Category, CaveatKind};
 use crate::{
     clock::Source,
     error::{Error, Result},
+    global::Global,
 };
 
 /// Declares the probe's functions, each as `None` if no probe is loaded.
@@ -55,19 +56,25 @@ pub fn fail(message: String, follows: bool) {
     record(&Entry::Failed(Failure { message, follows, origin: Some(0), ..Failure::default() }));
 }
 
+/// Whether this is the first time that the process has had to say this.
+fn is_new(message: &str) -> bool {
+    static SAID: Global<BTreeSet<String>> = Global::new();
+    SAID.lock().is_ok_and(|mut said| !said.contains(message) && said.insert(message.into()))
+}
+
 /// Adds a caveat, once for each message, that a real card needs memory that is only estimated here.
 pub fn estimated(message: &'static str) {
-    static REPORTED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    if REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(message) {
+    if is_new(message) {
         caveat(CaveatKind::Estimated, message);
     }
 }
 
 /// Records the estimated size of a convolution's workspace, if it is the largest so far.
 pub fn convolution_workspace(bytes: Bytes) {
-    static LARGEST: Mutex<Option<Bytes>> = Mutex::new(None);
-    let mut largest = LARGEST.lock().unwrap_or_else(PoisonError::into_inner);
-    if *largest < Some(bytes) {
+    static LARGEST: Global<Option<Bytes>> = Global::new();
+    if let Ok(mut largest) = LARGEST.lock()
+        && *largest < Some(bytes)
+    {
         *largest = Some(bytes);
         record(&Entry::ConvolutionWorkspace { bytes });
     }
@@ -120,9 +127,8 @@ pub fn label_workspace(address: usize) {
 
 /// Fails an unsupported call. The program sees only an error code, so this also prints the function's name.
 pub fn unsupported(name: &str) -> Result {
-    static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let message = format!("The virtual GPU does not cover {name}, so the call failed.");
-    if REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into()) {
+    if is_new(&message) {
         let _ = writeln!(io::stderr(), "vramscope: {message}");
     }
     caveat(CaveatKind::UncoveredCall, message);

@@ -13,7 +13,11 @@ use vramscope_protocol::journal::Entry;
 use vramscope_record::MAX_DEVICES;
 use vramscope_report::CaveatKind;
 
-use crate::{config, ledger::OtherProcesses, liveness, probe};
+use crate::{
+    config,
+    ledger::{NoOtherProcesses, OtherProcesses},
+    liveness, probe,
+};
 
 const ENTRY_BYTES: usize = size_of::<u64>();
 
@@ -26,12 +30,12 @@ pub struct SharedUsage {
 }
 
 impl SharedUsage {
-    /// `None` outside a run.
-    pub fn join() -> Option<io::Result<Self>> {
-        let directory = directory()?;
+    /// Outside a run there are no other processes.
+    pub fn join() -> io::Result<Box<dyn OtherProcesses>> {
+        let Some(directory) = directory() else { return Ok(Box::new(NoOtherProcesses)) };
         let own =
-            liveness::create_locked(&directory, &process::id().to_string(), &[0; ENTRY_BYTES * MAX_DEVICES]);
-        Some(own.map(|own| Self { directory, own, cards: 0 }))
+            liveness::create_locked(&directory, &process::id().to_string(), &[0; ENTRY_BYTES * MAX_DEVICES])?;
+        Ok(Box::new(Self { directory, own, cards: 0 }))
     }
 }
 

@@ -1,37 +1,35 @@
 //! This process's [`Clock`], and what each thread is in the middle of.
 //!
 //! Only the agent knows what an operator does, and only the virtual GPU knows whether it launched anything, and
-//! on which stream. So a launch inside an operator is only noted, and the agent prices it when the operator ends.
+//! on which stream. So a launch inside an operator is only noted, and the agent describes it when the operator ends.
 
 use std::{
     cell::{Cell, RefCell},
     env,
-    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::{LazyLock, MutexGuard},
 };
 
-use vramscope_cost::{Collective, Model, Price, Route, Spread};
+use vramscope_cost::{Kernel, Model, Times};
 use vramscope_protocol::{
     clock::Mark,
     journal::Entry,
     variables,
     work::{Pattern, Traffic, Work},
 };
-use vramscope_report::{CaveatKind, KernelKind};
+use vramscope_report::CaveatKind;
 
 use crate::{
     abi::Handle,
     caller,
-    clock::{Clock, Engine, Kernel, Source, Stream, Times},
+    clock::{Clock, Source, Stream},
     config,
     error::{Error, Result},
-    ledger::Migration,
+    global::{self, Global},
     machine, probe,
 };
 
 /// Null, `cudaStreamLegacy` and `cudaStreamPerThread` are all taken as the default stream.
 const LAST_DEFAULT_STREAM: Handle = 2;
-/// The host does not wait for a smaller copy from pageable memory: the driver puts it into the command itself.
-const MAX_INLINE_COPY: usize = 64 << 10;
 /// What events say while the clock is paused.
 const PAUSED_SECONDS: f64 = 1e-3;
 /// The resolution of CUDA's events. Programs divide by what they read.
@@ -56,7 +54,7 @@ struct Launches {
     has_arithmetic_within: bool,
 }
 
-/// What an operator launched itself. The operators within it have prices of their own.
+/// What an operator launched itself. The operators within it have times of their own.
 #[repr(i32)]
 pub enum Launched {
     Nothing = 0,
@@ -76,15 +74,17 @@ thread_local! {
     pub static LIBRARY_STREAM: Cell<Handle> = const { Cell::new(0) };
 }
 
-/// There is none without a card, or if the clock is switched off.
+/// There is none without a card, in a forked child, or if the clock is switched off.
 fn state() -> Option<MutexGuard<'static, State>> {
-    static STATE: LazyLock<Option<Mutex<State>>> = LazyLock::new(|| {
-        let setting = env::var(variables::CLOCK).unwrap_or_default();
-        let model = Model::of(config::freeze().ok().filter(|_| setting != "off")?.card);
-        let clock = Clock::new(setting == "timeline");
-        Some(Mutex::new(State { clock, model, described: Vec::new(), forward: Vec::new() }))
+    static STATE: Global<State> = Global::new();
+    static SETTING: LazyLock<String> = LazyLock::new(|| env::var(variables::CLOCK).unwrap_or_default());
+    let card = config::freeze().ok().filter(|_| *SETTING != "off")?.card;
+    let state = STATE.lock_or_make(|| {
+        global::bar_children();
+        let clock = Clock::new(*SETTING == "timeline");
+        State { clock, model: Model::of(card), described: Vec::new(), forward: Vec::new() }
     });
-    Some(STATE.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    state.ok()
 }
 
 pub fn with_clock(action: impl FnOnce(&mut Clock)) {
@@ -98,34 +98,12 @@ pub fn stream(handle: Handle) -> Stream {
     Stream { card: machine::current_card().unwrap_or(0), handle }
 }
 
-pub fn describe(name: &'static str, work: &Work, is_lower_bound: bool) -> usize {
+/// Keeps a kernel, and returns the number by which the agent will name it.
+pub fn describe(kernel: impl FnOnce(&Model) -> Kernel) -> usize {
     let Some(mut state) = state() else { return 0 };
-    let kernel = priced(&state.model, name, work, is_lower_bound);
+    let kernel = kernel(&state.model);
     state.described.push(kernel);
     state.described.len() - 1
-}
-
-fn priced(model: &Model, name: &'static str, work: &Work, is_lower_bound: bool) -> Kernel {
-    let kind = match work {
-        Work::Matmul(_) => KernelKind::Matmul,
-        Work::Attention(_) => KernelKind::Attention,
-        Work::Convolution(_) => KernelKind::Convolution,
-        Work::Traffic(Traffic { pattern: Pattern::Fused, .. }) => KernelKind::Triton,
-        Work::Traffic(_) if is_lower_bound => KernelKind::Other,
-        Work::Traffic(Traffic { pattern: Pattern::Contiguous | Pattern::Strided, .. }) => {
-            KernelKind::Elementwise
-        }
-        Work::Traffic(Traffic { pattern: Pattern::Indexed, .. }) => KernelKind::Indexing,
-        Work::Traffic(Traffic { pattern: Pattern::Lists, .. }) => KernelKind::Optimizer,
-        Work::Traffic(_) => KernelKind::Reduction,
-        Work::Spin { .. } => KernelKind::Other,
-    };
-    let engine = (!matches!(work, Work::Spin { .. })).then_some(Engine::Multiprocessors);
-    let mut price = model.price(work);
-    if is_lower_bound {
-        price.spread = Spread::AT_LEAST;
-    }
-    Kernel { name, kind, engine, price, is_lower_bound, waits_for_peer: false }
 }
 
 pub fn enter_operator() {
@@ -154,9 +132,9 @@ fn note_arithmetic() {
     });
 }
 
-/// Gives the operator that has just ended its price. `node` is autograd's number for it, or in a backward pass
-/// for the operator that it differentiates.
-pub fn price_operator(described: usize, node: u64, is_backward: bool) {
+/// Queues the kernel of the operator that has just ended. `node` is autograd's number for it, or in a backward
+/// pass for the operator that it differentiates.
+pub fn time_operator(described: usize, node: u64, is_backward: bool) {
     let (Launches { count, stream, .. }, mut source) = (ENDED.take(), probe::source(true));
     let Some(mut state) = state() else { return };
     let (kernel, forward) = (state.described.get(described).copied(), &mut state.forward);
@@ -175,79 +153,26 @@ pub fn price_operator(described: usize, node: u64, is_backward: bool) {
     // Checkpointing runs the model again in the backward pass, which is no new call of it.
     source.place = source.place.filter(|_| !is_backward);
     let Some(kernel) = kernel else { return };
-    if matches!(kernel.kind, KernelKind::Matmul | KernelKind::Attention | KernelKind::Convolution) {
+    if kernel.is_arithmetic() {
         note_arithmetic();
     }
     run(&kernel, count, stream, source);
 }
 
 pub fn launch(stream: Handle) {
-    let is_in_operator = RUNNING.with_borrow_mut(|running| {
-        running
-            .last_mut()
-            .map(|launches| *launches = Launches { count: launches.count + 1, stream, ..*launches })
-            .is_some()
-    });
-    if !is_in_operator {
-        let nothing = Work::Traffic(Traffic { pattern: Pattern::Contiguous, bytes: 0, elements: 0 });
-        run_with(stream, |model| priced(model, "kernels of extensions", &nothing, true));
+    let count = |launches: &mut Launches| (launches.count, launches.stream) = (launches.count + 1, stream);
+    if RUNNING.with_borrow_mut(|running| running.last_mut().map(count)).is_none() {
+        run_with(stream, |model| model.kernel("kernels of extensions", &contiguous(0), 1).at_least());
     }
 }
 
-/// Runs a kernel that the agent has described so many times over, for the cost of one launch.
-pub fn run_described(described: usize, times: u32, stream: Handle) {
-    let Some(mut kernel) = state().and_then(|state| state.described.get(described).copied()) else { return };
-    for seconds in [&mut kernel.price.seconds, &mut kernel.price.peak_compute, &mut kernel.price.peak_memory]
-    {
-        *seconds *= f64::from(times);
-    }
-    run_with(stream, |_| kernel);
+/// The work of reading and writing so many bytes in all.
+pub fn contiguous(bytes: usize) -> Work {
+    Work::Traffic(Traffic { pattern: Pattern::Contiguous, bytes: bytes as u64, elements: 0 })
 }
 
-pub fn copy_within_card(bytes: usize, stream: Handle) {
-    let work = Work::Traffic(Traffic { pattern: Pattern::Contiguous, bytes: 2 * bytes as u64, elements: 0 });
-    run_with(stream, |model| priced(model, "memcpy", &work, false));
-}
-
-pub fn copy(route: Route, engine: Engine, bytes: usize, on: Handle) {
-    run_with(on, |model| transfer("memcpy", KernelKind::Copy, engine, model.copy(route, bytes as u64)));
-    if route == Route::Pageable && (engine == Engine::FromCard || bytes > MAX_INLINE_COPY) {
-        wait_for_stream(on);
-    }
-}
-
-/// The driver has to make room before it can bring anything in.
-pub fn migrate(Migration { to_card, from_card }: Migration, on: Handle) {
-    for (engine, bytes) in [(Engine::FromCard, from_card), (Engine::ToCard, to_card)] {
-        if bytes > 0 {
-            let price = |model: &Model| model.copy(Route::Managed, bytes as u64);
-            run_with(on, |model| transfer("paging", KernelKind::Copy, engine, price(model)));
-        }
-    }
-}
-
-/// A group of NCCL's calls is one kernel. What it sends to single ranks and receives from them goes at once.
-pub fn collectives(name: &'static str, calls: &[(Collective, u64, u64)], stream: Handle) {
-    run_with(stream, |model| {
-        let mut price = model.collective(Collective::Chain, 1, 0);
-        let latency = price.seconds;
-        for &(collective, ranks, bytes) in calls {
-            let each = model.collective(collective, ranks, bytes);
-            price.seconds += each.seconds - latency;
-            price.peak_memory += each.peak_memory;
-            price.spread = each.spread;
-        }
-        let waits_for_peer =
-            calls.iter().any(|(collective, ..)| matches!(collective, Collective::Pair { .. }));
-        Kernel { waits_for_peer, ..transfer(name, KernelKind::Collective, Engine::Links, price) }
-    });
-}
-
-fn transfer(name: &'static str, kind: KernelKind, engine: Engine, price: Price) -> Kernel {
-    Kernel { name, kind, engine: Some(engine), price, is_lower_bound: false, waits_for_peer: false }
-}
-
-fn run_with(stream: Handle, kernel: impl FnOnce(&Model) -> Kernel) {
+/// Queues a kernel that belongs to no operator.
+pub fn run_with(stream: Handle, kernel: impl FnOnce(&Model) -> Kernel) {
     if let Some(kernel) = state().map(|state| kernel(&state.model)) {
         run(&kernel, 1, stream, Source { place: None, ..probe::source(false) });
     }

@@ -2,20 +2,21 @@
 
 use std::{cell::Cell, ops::Range, ptr};
 
-use vramscope_cost::Route;
+use vramscope_cost::{Engine, Route};
 use vramscope_report::CaveatKind;
 
 use crate::{
     abi::Handle,
     arena,
-    clock::Engine,
     error::{Error, Result},
-    ledger::Level,
+    ledger::{Level, Migration},
     machine, probe, timing,
 };
 
 /// A larger transfer to the device leaves its bytes unknown, or loading a model would fill the RAM.
 const MAX_COPIED_BYTES: usize = 1 << 20;
+/// The host does not wait for a smaller copy from pageable memory: the driver puts it into the command itself.
+const MAX_INLINE_BYTES: usize = 64 << 10;
 
 thread_local! {
     /// Set while the agent adds the caveats for this thread's reads from the device. A read of a single
@@ -37,7 +38,7 @@ pub unsafe fn copy(to: usize, from: usize, size: usize) -> Result {
     // SAFETY: each range is in the arena, or is host memory that the caller guarantees.
     let copy_bytes = || unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
     let mut machine = machine::lock()?;
-    let level = if machine.arena.contains(&source) { machine.level(source) } else { Level::Known };
+    let level = if machine.arena.contains(&source) { machine.levels.level(source) } else { Level::Known };
 
     if machine.arena.contains(&target) {
         if level == Level::Unknown || size > MAX_COPIED_BYTES {
@@ -56,7 +57,7 @@ pub unsafe fn copy(to: usize, from: usize, size: usize) -> Result {
             ptr::copy_nonoverlapping(answer.to_le_bytes().as_ptr(), to as *mut u8, size);
         },
         // SAFETY: the target is not in the arena, so the caller guarantees that it is writable.
-        _ if level == Level::Unknown && size > MAX_COPIED_BYTES => unsafe { arena::zero(target) },
+        _ if level == Level::Unknown && size > MAX_COPIED_BYTES => unsafe { arena::zero_on_host(target) },
         _ => copy_bytes(),
     }
     if level != Level::Known && AGENT_ANSWER.get().is_none() {
@@ -65,21 +66,39 @@ pub unsafe fn copy(to: usize, from: usize, size: usize) -> Result {
     Ok(())
 }
 
-/// Gives a copy its time on the clock. Its addresses say which way it goes.
+/// Puts a copy of `size` bytes on the clock. Its addresses say which way it goes.
 pub fn time_copy(to: usize, from: usize, size: usize, stream: Handle) -> Result {
     let machine = machine::lock()?;
     let [to_card, from_card] = [to, from].map(|address| machine.memory.find(address).map(|(card, _)| card));
-    let from_host =
+    let with_host =
         if machine.is_pinned(to) || machine.is_pinned(from) { Route::Pinned } else { Route::Pageable };
     drop(machine);
     match (to_card, from_card) {
         (None, None) => {}
-        (Some(_), None) => timing::copy(from_host, Engine::ToCard, size, stream),
-        (None, Some(_)) => timing::copy(from_host, Engine::FromCard, size, stream),
-        _ if to_card == from_card => timing::copy_within_card(size, stream),
-        _ => timing::copy(Route::BetweenCards, Engine::Links, size, stream),
+        (Some(_), None) => queue(with_host, Engine::ToCard, size, stream),
+        (None, Some(_)) => queue(with_host, Engine::FromCard, size, stream),
+        _ if to_card != from_card => queue(Route::BetweenCards, Engine::Links, size, stream),
+        _ => timing::run_with(stream, |model| model.kernel("memcpy", &timing::contiguous(2 * size), 1)),
     }
     Ok(())
+}
+
+/// Moves managed memory. The driver has to make room before it can bring anything in.
+pub fn prefetch(address: usize, size: usize, to_host: bool, stream: Handle) -> Result {
+    let Migration { to_card, from_card } = machine::lock()?.memory.prefetch(address, size, to_host);
+    for (engine, bytes) in [(Engine::FromCard, from_card), (Engine::ToCard, to_card)] {
+        if bytes > 0 {
+            queue(Route::Managed, engine, bytes, stream);
+        }
+    }
+    Ok(())
+}
+
+fn queue(route: Route, engine: Engine, bytes: usize, stream: Handle) {
+    timing::run_with(stream, |model| model.transfer(route, engine, bytes as u64));
+    if route == Route::Pageable && (engine == Engine::FromCard || bytes > MAX_INLINE_BYTES) {
+        timing::wait_for_stream(stream);
+    }
 }
 
 /// A kernel has written to pinned memory. The host can read that with no CUDA call, so the caveat is added

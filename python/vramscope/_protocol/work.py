@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Precision = Literal["float64", "float32", "tf32", "half", "bfloat16", "byte"]
+Precision = Literal["float64", "float32", "tf32", "half", "bfloat16", "byte", "fp4"]
 Backend = Literal["flash", "efficient", "cudnn", "fastest"]
 Pattern = Literal[
     "contiguous",
@@ -68,8 +68,14 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class AllReduce:
+    ranks: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Spin:
     cycles: int
 
 
-Work = Matmul | Attention | Convolution | Traffic | Spin
+Work = Matmul | Attention | Convolution | Traffic | AllReduce | Spin

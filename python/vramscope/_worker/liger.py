@@ -26,7 +26,9 @@ def fuse_loss(model: Any) -> None:
     if model.forward == forward:
         raise Refusal(f"Liger leaves the loss of {type(model).__name__} as it is. Drop --liger")
     if variables.is_dry_run():
-        _skip_compiling()
+        from .._agent.stubs import liger
+
+        liger.install()
 
 
 def _patcher(model: Any) -> Any:
@@ -40,15 +42,3 @@ def _patcher(model: Any) -> Any:
     ):
         raise Refusal(f"Liger has no fused loss for {type(model).__name__}. Drop --liger.")
     return patch
-
-
-def _skip_compiling() -> None:
-    """Triton would take seconds over these kernels, which allocate nothing and would not run."""
-    from liger_kernel.ops import fused_linear_cross_entropy
-    from triton import JITFunction
-
-    from .._agent.timing import launches
-
-    for kernel in vars(fused_linear_cross_entropy).values():
-        if isinstance(kernel, JITFunction):
-            launches.skip_compiling(kernel)

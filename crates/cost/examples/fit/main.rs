@@ -116,7 +116,7 @@ fn ratios(constants: &Value, samples: &[Sample]) -> Result<Vec<f64>> {
     let ratio = |Sample { card, timed, seconds }: &Sample| {
         let model = models.entry(card.id.as_str()).or_insert_with(|| Model::with(&constants, card));
         let estimate = match *timed {
-            Timed::Kernels(ref works) => works.iter().map(|work| model.price(work).seconds).sum(),
+            Timed::Kernels(ref works) => works.iter().map(|work| model.time(work).seconds).sum(),
             Timed::Collective(kind, ranks, bytes) => model.collective(kind, ranks, bytes).seconds,
         };
         estimate / seconds

@@ -40,16 +40,7 @@ fn sample(name: &str, work: Work, microseconds: f64) -> Sample {
 }
 
 fn product([batch, m, n, k]: [u64; 4], precision: Precision) -> Work {
-    Work::Matmul(Matmul {
-        batch,
-        m,
-        n,
-        k,
-        precision,
-        is_aligned: true,
-        weight_bits: None,
-        is_unpacked_first: false,
-    })
+    Work::Matmul(Matmul { batch, m, n, k, precision, is_aligned: true, ..Matmul::default() })
 }
 
 fn traffic(pattern: Pattern, elements: u64, bytes_each: u64) -> Work {
@@ -57,22 +48,8 @@ fn traffic(pattern: Pattern, elements: u64, bytes_each: u64) -> Work {
 }
 
 fn attention(backend: Backend, [batch, heads, kv_heads, queries, keys, head_size]: [u64; 6]) -> Attention {
-    let (precision, value_size) = (Precision::Half, head_size);
-    let (is_causal, is_backward, window) = (true, false, None);
-    Attention {
-        backend,
-        precision,
-        batch,
-        heads,
-        kv_heads,
-        queries,
-        keys,
-        head_size,
-        value_size,
-        is_causal,
-        is_backward,
-        window,
-    }
+    let causal = Attention { backend, is_causal: true, ..Attention::default() };
+    Attention { batch, heads, kv_heads, queries, keys, head_size, value_size: head_size, ..causal }
 }
 
 struct Row(BTreeMap<String, String>);

@@ -36,7 +36,7 @@ def intercept() -> None:
         return number
 
     clock.describe = remember
-    observer._price = lambda number, *_: launched.append(described[number])
+    observer._time = lambda number, *_: launched.append(described[number])
 
 
 def kernels(model: Any, is_training: bool, layout: torch.memory_format, batch: int, size: int) -> list[Any]:

@@ -35,7 +35,9 @@ extern "C" fn vramscope_vgpu_forget(address: usize, size: usize) {
 /// Under `--world-size`: the size of the subgroup that is about to be made, and this rank in it.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_vgpu_expect_split(size: u32, rank: u32) {
-    collectives::expect_split(size as usize, rank as usize);
+    if let Ok(mut next) = collectives::NEXT_SPLIT.lock() {
+        *next = Some((size as usize, rank as usize));
+    }
 }
 
 /// Gives this process the context of one of a server's `ranks`, as it is before or after its model `has_run`.
@@ -73,12 +75,12 @@ unsafe extern "C" fn vramscope_vgpu_level(
     if machine.is_pinned(address) {
         return Level::Known as u8;
     }
-    let level = match (machine.level(tensor.span()), tensor.runs()) {
+    let level = match (machine.levels.level(tensor.span()), tensor.runs()) {
         (Level::Known, _) => Level::Known,
         (level, None) => level,
         (_, Some(mut runs)) => runs
             .try_fold(Level::Known, |lowest, run| {
-                Some(lowest.min(machine.level(run))).filter(|l| *l > Level::Unknown)
+                Some(lowest.min(machine.levels.level(run))).filter(|l| *l > Level::Unknown)
             })
             .unwrap_or(Level::Unknown),
     };
@@ -90,7 +92,7 @@ unsafe extern "C" fn vramscope_vgpu_level(
 extern "C" fn vramscope_vgpu_is_unknown(address: usize) -> bool {
     let byte = address..address + 1;
     machine::lock_if_started()
-        .is_some_and(|machine| machine.arena.contains(&byte) && !machine.has_any_values(byte))
+        .is_some_and(|machine| machine.arena.contains(&byte) && !machine.levels.any(byte))
 }
 
 /// Sets the level of a tensor's bytes. Unless that is unknown, the agent has just written them.
@@ -114,14 +116,14 @@ unsafe extern "C" fn vramscope_vgpu_mark(
         return transfer::wrote_to_host(level);
     }
     match tensor.runs() {
-        _ if level == Level::Unknown && !machine.has_any_values(tensor.span()) => {
+        _ if level == Level::Unknown && !machine.levels.any(tensor.span()) => {
             machine.invalidate(tensor.span())
         }
         Some(runs) if level == Level::Unknown => runs.for_each(|run| machine.invalidate(run)),
         Some(runs) => runs.for_each(|run| machine.mark(run, level)),
         None => {
             // The span includes the gaps between the elements, and their level must not rise.
-            let lowest = level.min(machine.level(tensor.span()));
+            let lowest = level.min(machine.levels.level(tensor.span()));
             machine.mark(tensor.span(), lowest);
         }
     }

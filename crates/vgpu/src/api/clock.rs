@@ -1,26 +1,25 @@
 //! What the agent's `timing` package calls.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Mutex, PoisonError},
-};
-
-use vramscope_cost::Collective;
+use std::collections::BTreeSet;
 
 use crate::{
     abi::{Handle, Out, Text},
+    global::Global,
     timing,
 };
 
-/// Returns the number by which this work is known from here on, or -1 if `work` is not its JSON.
+/// Returns the number of a kernel that does `work` so many times over, or -1 if `work` is not its JSON.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_vgpu_describe(name: Text, work: Text, is_lower_bound: bool) -> i32 {
-    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+extern "C" fn vramscope_vgpu_describe(name: Text, work: Text, times: u32, is_lower_bound: bool) -> i32 {
+    static NAMES: Global<BTreeSet<&str>> = Global::new();
     let (Ok(name), Ok(Ok(work))) = (name.get(), work.get().map(serde_json::from_str)) else { return -1 };
-    let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+    let Ok(mut names) = NAMES.lock() else { return 0 };
     let name = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
     names.insert(name);
-    timing::describe(name, &work, is_lower_bound) as i32
+    timing::describe(|model| {
+        let kernel = model.kernel(name, &work, times);
+        if is_lower_bound { kernel.at_least() } else { kernel }
+    }) as i32
 }
 
 #[unsafe(no_mangle)]
@@ -35,25 +34,14 @@ extern "C" fn vramscope_vgpu_leave_operator() -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_vgpu_price_operator(described: u32, node: u32, is_backward: i32) {
-    timing::price_operator(described as usize, node.into(), is_backward != 0);
+extern "C" fn vramscope_vgpu_time_operator(described: u32, node: u32, is_backward: i32) {
+    timing::time_operator(described as usize, node.into(), is_backward != 0);
 }
 
 /// For a stub, which has no kernel of its own to launch.
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_vgpu_launch(stream: Handle) {
     timing::launch(stream);
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn vramscope_vgpu_run_described(described: u32, times: u32, stream: Handle) {
-    timing::run_described(described as usize, times, stream);
-}
-
-/// For an all-reduce that does not go through NCCL.
-#[unsafe(no_mangle)]
-extern "C" fn vramscope_vgpu_all_reduce(ranks: u32, bytes: u64, stream: Handle) {
-    timing::collectives("all-reduce", &[(Collective::AllReduce, ranks.into(), bytes)], stream);
 }
 
 /// Writes when all that has been launched will be done: as is likely, and at each end of the range.

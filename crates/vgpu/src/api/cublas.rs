@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use crate::{
-    abi::{Handle, Out, new_handle, new_library_handle},
+    abi::{Handle, Out},
     constants::*,
     error::{Error, Result},
     machine, probe,
@@ -29,16 +29,6 @@ fn status(result: Result) -> c_int {
 }
 
 exports! { status;
-    fn cublasCreate_v2 | cublasLtCreate(handle: Out<Handle>) {
-        handle.set(new_library_handle())
-    }
-
-    fn cublasLtMatmulDescCreate | cublasLtMatmulPreferenceCreate | cublasLtMatrixLayoutCreate(
-        new: Out<Handle>
-    ) {
-        new.set(new_handle())
-    }
-
     /// Callers save the mode only to restore it, so returning the default is enough.
     fn cublasGetMathMode(_handle: Handle, mode: Out<c_int>) {
         mode.set(CUBLAS_DEFAULT_MATH)
@@ -71,6 +61,9 @@ exports! { status;
     }
 }
 
+constructors!(status, new_library_handle; "cublas" [Create_v2 LtCreate]);
+constructors!(status, new_handle; "cublasLt" [MatmulDesc MatmulPreference MatrixLayout] x [Create]);
+
 // PyTorch has the results of dot products written to the device.
 kernels!("cublas" [GemmEx GemmBatchedEx GemmStridedBatchedEx SgemmEx Hgemm DotEx]);
 kernels!("cublas" [S D C Z] x [
@@ -78,7 +71,7 @@ kernels!("cublas" [S D C Z] x [
 ]);
 
 no_ops!("cublas" [Destroy_v2 SetMathMode SetPointerMode_v2 SetSmCountTarget]);
-stream_setters!(cublasSetStream_v2);
+stream_setters!("cublas"[SetStream_v2]);
 no_ops!("cublasLt" [
     Destroy MatmulDescDestroy MatmulDescSetAttribute MatmulPreferenceDestroy MatmulPreferenceSetAttribute
     MatrixLayoutDestroy MatrixLayoutSetAttribute

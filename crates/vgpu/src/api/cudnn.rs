@@ -3,19 +3,17 @@
 //! The size of a workspace depends on the engine that the real library picks. A convolution's is estimated, and
 //! the others are taken as 0.
 
-use std::{
-    ffi::c_int,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::ffi::c_int;
 
 use vramscope_report::Bytes;
 
 use crate::{
-    abi::{Handle, Out, new_handle, new_library_handle},
+    abi::{Handle, Out, new_handle},
     config,
     constants::*,
     convolutions::{Descriptors, Operand},
     error::{Error, Result},
+    global::Global,
     probe,
 };
 
@@ -35,21 +33,17 @@ fn no_workspace() -> usize {
     0
 }
 
-fn descriptors() -> MutexGuard<'static, Descriptors> {
-    static ALL: Mutex<Descriptors> = Mutex::new(Descriptors::NONE);
-    ALL.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static DESCRIPTORS: Global<Descriptors> = Global::new();
 
-fn workspace(descriptor: Handle) -> i64 {
-    let Some(bytes) = descriptors().workspace(descriptor) else { return no_workspace() as i64 };
+fn workspace(descriptor: Handle) -> Result<i64> {
+    let Some(bytes) = DESCRIPTORS.lock()?.workspace(descriptor) else { return Ok(no_workspace() as i64) };
     probe::convolution_workspace(Bytes(bytes));
-    bytes.try_into().unwrap_or(i64::MAX)
+    Ok(bytes.try_into().unwrap_or(i64::MAX))
 }
 
 /// Makes engines of the caller's descriptors, and gives their number. If the first one's workspace does not
 /// fit, PyTorch tries the next, and a real cuDNN has slower engines that need next to none.
-fn offer_engines(heuristics: Handle, engines: &[Handle]) -> usize {
-    let mut all = descriptors();
+fn offer_engines(all: &mut Descriptors, heuristics: Handle, engines: &[Handle]) -> usize {
     let workspaces = match all.workspace(heuristics) {
         Some(bytes @ 1..) => vec![Some(bytes), Some(0)],
         other => vec![other],
@@ -74,17 +68,8 @@ fn operand(attribute: c_int) -> Option<Operand> {
 }
 
 exports! { status;
-    fn cudnnCreate(handle: Out<Handle>) {
-        handle.set(new_library_handle())
-    }
-
     fn cudnnGetStream(_handle: Handle, stream: Out<Handle>) {
         stream.set(0)
-    }
-
-    fn cudnnCreateTensorDescriptor | cudnnCreateFilterDescriptor | cudnnCreateConvolutionDescriptor
-        | cudnnCreateActivationDescriptor(descriptor: Out<Handle>) {
-        descriptor.set(new_handle())
     }
 
     fn cudnnBackendCreateDescriptor(_kind: c_int, descriptor: Out<Handle>) {
@@ -92,12 +77,12 @@ exports! { status;
     }
 
     fn cudnnBackendDestroyDescriptor(descriptor: Handle) {
-        descriptors().destroy(descriptor);
+        DESCRIPTORS.lock()?.destroy(descriptor);
         Ok(())
     }
 
     fn cudnnBackendSetAttribute(descriptor: Handle, attribute: c_int, _kind: c_int, count: i64, values: Out<i64>) {
-        let mut all = descriptors();
+        let mut all = DESCRIPTORS.lock()?;
         // SAFETY: this is called only for attributes that are arrays of `count` 64-bit sizes, or of descriptors.
         let words = || unsafe { values.read_all::<usize>(count) };
         match (attribute, operand(attribute)) {
@@ -142,12 +127,12 @@ exports! { status;
             CUDNN_ATTR_ENGINEHEUR_RESULTS => {
                 // SAFETY: for this attribute the caller passes an array of `capacity` descriptors.
                 let engines = unsafe { values.read_all(capacity) };
-                count.set_optional(offer_engines(descriptor, &engines) as i64);
+                count.set_optional(offer_engines(&mut *DESCRIPTORS.lock()?, descriptor, &engines) as i64);
                 return Ok(());
             }
             CUDNN_ATTR_ENGINECFG_ENGINE => None,
             CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE | CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE => {
-                Some(workspace(descriptor))
+                Some(workspace(descriptor)?)
             }
             CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED | CUDNN_ATTR_ENGINE_GLOBAL_INDEX => Some(0),
             CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT => Some(ENGINE_COUNT),
@@ -164,34 +149,21 @@ exports! { status;
             None => Ok(()),
         }
     }
-
-    fn cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(
-        _handle: Handle, _mode: c_int, _operations: c_int, _x: Handle, _z: Handle, _y: Handle, _scale: Handle,
-        _activation: Handle, size: Out<usize>
-    ) {
-        size.set(no_workspace())
-    }
-
-    fn cudnnGetBatchNormalizationBackwardExWorkspaceSize(
-        _handle: Handle, _mode: c_int, _operations: c_int, _x: Handle, _y: Handle, _dy: Handle, _dz: Handle,
-        _dx: Handle, _scale: Handle, _activation: Handle, size: Out<usize>
-    ) {
-        size.set(no_workspace())
-    }
-
-    fn cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
-        _handle: Handle, _mode: c_int, _operations: c_int, _activation: Handle, _x: Handle, size: Out<usize>
-    ) {
-        size.set(no_workspace())
-    }
 }
+
+constructors!(status, new_library_handle; "cudnn" [Create]);
+constructors!(status, new_handle; "cudnnCreate" [Tensor Filter Convolution Activation] x [Descriptor]);
+
+zeroing!(no_workspace(); [_ _ _ _ _ _ _ _] (size: usize) "cudnnGetBatchNormalization" [ForwardTrainingExWorkspaceSize]);
+zeroing!(no_workspace(); [_ _ _ _ _ _ _ _ _ _] (size: usize) "cudnnGetBatchNormalization" [BackwardExWorkspaceSize]);
+zeroing!(no_workspace(); [_ _ _ _ _] (size: usize) "cudnnGetBatchNormalization" [TrainingExReserveSpaceSize]);
 
 kernels!("cudnn" [
     BackendExecute BatchNormalizationBackwardEx BatchNormalizationForwardInference
     BatchNormalizationForwardTrainingEx
 ]);
 
-stream_setters!(cudnnSetStream);
+stream_setters!("cudnn"[SetStream]);
 no_ops!("cudnn" [
     Destroy BackendFinalize
     SetActivationDescriptor SetConvolutionGroupCount SetConvolutionMathType SetConvolutionNdDescriptor

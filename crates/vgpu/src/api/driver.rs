@@ -12,7 +12,7 @@ use crate::{
     error::{Error, Result},
     ledger::GRANULARITY,
     machine::{self, CURRENT},
-    probe, timing, transfer,
+    probe, transfer,
 };
 
 /// The context handle of ordinal 0. Ordinal n has this plus n.
@@ -71,6 +71,7 @@ fn describe(code: c_int) -> &'static CStr {
         CUDA_SUCCESS => c"no error",
         CUDA_ERROR_INVALID_VALUE => c"invalid argument",
         CUDA_ERROR_OUT_OF_MEMORY => c"out of memory",
+        CUDA_ERROR_NOT_INITIALIZED => c"initialization error",
         CUDA_ERROR_NO_DEVICE => c"no CUDA-capable device is detected",
         CUDA_ERROR_INVALID_DEVICE => c"invalid device ordinal",
         CUDA_ERROR_NOT_SUPPORTED => c"operation not supported by vramscope's virtual GPU",
@@ -82,10 +83,6 @@ fn describe(code: c_int) -> &'static CStr {
 exports! { status;
     fn cuInit() {
         config::card(0).map(drop)
-    }
-
-    fn cuDriverGetVersion(version: Out<c_int>) {
-        version.set(config::DRIVER_VERSION)
     }
 
     fn cuGetProcAddress_v2(
@@ -111,10 +108,6 @@ exports! { status;
 
     fn cuDeviceGet(device: Out<c_int>, ordinal: c_int) {
         config::card(ordinal).and_then(|_| device.set(ordinal))
-    }
-
-    fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal: c_int) {
-        value.set(properties::attribute(attribute, ordinal)?)
     }
 
     fn cuDeviceGetName(name: TextOut, capacity: c_int) {
@@ -160,22 +153,6 @@ exports! { status;
 
     fn cuCtxGetLimit(value: Out<usize>) {
         value.set(CONTEXT_LIMIT)
-    }
-
-    fn cuCtxSynchronize() {
-        machine::lock()?.streams.synchronize(None).map(|()| timing::wait_for_card())
-    }
-
-    fn cuStreamSynchronize(stream: Handle) {
-        machine::lock()?.streams.synchronize(Some(stream)).map(|()| timing::wait_for_stream(stream))
-    }
-
-    fn cuModuleLoad | cuModuleLoadData | cuModuleLoadDataEx | cuModuleGetFunction(new: Out<Handle>) {
-        new.set(new_handle())
-    }
-
-    fn cuLibraryLoadData | cuLibraryLoadFromFile | cuLibraryGetKernel | cuKernelGetFunction(new: Out<Handle>) {
-        new.set(new_handle())
     }
 
     fn cuLibraryGetKernelCount(count: Out<u32>) {
@@ -285,6 +262,9 @@ exports! { status;
         configuration.map(|given| machine::launch_on(given.stream)).ok_or(Error::InvalidValue)
     }
 }
+
+constructors!(status, new_handle; "cuModule" [Load LoadData LoadDataEx GetFunction]);
+constructors!(status, new_handle; "cu" [LibraryLoadData LibraryLoadFromFile LibraryGetKernel KernelGetFunction]);
 
 no_ops!("cu" [
     CtxSetLimit DevicePrimaryCtxRelease_v2 FuncSetAttribute FuncSetCacheConfig LibraryUnload

@@ -10,17 +10,10 @@ use super::driver::status;
 use crate::{
     abi::{Handle, Out, new_handle},
     constants::*,
-    error::{Error, Result},
+    error::Error,
     ledger::GRANULARITY,
     machine, probe,
 };
-
-/// A handle that takes nothing from the card, and that `cuMemRelease` accepts.
-fn borrowed(handle: Out<Handle>) -> Result {
-    let new = new_handle();
-    machine::lock()?.create(new, None, machine::current_card()?, 0)?;
-    handle.set(new)
-}
 
 exports! { status;
     /// The descriptor is a real one, since it is sent to the peers over a socket.
@@ -34,8 +27,11 @@ exports! { status;
         descriptor.set(File::open("/dev/null").map_err(|_| Error::InvalidValue)?.into_raw_fd())
     }
 
-    fn cuMemImportFromShareableHandle | cuMulticastCreate(new: Out<Handle>) {
-        borrowed(new)
+    /// These handles take nothing from the card, and `cuMemRelease` accepts them.
+    fn cuMemImportFromShareableHandle | cuMulticastCreate(handle: Out<Handle>) {
+        let new = new_handle();
+        machine::lock()?.create(new, None, machine::current_card()?, 0)?;
+        handle.set(new)
     }
 
     fn cuMulticastGetGranularity(granularity: Out<usize>, _properties: usize, option: c_int) {

@@ -13,7 +13,7 @@ use crate::{
     config,
     constants::*,
     error::{Error, Result},
-    machine, nccl_buffers, nccl_times,
+    nccl_times,
 };
 
 #[repr(C)]
@@ -46,12 +46,6 @@ fn status(result: Result) -> c_int {
     }
 }
 
-fn join(communicator: Out<Handle>, name: String, size: c_int, rank: c_int) -> Result {
-    let handle = collectives::join_others(name, size as usize, rank as usize)?;
-    nccl_buffers::create(handle, machine::current_card()?)?;
-    communicator.set(handle)
-}
-
 fn run(calls: &[Call]) -> Result {
     nccl_times::launch(calls)?;
     collectives::run(calls)
@@ -67,7 +61,7 @@ fn submit(
     stream: Handle,
 ) -> Result {
     let call = Call { kind, from, to, count, data_type, communicator, stream };
-    nccl_buffers::prepare(&call)?;
+    call.connect()?;
     GROUP.with_borrow_mut(|(depth, waiting)| match depth {
         0 => run(&[call]),
         _ => {
@@ -89,14 +83,14 @@ exports! { status;
         id.set(new)
     }
 
-    fn ncclCommInitRank | ncclCommInitRankConfig(new: Out<Handle>, size: c_int, id: UniqueId, rank: c_int) {
-        join(new, id.name(), size, rank)
+    fn ncclCommInitRank | ncclCommInitRankConfig(new: Out<Handle>, size: u32, id: UniqueId, rank: u32) {
+        new.set(collectives::join_others(id.name(), size as usize, rank as usize)?)
     }
 
     fn ncclCommInitRankScalable(
-        new: Out<Handle>, size: c_int, rank: c_int, _count: c_int, ids: Option<&UniqueId>
+        new: Out<Handle>, size: u32, rank: u32, _count: c_int, ids: Option<&UniqueId>
     ) {
-        join(new, ids.ok_or(Error::InvalidValue)?.name(), size, rank)
+        new.set(collectives::join_others(ids.ok_or(Error::InvalidValue)?.name(), size as usize, rank as usize)?)
     }
 
     fn ncclCommInitAll(all: Out<Handle>, size: u32, ordinals: Out<c_int>) {
@@ -104,9 +98,8 @@ exports! { status;
         // SAFETY: the caller gives `size` ordinals, or null for the first cards.
         let ordinals: Vec<c_int> = unsafe { ordinals.read_all(size as i64) };
         let join = |rank: usize| {
-            let handle = collectives::join(name.clone(), size, rank);
-            nccl_buffers::create(handle, config::card(ordinals.get(rank).copied().unwrap_or(rank as c_int))?)?;
-            Ok(handle)
+            let card = config::card(ordinals.get(rank).copied().unwrap_or(rank as c_int))?;
+            collectives::join(name.clone(), size, rank, card)
         };
         let handles = (0..size).map(join).collect::<Result<Vec<_>>>()?;
         // SAFETY: the caller's array has room for `size` communicators.
@@ -114,15 +107,11 @@ exports! { status;
     }
 
     fn ncclCommSplit(parent: Handle, color: c_int, key: c_int, new: Out<Handle>) {
-        let handle = collectives::split(parent, color, key)?;
-        if handle != 0 {
-            nccl_buffers::create(handle, machine::current_card()?)?;
-        }
-        new.set(handle)
+        new.set(collectives::split(parent, color, key)?)
     }
 
     fn ncclCommDestroy | ncclCommAbort(communicator: Handle) {
-        nccl_buffers::destroy(communicator)
+        collectives::destroy(communicator)
     }
 
     fn ncclCommCount(communicator: Handle, size: Out<c_int>) {

@@ -213,25 +213,14 @@ pub fn attribute(attribute: c_int, ordinal: c_int) -> Result<c_int> {
         | CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH
         | CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED
         | CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => 1,
-        CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
-        | CU_DEVICE_ATTRIBUTE_INTEGRATED
-        | CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
-        | CU_DEVICE_ATTRIBUTE_ECC_ENABLED
-        | CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID
-        | CU_DEVICE_ATTRIBUTE_TCC_DRIVER
-        | CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID
-        | CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD
-        | CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD_GROUP_ID
-        | CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED
-        | CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS
-        | CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_MEM_OPS_V1
-        | CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS_V1
-        | CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR_V1
-        | CU_DEVICE_ATTRIBUTE_COOPERATIVE_MULTI_DEVICE_LAUNCH
-        | CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES => 0,
-        // From here on, nearly all are features that the virtual GPU lacks: memory pools, RDMA, fabrics.
-        CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES.. => 0,
-        _ => return probe::unsupported(&format!("the device attribute {attribute}")).map(|()| 0),
+        CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID => card.pci_domain_id,
+        // The limits of textures and surfaces.
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_WIDTH..CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LAYERED_WIDTH..CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_MIPMAPPED_WIDTH
+        | ..=0 => return probe::unsupported(&format!("the device attribute {attribute}")).map(|()| 0),
+        // Nearly all the rest are features that the virtual GPU lacks: ECC, memory pools, RDMA, fabrics.
+        _ => 0,
     })
 }
 

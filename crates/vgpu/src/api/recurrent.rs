@@ -1,16 +1,13 @@
 //! cuDNN's recurrent networks. PyTorch asks where each weight lies, so these descriptors have content.
 
-use std::{
-    collections::BTreeMap,
-    ffi::c_int,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::BTreeMap, ffi::c_int};
 
 use super::cudnn::status;
 use crate::{
-    abi::{Handle, Out, new_handle},
+    abi::{Handle, Out},
     constants::*,
     error::{Error, Result},
+    global::Global,
     probe,
 };
 
@@ -41,13 +38,10 @@ enum Descriptor {
     },
 }
 
-fn descriptors() -> MutexGuard<'static, BTreeMap<Handle, Descriptor>> {
-    static DESCRIPTORS: Mutex<BTreeMap<Handle, Descriptor>> = Mutex::new(BTreeMap::new());
-    DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static DESCRIPTORS: Global<BTreeMap<Handle, Descriptor>> = Global::new();
 
 fn network(handle: Handle) -> Result<Network> {
-    match descriptors().get(&handle) {
+    match DESCRIPTORS.lock()?.get(&handle) {
         Some(Descriptor::Network(network)) => Ok(*network),
         _ => Err(Error::InvalidValue),
     }
@@ -91,16 +85,10 @@ impl Network {
 }
 
 exports! { status;
-    fn cudnnCreateRNNDescriptor | cudnnCreateRNNDataDescriptor | cudnnCreateDropoutDescriptor(
-        new: Out<Handle>
-    ) {
-        new.set(new_handle())
-    }
-
     fn cudnnDestroyRNNDescriptor | cudnnDestroyRNNDataDescriptor | cudnnDestroyTensorDescriptor(
         handle: Handle
     ) {
-        descriptors().remove(&handle);
+        DESCRIPTORS.lock()?.remove(&handle);
         Ok(())
     }
 
@@ -123,14 +111,14 @@ exports! { status;
         let directions = if direction_mode == CUDNN_UNIDIRECTIONAL { 1 } else { 2 };
         let output = if output == 0 { hidden } else { output };
         let network = Network { gates, directions, layers, input, hidden, output, data_type };
-        descriptors().insert(handle, Descriptor::Network(network));
+        DESCRIPTORS.lock()?.insert(handle, Descriptor::Network(network));
         Ok(())
     }
 
     fn cudnnSetRNNDataDescriptor(
         handle: Handle, _data_type: c_int, _layout: c_int, longest: u32, batch: u32
     ) {
-        descriptors().insert(handle, Descriptor::Sequences(longest as usize * batch as usize));
+        DESCRIPTORS.lock()?.insert(handle, Descriptor::Sequences(longest as usize * batch as usize));
         Ok(())
     }
 
@@ -146,7 +134,7 @@ exports! { status;
         let (network, pseudo_layer, index) = (network(descriptor)?, pseudo_layer as usize, index as usize);
         let [rows, columns] = network.matrices(pseudo_layer).nth(index).ok_or(Error::InvalidValue)?;
         let data_type = network.data_type;
-        descriptors().extend([
+        DESCRIPTORS.lock()?.extend([
             (matrix, Descriptor::Matrix { data_type, rows, columns }),
             (bias, Descriptor::Matrix { data_type, rows, columns: 1 }),
         ]);
@@ -162,7 +150,7 @@ exports! { status;
         handle: Handle, capacity: c_int, kind: Out<c_int>, rank: Out<c_int>,
         sizes: Out<[c_int; 3]>, strides: Out<[c_int; 3]>
     ) {
-        let found = descriptors().get(&handle).copied().filter(|_| capacity >= 3);
+        let found = DESCRIPTORS.lock()?.get(&handle).copied().filter(|_| capacity >= 3);
         let Some(Descriptor::Matrix { data_type, rows, columns }) = found else {
             return probe::unsupported("cudnnGetTensorNdDescriptor for anything but a recurrent weight");
         };
@@ -176,7 +164,7 @@ exports! { status;
         _handle: Handle, descriptor: Handle, mode: c_int, data: Handle, work: Out<usize>, reserve: Out<usize>
     ) {
         let network = network(descriptor)?;
-        let Some(Descriptor::Sequences(steps)) = descriptors().get(&data).copied() else {
+        let Some(Descriptor::Sequences(steps)) = DESCRIPTORS.lock()?.get(&data).copied() else {
             return Err(Error::InvalidValue);
         };
         probe::estimated(
@@ -190,5 +178,6 @@ exports! { status;
     }
 }
 
+constructors!(status, new_handle; "cudnnCreate" [RNN RNNData Dropout] x [Descriptor]);
 kernels!("cudnnRNN" [Forward BackwardData_v8 BackwardWeights_v8]);
 no_ops!("cudnn" [Set Restore] x [DropoutDescriptor]);

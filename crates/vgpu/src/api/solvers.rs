@@ -5,7 +5,7 @@
 use std::ffi::c_int;
 
 use crate::{
-    abi::{Handle, Out, new_handle, new_library_handle},
+    abi::{Out, new_handle},
     constants::{CUSOLVER_STATUS_NOT_INITIALIZED, CUSOLVER_STATUS_SUCCESS},
     error::Result,
     machine, probe,
@@ -22,30 +22,9 @@ fn no_workspace() {
     );
 }
 
-/// Defines functions that evaluate `$action`, and set the outputs after some other arguments to 0.
-/// There is a `_` for each of those other arguments.
-macro_rules! zeroing {
-    ($action:expr; $prefix:literal [$($kind:ident)+] x $names:tt $skipped:tt $outputs:tt) => {
-        $(zeroing!(@kind $action; concat!($prefix, stringify!($kind)); $names $skipped $outputs);)+
-    };
-    (@kind $action:expr; $prefix:expr; [$($name:ident)+] $skipped:tt $outputs:tt) => {
-        $(zeroing!(@one $action; concat!($prefix, stringify!($name)); $skipped $outputs);)+
-    };
-    (@one $action:expr; $name:expr; [$($skipped:tt)*] ($($output:ident: $kind:ty),+)) => {
-        const _: () = {
-            #[unsafe(export_name = $name)]
-            extern "C" fn entry($($skipped: usize,)* $($output: Out<$kind>),+) -> c_int {
-                $action;
-                $($output.set_optional(0);)+
-                status(Ok(()))
-            }
-        };
-    };
-}
-
 macro_rules! workspaces {
     ($($kinds:tt x $names:tt $skipped:tt $outputs:tt;)*) => {
-        $(zeroing!(no_workspace(); "cusolverDn" $kinds x $names $skipped $outputs);)*
+        $(zeroing!(no_workspace(); $skipped $outputs "cusolverDn" $kinds x $names);)*
     };
 }
 
@@ -66,24 +45,19 @@ workspaces! {
 }
 
 // These also write a status to host memory.
-zeroing!(machine::launch(""); "cublas" [S D C Z] x [geqrfBatched] [_ _ _ _ _ _] (status: c_int));
-zeroing!(machine::launch(""); "cublas" [S D C Z] x [getrsBatched gelsBatched] [_ _ _ _ _ _ _ _ _] (status: c_int));
+zeroing!(machine::launch(); [_ _ _ _ _ _] (status: c_int) "cublas" [S D C Z] x [geqrfBatched]);
+zeroing!(machine::launch(); [_ _ _ _ _ _ _ _ _] (status: c_int) "cublas" [S D C Z] x [getrsBatched gelsBatched]);
+
+zeroing!(no_workspace(); [_ _ _ _ _ _ _ _ _ _ _ _] (size: usize) "cufft" [XtMakePlanMany]);
+
+constructors!(status, new_library_handle; "cusolverDn" [Create]);
+constructors!(status, new_handle; "cusolverDnCreate" [GesvdjInfo SyevjInfo Params]);
 
 exports! { status;
-    fn cusolverDnCreate(handle: Out<Handle>) {
-        handle.set(new_library_handle())
-    }
-
-    fn cusolverDnCreateGesvdjInfo | cusolverDnCreateSyevjInfo | cusolverDnCreateParams(new: Out<Handle>) {
-        new.set(new_handle())
-    }
-
     fn cufftCreate(plan: Out<c_int>) {
         plan.set(new_handle() as c_int)
     }
 }
-
-zeroing!(no_workspace(); "cufft" [Xt] x [MakePlanMany] [_ _ _ _ _ _ _ _ _ _ _ _] (size: usize));
 
 kernels!(""[cufftXtExec]);
 kernels!("cublas" [S D C Z] x [getrfBatched]);
@@ -94,7 +68,7 @@ kernels!("cusolverDn" [Ssy Dsy Che Zhe] x [evd evj evjBatched]);
 kernels!("cusolverDn" [Sor Dor Cun Zun] x [gqr mqr]);
 kernels!("cusolverDnX" [geev geqrf potrf potrs syevBatched syevd sytrs]);
 
-stream_setters!(cufftSetStream cusolverDnSetStream);
+stream_setters!("" [cufft cusolverDn] x [SetStream]);
 no_ops!("cufft" [Destroy SetAutoAllocation SetWorkArea]);
 no_ops!("cusolverDn" [
     Destroy DestroyGesvdjInfo DestroyParams DestroySyevjInfo

@@ -6,33 +6,20 @@
 mod queues;
 mod steps;
 mod tally;
-mod times;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use vramscope_cost::{CALL_SECONDS, OPERATOR_SECONDS, Price};
+use vramscope_cost::{Engine, Kernel, Times};
 use vramscope_protocol::clock::{Mark, Reading};
 use vramscope_report::{EstimatedTiming, KernelKind, TimelineEvent, Timer};
 
-pub use queues::{Engine, Queues, Stream};
+pub use queues::{Queues, Slot, Stream};
 use steps::Steps;
 use tally::Tally;
-pub use times::Times;
 
 const MAX_TIMERS: usize = 8;
 /// A timeline keeps the last so many kernels.
 const MAX_TIMELINE: usize = 200_000;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Kernel {
-    pub name: &'static str,
-    pub kind: KernelKind,
-    pub engine: Option<Engine>,
-    pub price: Price,
-    pub is_lower_bound: bool,
-    /// Whether it also waits for one other rank to get there, which no clock knows of.
-    pub waits_for_peer: bool,
-}
 
 /// Where a kernel is launched from.
 #[derive(Clone, Copy, Default)]
@@ -69,14 +56,14 @@ impl Clock {
         if let Some(place) = source.place {
             self.steps.pass(place, self.queues.horizon());
         }
-        self.spend_on_host(OPERATOR_SECONDS + f64::from(launches.saturating_sub(1)) * CALL_SECONDS);
+        self.spend_on_host(Times::of_operator(launches));
         self.steps.piece.count(kernel, launches, source.origin);
-        self.queue(kernel.name, kernel.kind, stream, kernel.engine, Times::on_card(&kernel.price));
+        self.queue(kernel.name, kernel.kind, stream, kernel.engine, Times::on_card(&kernel.time));
     }
 
     pub fn capture(&mut self, graph: usize, kernel: &Kernel, launches: u32, source: Source) {
         let graph = self.graphs.entry(graph).or_default();
-        graph.duration += Times::on_card(&kernel.price);
+        graph.duration += Times::on_card(&kernel.time);
         graph.tally.count(kernel, launches, source.origin);
     }
 
@@ -89,7 +76,7 @@ impl Clock {
     }
 
     pub fn replay(&mut self, executable: usize, stream: Stream) {
-        self.spend_on_host(OPERATOR_SECONDS);
+        self.spend_on_host(Times::of_operator(1));
         if let Some(Graph { duration, tally }) = self.graphs.get(&executable) {
             self.steps.piece.add(tally, 1.0);
             self.queue("CUDA graph", KernelKind::Other, stream, Some(Engine::Multiprocessors), *duration);
@@ -97,7 +84,7 @@ impl Clock {
     }
 
     pub fn record(&mut self, event: usize, stream: Stream) {
-        self.spend_on_host(CALL_SECONDS);
+        self.spend_on_host(Times::of_event());
         self.queues.record(event, stream);
     }
 
@@ -128,21 +115,17 @@ impl Clock {
         (tally.launches > 0.0).then_some(Reading { timing, origins, timeline })
     }
 
-    fn spend_on_host(&mut self, seconds: f64) {
-        self.queues.spend_on_host(Times::on_host(seconds));
-        self.steps.piece.host += Times::on_host(seconds);
+    fn spend_on_host(&mut self, time: Times) {
+        self.queues.spend_on_host(time);
+        self.steps.piece.host += time;
     }
 
     fn queue(&mut self, name: &str, kind: KernelKind, stream: Stream, engine: Option<Engine>, time: Times) {
-        let slot = self.queues.launch(stream, engine, time);
+        let Slot { stream_number, launched, start, end } = self.queues.launch(stream, engine, time);
         if let Some(timeline) = &mut self.timeline {
-            let (card, stream, launched) = (stream.card, slot.stream_number, slot.launched);
-            let (name, start, end) = (name.into(), slot.start, slot.end);
-            push_within(
-                timeline,
-                TimelineEvent { name, kind, card, stream, launched, start, end },
-                MAX_TIMELINE,
-            );
+            let (name, card) = (name.into(), stream.card);
+            let event = TimelineEvent { name, kind, card, stream: stream_number, launched, start, end };
+            push_within(timeline, event, MAX_TIMELINE);
         }
     }
 }

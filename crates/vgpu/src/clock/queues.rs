@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::Times;
+use vramscope_cost::{Engine, Times};
 
 /// The host waits when so many launches are pending on a stream. Without that it would run any number of steps
 /// ahead, and hold the blocks of them all.
@@ -14,15 +14,6 @@ const POLLS_TO_WAIT: u32 = 8;
 pub struct Stream {
     pub card: u32,
     pub handle: usize,
-}
-
-/// What a card's streams share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Engine {
-    Multiprocessors,
-    ToCard,
-    FromCard,
-    Links,
 }
 
 #[derive(Default)]

@@ -2,10 +2,11 @@
 
 use std::mem;
 
+use vramscope_cost::Times;
 use vramscope_protocol::clock::Mark;
 use vramscope_report::Timed;
 
-use super::{Tally, Times};
+use super::Tally;
 
 /// The typical one is picked from the first so many.
 const MAX_KEPT: usize = 512;

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use vramscope_cost::{Kernel, Times};
 use vramscope_report::{Bottleneck, EstimatedTiming, KernelKind, KindTime, Unpriced};
-
-use super::{Kernel, Times};
 
 const MAX_UNPRICED: usize = 8;
 
@@ -29,14 +28,14 @@ pub struct Tally {
 
 impl Tally {
     pub fn count(&mut self, kernel: &Kernel, launches: u32, origin: u32) {
-        let (seconds, launches) = (kernel.price.seconds, f64::from(launches));
+        let (seconds, launches) = (kernel.time.seconds, f64::from(launches));
         self.launches += launches;
-        match kernel.price.is_compute_bound() {
+        match kernel.time.is_compute_bound() {
             _ if kernel.kind.is_communication() => {}
             true => self.compute_bound += seconds,
             false => self.memory_bound += seconds,
         }
-        self.peak_compute += kernel.price.peak_compute;
+        self.peak_compute += kernel.time.peak_compute;
         *self.kinds.entry(kernel.kind).or_default() += seconds;
         *self.origins.entry(origin).or_default() += seconds;
         if kernel.is_lower_bound {

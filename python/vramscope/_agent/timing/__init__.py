@@ -1,16 +1,16 @@
 """Tells the virtual clock what each kernel does, and which part of the program to time.
 
 The clock is in the virtual GPU, which sees every launch, copy, collective and event, and the `cost` crate
-gives the prices. Only Python knows the shapes, so each operator that launched something is described here,
+gives the times. Only Python knows the shapes, so each operator that launched something is described here,
 once for each set of shapes.
 
-- `clock` calls the virtual GPU. It has the marks for steps and tokens, and `launch` for stubs.
-- `observer` is what the operator hook calls. It has the table of rules, and `price_namespace` for extensions.
+- `clock` calls the virtual GPU. It has the marks for steps and tokens.
+- `observer` is what the operator hook calls. It has the table of rules, and `add_rules` for extensions.
 - `products`, `attention` and `traffic` are the rules: each turns a call into `Work`.
 - `packing` has the weights that stand in for quantized ones, and what their format makes of a product.
 - `launches` does the same for Triton's kernels, which are no operators.
 
-A kernel that nothing describes still counts as a launch, and the report says that it was not priced.
+A kernel that nothing describes still counts as a launch, and the report names it as a lower bound.
 """
 
 import functools

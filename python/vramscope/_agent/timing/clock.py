@@ -68,22 +68,16 @@ def paused() -> Iterator[None]:
             library.vramscope_vgpu_pause(was_paused)
 
 
-def describe(name: str, work: Work, is_lower_bound: bool = False) -> int:
-    """Give the virtual GPU a kernel, and return the number that it is known by."""
-    number: int = library.vramscope_vgpu_describe(name.encode(), codec.encode(work), is_lower_bound)
+def describe(name: str, work: Work, is_lower_bound: bool = False, times: int = 1) -> int:
+    """Give the virtual GPU a kernel that does `work` so many times, and return the number that it goes by."""
+    number: int = library.vramscope_vgpu_describe(name.encode(), codec.encode(work), times, is_lower_bound)
     if number < 0:
         raise ValueError(f"the clock does not understand {work}")
     return number
 
 
-def launch(name: str, work: Work, is_lower_bound: bool = False) -> None:
-    """Run a kernel on the current stream, for a stub that has none of its own."""
-    if not _is_running:
-        return
-    import torch
-
-    from .observer import priced, remembered
-
-    stream = ctypes.c_size_t(torch.cuda.current_stream().cuda_stream)
-    number = remembered((name, work), lambda: describe(name, work, is_lower_bound))
-    priced(lambda: library.vramscope_vgpu_launch(stream), lambda _: number)
+def now() -> list[float]:
+    """When all that has been launched will be done: as is likely, and at each end of the range."""
+    times = (ctypes.c_double * 3)()
+    library.vramscope_vgpu_now(times)
+    return list(times)

@@ -9,25 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._protocol.work import Spin, Traffic
+from ..._protocol.work import Spin
 from ..hooks import Call
 from ..operators import hide_from_dynamo
 from ..tracebacks import call_original, hide_own_frames
-from . import clock, packing, products
-from .call import stored_bytes
-from .observer import priced, remembered, shapes
+from . import clock, packing, products, traffic
+from .observer import launch, remembered, shapes, timed
 
 #: Gives the number of a kernel's description, from the kernel and its arguments.
 Describe = Callable[[Any, list[Any]], int]
-
-
-def skip_compiling(kernel: Any) -> None:
-    """Have a kernel of Triton's that allocates nothing take its time, without being compiled."""
-
-    def run(*args: Any, **kwargs: Any) -> None:
-        clock.launch(kernel.fn.__name__, _traffic([*args, *kwargs.values()], math.inf), is_lower_bound=True)
-
-    kernel.run = run
 
 
 def fuse_experts(call: Call) -> Any:
@@ -37,12 +27,12 @@ def fuse_experts(call: Call) -> Any:
         return call()
     with clock.paused():
         result = call()
-    clock.launch("grouped_mm", packed.forward(products.in_groups(inputs, weights, call["offs"])))
+    launch("grouped_mm", packed.forward(products.in_groups(inputs, weights, call["offs"])))
     return result
 
 
 def sleep(call: Call) -> Any:
-    return priced(call, lambda _: clock.describe("sleep", Spin(max(int(call.first), 0))))
+    return timed(call, lambda _: clock.describe("sleep", Spin(max(int(call.first), 0))))
 
 
 def elapsed_time(call: Call) -> Any:
@@ -52,15 +42,9 @@ def elapsed_time(call: Call) -> Any:
     return call()
 
 
-def time_generated(run: Callable[..., Any]) -> Callable[..., Any]:
-    return _timed(run, _generated)
+def _timing(describe: Describe, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the method that runs a kernel."""
 
-
-def time_written_by_hand(run: Callable[..., Any]) -> Callable[..., Any]:
-    return _timed(run, _written_by_hand)
-
-
-def _timed(original: Callable[..., Any], describe: Describe) -> Callable[..., Any]:
     def describe_once(kernel: Any, arguments: list[Any], _result: Any) -> int:
         relevant = [each for each in arguments if isinstance(each, Tensor) or type(each) is int]
         return remembered(shapes(relevant, (id(kernel),)), lambda: describe(kernel, relevant))
@@ -69,8 +53,8 @@ def _timed(original: Callable[..., Any], describe: Describe) -> Callable[..., An
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             given = [*args, *(each for each in kwargs.values() if isinstance(each, Tensor))]
-            launch = partial(call_original, original, kernel, *args, **kwargs)
-            return priced(launch, partial(describe_once, kernel, given))
+            call = partial(call_original, original, kernel, *args, **kwargs)
+            return timed(call, partial(describe_once, kernel, given))
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -79,7 +63,7 @@ def _timed(original: Callable[..., Any], describe: Describe) -> Callable[..., An
 
 
 def _written_by_hand(kernel: Any, arguments: list[Any]) -> int:
-    return clock.describe(kernel.fn.__name__, _traffic(arguments, math.inf), is_lower_bound=True)
+    return clock.describe(kernel.fn.__name__, traffic.fused(arguments), is_lower_bound=True)
 
 
 def _generated(kernel: Any, arguments: list[Any]) -> int:
@@ -92,11 +76,7 @@ def _generated(kernel: Any, arguments: list[Any]) -> int:
     sizes = [each for each in arguments[-loops:] if type(each) is int] if loops else []
     most = math.prod(sizes) if sizes and len(sizes) == loops else math.inf
     is_simple = name.startswith(("triton_poi", "triton_red", "triton_per", "triton_spl", "triton_for"))
-    return clock.describe(name, _traffic(arguments, most), is_lower_bound=not is_simple)
+    return clock.describe(name, traffic.fused(arguments, most), is_lower_bound=not is_simple)
 
 
-def _traffic(arguments: list[Any], most_elements: float) -> Traffic:
-    given = [each for each in arguments if isinstance(each, Tensor)]
-    return Traffic(
-        "fused", sum(int(min(stored_bytes(each), most_elements * each.itemsize)) for each in given), 0
-    )
+time_written_by_hand, time_generated = partial(_timing, _written_by_hand), partial(_timing, _generated)

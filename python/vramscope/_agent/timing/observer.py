@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -27,46 +28,48 @@ _NO_NODE = (1 << 31) - 1
 _BESIDE_ARITHMETIC = 2
 
 
-class _Pricing(NamedTuple):
+class _Entry(NamedTuple):
+    """How an operator's work is described."""
+
     rule: Rule
     #: Whether the kernel may do far more than the rule says.
     is_lower_bound: bool = False
     depends_on_tf32: bool = False
     #: For its own kernels, if an operator within it has done the arithmetic that `rule` describes.
-    preparation: _Pricing | None = None
+    preparation: _Entry | None = None
 
 
-_BY_BYTES = _Pricing(partial(traffic.through, "contiguous"), is_lower_bound=True)
-_PACKED = _Pricing(products.packed_matmul, preparation=_Pricing(products.unpacking))
+_BY_BYTES = _Entry(partial(traffic.through, "contiguous"), is_lower_bound=True)
+_PACKED = _Entry(products.packed_matmul, preparation=_Entry(products.unpacking))
 #: The first pattern that is the whole of an operator's name decides, with no `_` at either end.
 _ATEN = {
-    r"(add)?(b?mm|mv)(_activation)?|baddbmm|int_mm|scaled_mm(_v2)?": _Pricing(products.matmul, False, True),
-    r"(scaled_)?grouped_mm(_v2)?": _Pricing(products.grouped_matmul),
+    r"(add)?(b?mm|mv)(_activation)?|baddbmm|int_mm|scaled_mm(_v2)?": _Entry(products.matmul, False, True),
+    r"(scaled_)?grouped_mm(_v2)?": _Entry(products.grouped_matmul),
     r"weight_int[48]pack_mm": _PACKED,
-    r"cudnn_convolution.*|conv_depthwise[23]d|slow_conv2d_forward|convolution_backward": _Pricing(
+    r"cudnn_convolution.*|conv_depthwise[23]d|slow_conv2d_forward|convolution_backward": _Entry(
         products.convolution, False, True
     ),
-    r"cudnn_rnn(_backward)?": _Pricing(products.recurrent, True, True),
-    r"(scaled_dot_product_)?(flash|efficient|cudnn)_attention.*": _Pricing(attention.fused),
-    r"(log_|masked_)?softmax(_backward(_data)?)?": _Pricing(traffic.softmax),
-    r"(cudnn|native)_batch_norm(_legit)?": _Pricing(traffic.batch_norm),
-    r".*(batch|layer|group|rms|weight)_norm.*": _Pricing(partial(traffic.through, "normalization")),
-    r".*(pool|upsample|grid_sampler|im2col|col2im).*": _Pricing(partial(traffic.through, "window")),
+    r"cudnn_rnn(_backward)?": _Entry(products.recurrent, True, True),
+    r"(scaled_dot_product_)?(flash|efficient|cudnn)_attention.*": _Entry(attention.fused),
+    r"(log_|masked_)?softmax(_backward(_data)?)?": _Entry(traffic.softmax),
+    r"(cudnn|native)_batch_norm(_legit)?": _Entry(traffic.batch_norm),
+    r".*(batch|layer|group|rms|weight)_norm.*": _Entry(partial(traffic.through, "normalization")),
+    r".*(pool|upsample|grid_sampler|im2col|col2im).*": _Entry(partial(traffic.through, "window")),
     r"(nan)?sum|mean|prod|a?m(in|ax)|aminmax|arg(min|max)|(var|std)(_mean)?|any|all|v?dot|count_nonzero"
-    r"|(linalg_vector_)?norm|nonzero|cum(sum|prod)": _Pricing(partial(traffic.through, "reduction")),
-    r"index(_select)?|gather|take": _Pricing(traffic.gather),
-    r"index_.*|scatter.*|put|embedding_dense_backward|nll_loss.*": _Pricing(traffic.scatter),
-    r"(amp_)?foreach_.*|fused_(adam|sgd|adagrad).*": _Pricing(partial(traffic.through, "lists")),
-    r"cat|chunk_cat|split_with_sizes_copy|flip|roll|tri[lu]|.*pad.*": _Pricing(
+    r"|(linalg_vector_)?norm|nonzero|cum(sum|prod)": _Entry(partial(traffic.through, "reduction")),
+    r"index(_select)?|gather|take": _Entry(traffic.gather),
+    r"index_.*|scatter.*|put|embedding_dense_backward|nll_loss.*": _Entry(traffic.scatter),
+    r"(amp_)?foreach_.*|fused_(adam|sgd|adagrad).*": _Entry(partial(traffic.through, "lists")),
+    r"cat|chunk_cat|split_with_sizes_copy|flip|roll|tri[lu]|.*pad.*": _Entry(
         partial(traffic.through, "strided")
     ),
     r".*(linalg|fft|dist|conv(?!ert)|ctc|sort|topk|kthvalue|median|mode|unique|histc|bincount|multinomial|randperm"
     r"|embedding_bag|cholesky|solve|geqrf|ormqr|sparse|mm|attention|transformer).*": _BY_BYTES,
-    r".*": _Pricing(traffic.elementwise),
+    r".*": _Entry(traffic.elementwise),
 }
 #: By the operator's full name.
-_extensions: dict[str, _Pricing] = {
-    "bitsandbytes::dequantize_4bit": _Pricing(products.dequantization),
+_extensions: dict[str, _Entry] = {
+    "bitsandbytes::dequantize_4bit": _Entry(products.dequantization),
     "bitsandbytes::gemv_4bit": _PACKED,
     "bitsandbytes::gemm_4bit": _PACKED,
     "bitsandbytes::int8_linear_matmul": _PACKED,
@@ -76,7 +79,7 @@ _described: dict[Hashable, int] = {}
 
 _enter = clock.library.vramscope_vgpu_enter_operator
 _leave = clock.library.vramscope_vgpu_leave_operator
-_price = clock.library.vramscope_vgpu_price_operator
+_time = clock.library.vramscope_vgpu_time_operator
 _C: Any = torch._C
 _backward_node, _next_node_number = _C._current_autograd_node, _C._autograd._get_sequence_nr
 #: Numbers such as a learning rate change at every step, and never change a time.
@@ -85,16 +88,16 @@ _IRRELEVANT = {float, complex, torch.Generator}
 _PLAIN = {int, bool, float, list, tuple, type(None)}
 
 
-def price_namespace(namespace: str, rules: Mapping[str, Rule]) -> None:
-    """Price an extension's operators, once it has registered them.
+def add_rules(namespace: str, rules: Mapping[str, Rule]) -> None:
+    """Time an extension's operators, once it has registered them.
 
     A rule is called once for each set of shapes and integer arguments. Operators with none get their bytes.
     """
-    _extensions.update({f"{namespace}::{name}": _Pricing(rule) for name, rule in rules.items()})
+    _extensions.update({f"{namespace}::{name}": _Entry(rule) for name, rule in rules.items()})
     operators.observe_namespace(namespace, on_operator)
 
 
-def priced(run: Run, describe: Callable[[Any], int]) -> Any:
+def timed(run: Run, describe: Callable[[Any], int]) -> Any:
     """Call `run`. If it launches anything, `describe` gets its result and says what that was."""
     _enter()
     try:
@@ -102,37 +105,51 @@ def priced(run: Run, describe: Callable[[Any], int]) -> Any:
     finally:
         has_launched = _leave()
     if has_launched:
-        _charge(describe(result))
+        _queue(describe(result))
     return result
 
 
+def launch(
+    name: str, work: Work, is_lower_bound: bool = False, times: int = 1, writes_anywhere: bool = False
+) -> None:
+    """Put a kernel on the current stream that does `work` so many times."""
+    stream = ctypes.c_size_t(_C._cuda_getCurrentRawStream(_C._cuda_getDevice()))
+    if writes_anywhere:
+        # The virtual GPU takes it for any extension's kernel, and a graph in capture counts it.
+        run = partial(clock.library.cuLaunchKernel, None, 1, 1, 1, 1, 1, 1, 0, stream, None, None)
+    else:
+        run = partial(clock.library.vramscope_vgpu_launch, stream)
+    kernel = name, work, is_lower_bound, times
+    timed(run, lambda _: remembered(kernel, partial(clock.describe, *kernel)))
+
+
 def on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
-    """`priced`, written out: this runs for every operator, and the probe reads each frame on the stack."""
+    """`timed`, written out: this runs for every operator, and the probe reads each frame on the stack."""
     _enter()
     try:
         result = run()
     finally:
         launched = _leave()
     if launched:
-        pricing = _pricing(signature)
-        may_be_tf32 = pricing.depends_on_tf32 and getattr(arguments.get(0), "itemsize", 4) == 4
+        entry = _entry(signature)
+        may_be_tf32 = entry.depends_on_tf32 and getattr(arguments.get(0), "itemsize", 4) == 4
         key = shapes(arguments.values(), (signature, launched, may_be_tf32 and allows_tf32()))
-        if pricing.rule in _MAY_BE_PACKED and packing.is_in_use():
+        if entry.rule in _MAY_BE_PACKED and packing.is_in_use():
             key += tuple(map(packing.of, arguments.values()))
         number = _described.get(key)
         if number is None:
             call = Call(signature, arguments, result)
-            number = remembered(key, partial(_describe, pricing, call, launched == _BESIDE_ARITHMETIC))
-        _charge(number)
+            number = remembered(key, partial(_describe, entry, call, launched == _BESIDE_ARITHMETIC))
+        _queue(number)
     return result
 
 
-def _charge(number: int) -> None:
+def _queue(number: int) -> None:
     node = _backward_node()
     if node is None:
-        _price(number, _next_node_number(), 0)
+        _time(number, _next_node_number(), 0)
     else:
-        _price(number, min(node._sequence_nr() + 1, _NO_NODE), 1)
+        _time(number, min(node._sequence_nr() + 1, _NO_NODE), 1)
 
 
 def remembered(key: Hashable, describe: Callable[[], int]) -> int:
@@ -143,15 +160,16 @@ def remembered(key: Hashable, describe: Callable[[], int]) -> int:
     return _described[key]
 
 
-def _describe(pricing: _Pricing, call: Call, has_arithmetic_within: bool) -> int:
+def _describe(entry: _Entry, call: Call, has_arithmetic_within: bool) -> int:
     try:
-        work = pricing.rule(call)
+        work = entry.rule(call)
         if has_arithmetic_within and not isinstance(work, Traffic):
-            return _describe(pricing.preparation or _BY_BYTES, call, has_arithmetic_within=False)
-        return clock.describe(call.name, work, pricing.is_lower_bound)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        # A form that the rule does not know must not end the program. The report names it instead.
-        return clock.describe(call.name, _BY_BYTES.rule(call), is_lower_bound=True)
+            return _describe(entry.preparation or _BY_BYTES, call, has_arithmetic_within=False)
+        return clock.describe(call.name, work, entry.is_lower_bound)
+    except Exception as error:
+        # The fault is vramscope's, and costs only a time. So the program goes on, and the report names it.
+        name = f"{call.name} (vramscope's rule for it raised {type(error).__name__})"
+        return clock.describe(name, _BY_BYTES.rule(call), is_lower_bound=True)
 
 
 def shapes(values: Iterable[Any], found: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
@@ -169,7 +187,7 @@ def shapes(values: Iterable[Any], found: tuple[Hashable, ...]) -> tuple[Hashable
 
 
 @functools.cache
-def _pricing(signature: Signature) -> _Pricing:
+def _entry(signature: Signature) -> _Entry:
     if signature.namespace != "aten":
         return _extensions.get(f"{signature.namespace}::{signature.name}", _BY_BYTES)
     return next(each for pattern, each in _ATEN.items() if re.fullmatch(pattern, signature.name.strip("_")))

@@ -33,10 +33,7 @@ class Packing:
         since = _SINCE.get(self.arithmetic)
         if since is None or torch.cuda.get_device_capability() < since:
             return self._in_16_bits(packed)
-        if self.arithmetic == "fp4":
-            # Tensor cores take two values in a byte at the rate of one, which is how PyTorch's FP4 is shaped.
-            return replace(packed, precision="byte", k=-(-product.k // 2), weight_bits=2 * self.bits)
-        return replace(packed, precision="byte")
+        return replace(packed, precision="fp4" if self.arithmetic == "fp4" else "byte")
 
     def backward(self, product: Matmul) -> Matmul:
         """No format has a kernel for the input's gradient, so the matrix is unpacked for an ordinary one."""

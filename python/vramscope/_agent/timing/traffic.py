@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -17,6 +20,13 @@ def through(pattern: Pattern, call: Call) -> Traffic:
     touched = [*call.inputs(), *call.outputs()]
     elements = max((each.numel() for each in touched), default=0)
     return Traffic(pattern, sum(map(stored_bytes, touched)), elements)
+
+
+def fused(arguments: Iterable[object], most_elements: float = math.inf) -> Traffic:
+    """A kernel of Triton's touches each of its tensors once, and no more than so many elements of any."""
+    given = [each for each in arguments if isinstance(each, Tensor)]
+    sizes = [min(stored_bytes(each), most_elements * each.itemsize) for each in given]
+    return Traffic("fused", int(sum(sizes)), 0)
 
 
 def elementwise(call: Call) -> Traffic:

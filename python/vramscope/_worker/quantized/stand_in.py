@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from ..._agent.adapters.transformers import PACKED_EXPERTS
-from ..._agent.timing import clock, packing
-from ..._protocol.work import Matmul
+from ..._agent.timing import packing
 from .formats.floats import fp8_integration
 from .layout import Layout
 
@@ -66,17 +65,7 @@ def _part(attribute: str, index: int) -> str:
 
 def replace_fp8_kernels() -> None:
     """transformers' own FP8 layers then run, with kernels that only allocate results and take time."""
-
-    def multiply(
-        inputs: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, *_: object, **options: object
-    ) -> torch.Tensor:
-        rows, (n, k) = inputs.shape[:-1].numel(), weight.shape[-2:]
-        # The batched kernel reads an expert for each row, and the grouped one each expert that has rows.
-        groups = rows if "expert_ids" in options else min(weight.shape[:-2].numel(), rows)
-        if rows:
-            bits = 8 * (weight.nbytes + scales.nbytes) / weight.numel()
-            clock.launch("fp8_matmul", Matmul(groups, -(-rows // groups), n, k, "byte", weight_bits=bits))
-        return inputs.new_empty(*inputs.shape[:-1], n)
+    from ..._agent.stubs.fp8 import multiply
 
     integration = fp8_integration()
     integration._FINEGRAINED_FP8 = SimpleNamespace(

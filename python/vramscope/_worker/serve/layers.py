@@ -1,4 +1,4 @@
-"""A step's work in the layers that the clock cannot price: attention, experts and quantized products."""
+"""A step's work in the layers that the clock cannot see: attention, experts and quantized products."""
 
 from __future__ import annotations
 
@@ -39,7 +39,11 @@ class Layers:
         self._experts = [each for each in modules if _holds_experts(each)]
         self._quantized = [each for each in modules if _is_quantized_linear(each)]
         #: Whether some have a state of another kind, as those of Mamba do. Their time is not known.
-        self.has_others = len(cached) > len(self._attention) or not cached
+        self._has_others = len(cached) > len(self._attention) or not cached
+
+    def cover(self, kinds: set[type]) -> bool:
+        """Whether the work of every layer is known, and includes these kinds."""
+        return not self._has_others and kinds <= set(map(type, self.work(Step(1, 1, 1))))
 
     def work(self, step: Step) -> Counter[Work]:
         found: Counter[Work] = Counter(_attention(each, step) for each in self._attention)

@@ -13,7 +13,7 @@ use crate::{
 };
 
 exports! { status;
-    fn cudaDriverGetVersion(version: Out<c_int>) {
+    fn cudaDriverGetVersion | cuDriverGetVersion(version: Out<c_int>) {
         version.set(config::DRIVER_VERSION)
     }
 
@@ -43,7 +43,7 @@ exports! { status;
         properties.set(Properties::of(ordinal)?)
     }
 
-    fn cudaDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal: c_int) {
+    fn cudaDeviceGetAttribute | cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, ordinal: c_int) {
         value.set(properties::attribute(attribute, ordinal)?)
     }
 
@@ -57,7 +57,7 @@ exports! { status;
         can.set((config::card(ordinal)? != config::card(peer)?).into())
     }
 
-    fn cudaDeviceSynchronize() {
+    fn cudaDeviceSynchronize | cuCtxSynchronize() {
         machine::lock()?.streams.synchronize(None).map(|()| timing::wait_for_card())
     }
 

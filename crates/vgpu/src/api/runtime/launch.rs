@@ -71,12 +71,6 @@ exports! { status;
             .and(stream.set(pending.stream))
     }
 
-    fn __cudaGetKernel | cudaGetKernel | cudaLibraryGetKernel | cudaLibraryLoadData | cudaLibraryLoadFromFile(
-        new: Out<Handle>
-    ) {
-        new.set(new_handle())
-    }
-
     fn cudaFuncGetAttributes(attributes: Out<FunctionAttributes>) {
         attributes.set(FunctionAttributes {
             max_threads_per_block: properties::MAX_THREADS_PER_BLOCK,
@@ -107,6 +101,9 @@ exports! { status;
         configuration.map(|given| machine::launch_on(given.stream)).ok_or(Error::InvalidValue)
     }
 }
+
+constructors!(status, new_handle; "" [__cuda cuda] x [GetKernel]);
+constructors!(status, new_handle; "cudaLibrary" [GetKernel LoadData LoadFromFile]);
 
 no_ops!("__cuda" [
     InitModule RegisterFatBinaryEnd RegisterFunction RegisterManagedVar RegisterVar UnregisterFatBinary

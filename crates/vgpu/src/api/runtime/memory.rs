@@ -7,9 +7,10 @@ use crate::{
     abi::{Handle, Out},
     caller, config,
     constants::*,
-    error::{Error, Result},
+    error::Error,
     machine::{self, CURRENT, Pinned},
-    timing, transfer,
+    timing,
+    transfer::{self, prefetch},
 };
 
 /// The start of `cudaPointerAttributes`. CUDA 13 adds reserved fields after it.
@@ -26,12 +27,6 @@ static IS_CUDA_12: LazyLock<bool> = LazyLock::new(|| {
     // SAFETY: the name is a C string, and with `RTLD_NOLOAD` no library's code runs.
     !unsafe { libc::dlopen(c"libcudart.so.12".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
 });
-
-fn prefetch(address: usize, size: usize, to_host: bool, stream: Handle) -> Result {
-    let migration = machine::lock()?.memory.prefetch(address, size, to_host);
-    timing::migrate(migration, stream);
-    Ok(())
-}
 
 exports! { status;
     fn cudaMalloc | cuMemAlloc_v2(address: Out<usize>, size: usize) {
@@ -124,12 +119,6 @@ exports! { status;
         unsafe { transfer::copy(to, from, size) }
     }
 
-    fn cudaMemcpyPeerAsync(to: usize, _to_device: c_int, from: usize, _device: c_int, size: usize, stream: Handle) {
-        transfer::time_copy(to, from, size, stream)?;
-        // SAFETY: as for `cudaMemcpy`.
-        unsafe { transfer::copy(to, from, size) }
-    }
-
     fn cudaMemcpy2DAsync(
         to: usize, to_pitch: usize, from: usize, from_pitch: usize, width: usize, rows: usize, _kind: c_int,
         stream: Handle
@@ -148,8 +137,20 @@ exports! { status;
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cudaMemcpyPeer(to: usize, to_device: c_int, from: usize, device: c_int, size: usize) -> c_int {
-    cudaMemcpyPeerAsync(to, to_device, from, device, size, 0)
+extern "C" fn cudaMemcpyPeerAsync(
+    to: usize,
+    _: c_int,
+    from: usize,
+    _: c_int,
+    size: usize,
+    on: Handle,
+) -> c_int {
+    cudaMemcpyAsync(to, from, size, 0, on)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaMemcpyPeer(to: usize, _: c_int, from: usize, _: c_int, size: usize) -> c_int {
+    cudaMemcpyAsync(to, from, size, 0, 0)
 }
 
 #[unsafe(no_mangle)]
@@ -160,9 +161,8 @@ extern "C" fn cudaMemcpy2D(
     from_pitch: usize,
     width: usize,
     rows: usize,
-    kind: c_int,
 ) -> c_int {
-    cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, rows, kind, 0)
+    cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, rows, 0, 0)
 }
 
 no_ops!("cudaMem" [cpyToSymbol cpyToSymbolAsync Advise]);

@@ -4,11 +4,7 @@
 
 #![allow(non_upper_case_globals)]
 
-use std::{
-    collections::BTreeMap,
-    ffi::c_int,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::BTreeMap, ffi::c_int};
 
 use vramscope_protocol::journal::{Entry, FailedAllocation};
 use vramscope_record::Totals;
@@ -20,6 +16,7 @@ use crate::{
     caller, config,
     constants::*,
     error::{Error, Result},
+    global::Global,
     machine, probe,
 };
 
@@ -39,10 +36,7 @@ struct Pool {
 }
 
 /// By card.
-fn pools() -> MutexGuard<'static, BTreeMap<u32, Pool>> {
-    static POOLS: Mutex<BTreeMap<u32, Pool>> = Mutex::new(BTreeMap::new());
-    POOLS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static POOLS: Global<BTreeMap<u32, Pool>> = Global::new();
 
 impl Pool {
     fn make_room(&mut self, card: u32, size: u64) -> Result {
@@ -86,7 +80,7 @@ impl Pool {
 
 fn with_pool<T>(handle: Handle, action: impl FnOnce(&mut Pool, u32) -> Result<T>) -> Result<T> {
     let card = handle.checked_sub(FIRST_POOL).ok_or(Error::InvalidHandle)? as u32;
-    action(pools().entry(card).or_default(), card)
+    action(POOLS.lock()?.entry(card).or_default(), card)
 }
 
 exports! { status;
@@ -96,7 +90,7 @@ exports! { status;
             return address.set(machine::lock()?.allocate(holder, card, size as usize)?);
         }
         probe::estimated("With cudaMallocAsync, the driver decides what is reserved. That is estimated, with no fragmentation.");
-        let mut pools = pools();
+        let mut pools = POOLS.lock()?;
         let pool = pools.entry(card).or_default();
         if let Err(error) = pool.make_room(card, size) {
             pool.report_failure(card, size)?;
@@ -111,7 +105,7 @@ exports! { status;
     }
 
     fn cudaFreeAsync(address: usize) {
-        for (&card, pool) in pools().iter_mut() {
+        for (&card, pool) in POOLS.lock()?.iter_mut() {
             if let Some(size) = pool.blocks.remove(&address) {
                 pool.now.allocated -= size;
                 probe::block(config::ordinal(card), address, -(size as i64), pool.now);

@@ -3,12 +3,7 @@
 use vramscope_report::CaveatKind;
 
 use super::status;
-use crate::{
-    abi::{Handle, Out, new_handle},
-    constants::CUDA_IPC_HANDLE_SIZE,
-    error::Error,
-    machine, probe,
-};
+use crate::{abi::Out, constants::CUDA_IPC_HANDLE_SIZE, error::Error, machine, probe};
 
 /// Opaque to the program. For memory, the first word is the size of the allocation.
 #[repr(C)]
@@ -39,8 +34,6 @@ exports! { status;
     fn cudaIpcGetEventHandle(handle: Out<IpcHandle>) {
         handle.set(IpcHandle::default())
     }
-
-    fn cudaIpcOpenEventHandle(event: Out<Handle>) {
-        event.set(new_handle())
-    }
 }
+
+constructors!(status, new_handle; "cudaIpc" [OpenEventHandle]);

@@ -15,12 +15,6 @@ const LEAST_PRIORITY: c_int = 0;
 const GREATEST_PRIORITY: c_int = -5;
 
 exports! { status;
-    fn cudaStreamCreate | cudaStreamCreateWithFlags | cudaEventCreate | cudaEventCreateWithFlags(
-        new: Out<Handle>
-    ) {
-        new.set(new_handle())
-    }
-
     fn cudaStreamCreateWithPriority(stream: Out<Handle>, _flags: u32, priority: c_int) {
         let handle = new_handle();
         machine::lock()?.streams.priorities.insert(handle, priority);
@@ -37,7 +31,7 @@ exports! { status;
         Ok(())
     }
 
-    fn cudaStreamSynchronize(stream: Handle) {
+    fn cudaStreamSynchronize | cuStreamSynchronize(stream: Handle) {
         machine::lock()?.streams.synchronize(Some(stream))?;
         timing::wait_for_stream(stream);
         Ok(())
@@ -91,4 +85,5 @@ exports! { status;
     }
 }
 
+constructors!(status, new_handle; "cuda" [Stream Event] x [Create CreateWithFlags]);
 no_ops!("cuda"[StreamDestroy]);

@@ -1,9 +1,10 @@
 """DeepSpeed.
 
 - `launcher` keeps the `deepspeed` command to this machine.
-- `kernels` stands in for the optimizers that DeepSpeed would compile.
 - `offload` keeps what goes to the host from taking RAM.
 - `categories` labels its shards and buffers, on a real card too.
+
+`stubs.deepspeed` stands in for the optimizers that it would compile.
 """
 
 from ...hooks import FIGURE, LABEL, SAFETY, SPEED, Patch, Prepare
@@ -21,8 +22,8 @@ PATCHES = [
     Patch("deepspeed.launcher.runner:parse_args", f"{_HERE}.launcher.parse_for_this_machine", SAFETY),
     Patch("deepspeed.launcher.runner:parse_inclusion_exclusion", f"{_HERE}.launcher.keep_first_host", SAFETY),
     Prepare("deepspeed.launcher.multinode_runner", f"{_HERE}.launcher.run_adapted_runner", SAFETY),
-    Patch(f"{_BUILDER}:OpBuilder.load", f"{_HERE}.kernels.load", FIGURE),
-    Patch(f"{_BUILDER}:installed_cuda_version", f"{_HERE}.kernels.cuda_version", SPEED),
+    Patch(f"{_BUILDER}:OpBuilder.load", "stubs.deepspeed.load", FIGURE),
+    Patch(f"{_BUILDER}:installed_cuda_version", "stubs.deepspeed.cuda_version", SPEED),
     Prepare(_ENGINE, f"{_HERE}.offload.spare_the_ram", SPEED),
     Patch(f"{_ENGINE}.__init__", f"{_HERE}.offload.move_weights", SPEED),
     Patch(f"{_PARTITIONS}:Init._partition_param", f"{_HERE}.offload.move_weights", SPEED),

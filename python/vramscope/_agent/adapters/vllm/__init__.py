@@ -2,12 +2,12 @@
 
 - `engine` records the settings and the cache, in the process that schedules.
 - `ranks` records what each rank takes, and gives it the context that a real one has.
-- `kernels` stands in for the kernels that vLLM and FlashInfer would compile.
-- `prices` tells the virtual clock what those kernels, and its others, do.
 - `tokens` gives requests their tokens.
 - `fallbacks` flags the paths that a production image would not take.
 - `models` loads a model with no weights.
 - `server` keeps `vllm serve` to this machine, and ends it once it is ready.
+
+`stubs.vllm` stands in for the kernels that vLLM and FlashInfer would compile.
 """
 
 import os
@@ -58,14 +58,14 @@ PATCHES = [
     Patch(_RUNNERS.format("profile_run"), f"{_HERE}.ranks.profile", FIGURE),
     Patch(_RUNNERS.format("capture_model"), f"{_HERE}.ranks.capture", FIGURE),
     # The all-reduces that do not go through NCCL.
-    Patch(f"{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce.all_reduce", f"{_HERE}.prices.all_reduce", FIGURE, uses="inp"),
-    Patch(f"{_COMMUNICATORS}.symm_mem:SymmMemCommunicator.all_reduce", f"{_HERE}.prices.all_reduce", FIGURE, uses="inp"),
-    Patch("flashinfer.comm:allreduce_fusion", f"{_HERE}.prices.all_reduce", FIGURE, uses="input workspace", since=(0, 7)),
+    Patch(f"{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce.all_reduce", "stubs.vllm.all_reduce", FIGURE, uses="inp"),
+    Patch(f"{_COMMUNICATORS}.symm_mem:SymmMemCommunicator.all_reduce", "stubs.vllm.all_reduce", FIGURE, uses="inp"),
+    Patch("flashinfer.comm:allreduce_fusion", "stubs.vllm.all_reduce", FIGURE, uses="input workspace", since=(0, 7)),
     # What would be compiled or fetched on first use.
-    Prepare("vllm.utils.deep_gemm", f"{_HERE}.kernels.provide_nvcc", SPEED),
-    Patch("triton.runtime.jit:JITFunction.run", f"{_HERE}.kernels.run_triton", SPEED),
-    Patch("flashinfer.jit.core:JitSpec.build_and_load", f"{_HERE}.kernels.load_module", SPEED),
+    Prepare("vllm.utils.deep_gemm", "stubs.vllm.provide_nvcc", SPEED),
+    Patch("triton.runtime.jit:JITFunction.run", "stubs.vllm.run_triton", SPEED),
+    Patch("flashinfer.jit.core:JitSpec.build_and_load", "stubs.vllm.load_module", SPEED),
     Patch(_FETCHERS, lambda _call: b"stub", SPEED),
-    Replace("cutlass.cute:compile", f"{_HERE}.kernels.Compiler", SPEED),
+    Replace("cutlass.cute:compile", "stubs.vllm.Compiler", SPEED),
 ]
 # fmt: on

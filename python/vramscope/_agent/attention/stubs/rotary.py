@@ -7,28 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import common
+from ...._protocol.work import Traffic
+from ...stubs import Launch, stub
 
 __all__ = ["apply_rotary_emb", "apply_rotary_emb_func"]
 
 
-def _rotated(x: Tensor, is_in_place: bool) -> Tensor:
-    if not is_in_place:
-        return torch.empty_like(x)
-    common.overwrite(x)
-    return x
+@stub
+def _rotate(x: Tensor, is_in_place: bool = False) -> Launch:
+    result, writes = (x, [x]) if is_in_place else (torch.empty_like(x), [])
+    return Launch("rotary_kernel", Traffic("fused", 2 * x.nbytes, 0), result, writes)
+
+
+_ROTATE = torch.library.custom_op(
+    "vramscope::rotate", _rotate, mutates_args=(), schema="(Tensor x) -> Tensor"
+)
+_ROTATE.register_fake(lambda x: torch.empty_like(x))
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, is_in_place: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, is_in_place: bool) -> Any:
         ctx.save_for_backward(cos, sin)
         ctx.is_in_place = is_in_place
-        return _rotated(x, is_in_place)
+        return _rotate(x, True) if is_in_place else _ROTATE(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _rotated(gradient, ctx.is_in_place), None, None, None
+        return _rotate(gradient, True) if ctx.is_in_place else _ROTATE(gradient), None, None, None
 
 
 def apply_rotary_emb(

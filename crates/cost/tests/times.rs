@@ -13,20 +13,11 @@ const PRECISIONS: [Precision; 6] = [
 ];
 
 fn product(m: u64, n: u64, k: u64, precision: Precision) -> Work {
-    Work::Matmul(Matmul {
-        batch: 1,
-        m,
-        n,
-        k,
-        precision,
-        is_aligned: true,
-        weight_bits: None,
-        is_unpacked_first: false,
-    })
+    Work::Matmul(Matmul { batch: 1, m, n, k, precision, is_aligned: true, ..Matmul::default() })
 }
 
 fn teraflops(card: &Card, precision: Precision) -> f64 {
-    2.0 * 16384_f64.powi(3) / Model::of(card).price(&product(16384, 16384, 16384, precision)).seconds / 1e12
+    2.0 * 16384_f64.powi(3) / Model::of(card).time(&product(16384, 16384, 16384, precision)).seconds / 1e12
 }
 
 fn assert_near(found: f64, expected: f64, tolerance: f64) {
@@ -81,12 +72,17 @@ fn bfloat16_has_tensor_cores_only_from_ampere_on() {
 }
 
 #[test]
+fn fp4_has_twice_the_rate_of_fp8() {
+    let b200 = find("b200").unwrap();
+    assert_near(teraflops(b200, Precision::Fp4), 2.0 * teraflops(b200, Precision::Byte), 0.05);
+}
+
+#[test]
 fn a_card_with_no_table_is_scaled_and_gets_a_wider_range() {
     let a100 = find("a100-80gb").unwrap();
     let half = Card { name: "Half an A100".into(), multiprocessors: 54, ..a100.clone() };
     assert_near(teraflops(&half, Precision::Half), teraflops(a100, Precision::Half) / 2.0, 0.02);
-    let [listed, scaled] =
-        [a100, &half].map(|card| Model::of(card).price(&product(8, 8, 8, Precision::Half)));
+    let [listed, scaled] = [a100, &half].map(|card| Model::of(card).time(&product(8, 8, 8, Precision::Half)));
     assert!(Model::of(&half).is_scaled() && scaled.spread.high > listed.spread.high);
 }
 
@@ -101,12 +97,12 @@ fn measured_rates_take_the_place_of_the_datasheet() {
 
 #[test]
 fn a_collective_is_slower_without_nvlink_and_between_machines() {
-    let price = |id, ranks| Model::of(find(id).unwrap()).collective(Collective::AllReduce, ranks, 512 << 20);
+    let time = |id, ranks| Model::of(find(id).unwrap()).collective(Collective::AllReduce, ranks, 512 << 20);
     // Two rows of aiconfigurator's table.
-    assert_near(price("a100-80gb", 8).seconds, 4226e-6, 0.2);
-    assert_near(price("l40s", 2).seconds, 26700e-6, 0.1);
-    assert!(price("a100-80gb", 16).seconds > 1.2 * price("a100-80gb", 8).seconds);
-    assert!(price("a100-80gb", 16).spread.high > 2.0 * price("a100-80gb", 8).spread.high);
+    assert_near(time("a100-80gb", 8).seconds, 4226e-6, 0.2);
+    assert_near(time("l40s", 2).seconds, 26700e-6, 0.1);
+    assert!(time("a100-80gb", 16).seconds > 1.2 * time("a100-80gb", 8).seconds);
+    assert!(time("a100-80gb", 16).spread.high > 2.0 * time("a100-80gb", 8).spread.high);
 }
 
 proptest! {
@@ -117,7 +113,7 @@ proptest! {
         for model in CARDS.iter().map(Model::of) {
             let [less, more] = [size, 2 * size + 2].map(|size| works(size, width, PRECISIONS[precision]));
             for (less, more) in less.iter().zip(&more) {
-                let [before, after] = [less, more].map(|work| model.price(work).seconds);
+                let [before, after] = [less, more].map(|work| model.time(work).seconds);
                 prop_assert!(0.0 < before && before <= after && after.is_finite(), "{less:?}: {before}, {after}");
             }
         }

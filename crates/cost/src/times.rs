@@ -2,8 +2,17 @@
 
 use std::ops::{Add, AddAssign, Mul, Sub};
 
-use vramscope_cost::{HOST_SPREAD, Price};
 use vramscope_report::Estimate;
+
+use crate::{KernelTime, Spread};
+
+/// The host's time for an operator that launches a kernel, with the Python around it. It is fitted to whole
+/// steps of eager decoding, on an EPYC 7742.
+const OPERATOR_SECONDS: f64 = 17e-6;
+/// The host's time for any other call that queues work: an operator's further kernels, or an event.
+const CALL_SECONDS: f64 = 4e-6;
+/// A new desktop is that much faster at Python, and an old or shared server that much slower.
+const HOST_SPREAD: Spread = Spread { low: 0.6, high: 1.4 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Times {
@@ -19,14 +28,24 @@ pub struct Times {
 }
 
 impl Times {
-    pub fn on_host(seconds: f64) -> Self {
+    /// The host's time for an operator that launches so many kernels or graphs.
+    pub fn of_operator(launches: u32) -> Self {
+        Self::on_host(OPERATOR_SECONDS + f64::from(launches.saturating_sub(1)) * CALL_SECONDS)
+    }
+
+    /// The host's time to record an event.
+    pub fn of_event() -> Self {
+        Self::on_host(CALL_SECONDS)
+    }
+
+    fn on_host(seconds: f64) -> Self {
         let (low, high) = (seconds * HOST_SPREAD.low, seconds * HOST_SPREAD.high);
         Self { likely: seconds, low, high, graph: 0.0, roofline: 0.0 }
     }
 
-    pub fn on_card(price: &Price) -> Self {
-        let (low, high) = (price.seconds * price.spread.low, price.seconds * price.spread.high);
-        Self { likely: price.seconds, low, high, graph: price.seconds, roofline: price.roofline() }
+    pub fn on_card(time: &KernelTime) -> Self {
+        let (low, high) = (time.seconds * time.spread.low, time.seconds * time.spread.high);
+        Self { likely: time.seconds, low, high, graph: time.seconds, roofline: time.roofline() }
     }
 
     pub fn max(self, other: Self) -> Self {

@@ -6,45 +6,42 @@ Their state is made in Python. In `csrc`, only LAMB's kernel allocates anything 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ...._protocol.work import Traffic
-from ... import environment, probe
-from ...hooks import Call
-from ...operators import tensors
-from ...timing import clock
-from ...values.computing import memory
+from ..._protocol.work import Traffic
+from .. import environment, probe
+from ..hooks import Call
+from ..operators import tensors
+from . import Launch, stub
 
 _LAMB_PARTIAL_SUMS = 512
 
 
-def _do_nothing(*_: object) -> None:
-    pass
-
-
-def _update(*arguments: object, gradients: object, is_lower_bound: bool = False) -> None:
+def _update(*state: object, gradients: object) -> Launch:
     """One kernel, which reads all the tensors and writes all but the gradients."""
-    touched = [each for each in tensors(arguments) if each.is_cuda]
-    for tensor in touched:
-        memory.invalidate(tensor)
-    size = 2 * sum(each.nbytes for each in touched) + sum(each.nbytes for each in tensors(gradients))
-    clock.launch("DeepSpeed's optimizer", Traffic("lists", size, 0), is_lower_bound)
+    written = [each for each in tensors(state) if each.is_cuda]
+    size = 2 * sum(each.nbytes for each in written) + sum(each.nbytes for each in tensors(gradients))
+    return Launch("DeepSpeed's optimizer", Traffic("lists", size, 0), writes=written)
 
 
-def _update_lists(_chunk_size: int, _overflow: torch.Tensor, lists: list[Any], *_: object) -> None:
-    _update(lists[1:], gradients=lists[0])
+@stub
+def _update_lists(_chunk_size: int, _overflow: torch.Tensor, lists: list[Any], *_: object) -> Launch:
+    return _update(lists[1:], gradients=lists[0])
 
 
-def _lamb(weights: torch.Tensor, *others: object) -> torch.Tensor:
+@stub
+def _lamb(weights: torch.Tensor, *others: object) -> Launch:
     """The others are a copy of the weights, two moments and the gradients. It reads some of them twice."""
     dtype = torch.float32 if weights.dtype == torch.float16 else weights.dtype
     sizes = (_LAMB_PARTIAL_SUMS, _LAMB_PARTIAL_SUMS, 1)
     *_norms, coefficient = [weights.new_empty(size, dtype=dtype) for size in sizes]
-    _update(weights, *others[:3], gradients=others[3], is_lower_bound=True)
-    return coefficient
+    return replace(
+        _update(weights, *others[:3], gradients=others[3]), result=coefficient, is_lower_bound=True
+    )
 
 
 def _can_write_bfloat16() -> bool:
@@ -57,7 +54,8 @@ def _can_write_bfloat16() -> bool:
 
 
 def _on_host(name: str, *others: str) -> dict[str, Callable[..., Any]]:
-    return dict.fromkeys((f"create_{name}", f"destroy_{name}", f"{name}_update", *others), _do_nothing)
+    """These launch nothing, and the clock leaves out work on the CPU."""
+    return dict.fromkeys((f"create_{name}", f"destroy_{name}", f"{name}_update", *others), lambda *_: None)
 
 
 _OPERATORS: dict[str, dict[str, Callable[..., Any]]] = {

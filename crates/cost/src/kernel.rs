@@ -1,0 +1,97 @@
+//! All that the virtual clock needs to know of a kernel.
+
+use vramscope_protocol::work::{Pattern, Work};
+use vramscope_report::KernelKind;
+
+use crate::{Collective, KernelTime, Model, Route, Spread};
+
+/// What a card's streams share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Engine {
+    Multiprocessors,
+    ToCard,
+    FromCard,
+    Links,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    pub name: &'static str,
+    pub kind: KernelKind,
+    pub engine: Option<Engine>,
+    pub time: KernelTime,
+    pub is_lower_bound: bool,
+    /// Whether it also waits for one other rank to get there, which no clock knows of.
+    pub waits_for_peer: bool,
+}
+
+impl Kernel {
+    fn new(name: &'static str, kind: KernelKind, engine: Option<Engine>, time: KernelTime) -> Self {
+        Self { name, kind, engine, time, is_lower_bound: false, waits_for_peer: false }
+    }
+
+    pub fn is_arithmetic(&self) -> bool {
+        matches!(self.kind, KernelKind::Matmul | KernelKind::Attention | KernelKind::Convolution)
+    }
+
+    /// The same, for a kernel that may do far more than its work says.
+    pub fn at_least(self) -> Self {
+        let kind = if self.is_arithmetic() || self.kind == KernelKind::Triton {
+            self.kind
+        } else {
+            KernelKind::Other
+        };
+        Self {
+            kind,
+            time: KernelTime { spread: Spread::AT_LEAST, ..self.time },
+            is_lower_bound: true,
+            ..self
+        }
+    }
+}
+
+impl Model<'_> {
+    /// One kernel that does `work` so many times over.
+    pub fn kernel(&self, name: &'static str, work: &Work, times: u32) -> Kernel {
+        let kind = match work {
+            Work::Matmul(_) => KernelKind::Matmul,
+            Work::Attention(_) => KernelKind::Attention,
+            Work::Convolution(_) => KernelKind::Convolution,
+            Work::Traffic(traffic) => match traffic.pattern {
+                Pattern::Fused => KernelKind::Triton,
+                Pattern::Contiguous | Pattern::Strided => KernelKind::Elementwise,
+                Pattern::Indexed => KernelKind::Indexing,
+                Pattern::Lists => KernelKind::Optimizer,
+                _ => KernelKind::Reduction,
+            },
+            Work::AllReduce { .. } => KernelKind::Collective,
+            Work::Spin { .. } => KernelKind::Other,
+        };
+        let engine = match work {
+            Work::AllReduce { .. } => Some(Engine::Links),
+            Work::Spin { .. } => None,
+            _ => Some(Engine::Multiprocessors),
+        };
+        Kernel::new(name, kind, engine, self.time(work).repeated(times.into()))
+    }
+
+    pub fn transfer(&self, route: Route, engine: Engine, bytes: u64) -> Kernel {
+        let name = if route == Route::Managed { "paging" } else { "memcpy" };
+        Kernel::new(name, KernelKind::Copy, Some(engine), self.copy(route, bytes))
+    }
+
+    /// A group of NCCL's calls, each with its bytes, is one kernel. It has the latency only once.
+    pub fn group(&self, name: &'static str, ranks: u64, calls: &[(Collective, u64)]) -> Kernel {
+        let mut time = self.collective(Collective::Chain, 1, 0);
+        let latency = time.seconds;
+        for &(collective, bytes) in calls {
+            let each = self.collective(collective, ranks, bytes);
+            time.seconds += each.seconds - latency;
+            time.peak_memory += each.peak_memory;
+            time.spread = each.spread;
+        }
+        let waits_for_peer =
+            calls.iter().any(|(collective, _)| matches!(collective, Collective::Pair { .. }));
+        Kernel { waits_for_peer, ..Kernel::new(name, KernelKind::Collective, Some(Engine::Links), time) }
+    }
+}
