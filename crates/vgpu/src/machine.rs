@@ -112,10 +112,9 @@ fn exit_with(message: String) -> ! {
     unsafe { libc::_exit(1) }
 }
 
-/// The graph that a stream is capturing, if any.
-pub fn graph_in_capture(stream: Handle) -> Option<Handle> {
-    let machine = (SIGNALS.capturing.load(Relaxed) != 0).then(lock_if_started)??;
-    Some(machine.streams.status(stream).1).filter(|graph| *graph != 0)
+/// The machine, if any stream is capturing a graph.
+pub fn lock_if_capturing() -> Option<MutexGuard<'static, Machine>> {
+    (SIGNALS.capturing.load(Relaxed) != 0).then(lock_if_started)?
 }
 
 /// Called in place of a library's function that would run a kernel.
@@ -127,14 +126,13 @@ pub fn launch() -> c_int {
 /// Called in place of every kernel.
 pub fn launch_on(stream: Handle) {
     timing::launch(stream);
-    let is_unhooked = SIGNALS.hooked_operators.load(Relaxed) == 0;
-    if (is_unhooked || SIGNALS.capturing.load(Relaxed) != 0)
+    if let Some(mut machine) = lock_if_capturing() {
+        machine.streams.note_kernel();
+    }
+    if SIGNALS.hooked_operators.load(Relaxed) == 0
         && let Some(mut machine) = lock_if_started()
     {
-        machine.streams.note_kernel();
-        if is_unhooked {
-            machine.run_unhooked_kernel();
-        }
+        machine.run_unhooked_kernel();
     }
 }
 

@@ -180,11 +180,11 @@ pub fn run_with(stream: Handle, kernel: impl FnOnce(&Model) -> Kernel) {
 
 fn run(kernel: &Kernel, launches: u32, on: Handle, source: Source) {
     HAS_LAUNCHED.set(true);
-    let graph = machine::graph_in_capture(on);
-    with_clock(|clock| match graph {
-        Some(graph) => clock.capture(graph, kernel, launches, source),
-        None => clock.launch(kernel, launches, stream(on), source),
-    });
+    let mut machine = machine::lock_if_capturing().filter(|_| !IS_PAUSED.get());
+    match machine.as_mut().and_then(|machine| machine.streams.graph_in_capture(on)) {
+        Some(graph) => graph.time.capture(kernel, launches, source.origin),
+        None => with_clock(|clock| clock.launch(kernel, launches, stream(on), source)),
+    }
 }
 
 pub fn wait_for_stream(handle: Handle) {

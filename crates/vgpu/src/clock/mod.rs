@@ -7,7 +7,7 @@ mod queues;
 mod steps;
 mod tally;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use vramscope_cost::{Engine, Kernel, Times};
 use vramscope_protocol::clock::{Mark, Reading};
@@ -15,7 +15,7 @@ use vramscope_report::{EstimatedTiming, KernelKind, TimelineEvent, Timer};
 
 pub use queues::{Queues, Slot, Stream};
 use steps::Steps;
-use tally::Tally;
+pub use tally::Tally;
 
 const MAX_TIMERS: usize = 8;
 /// A timeline keeps the last so many kernels.
@@ -29,18 +29,10 @@ pub struct Source {
     pub place: Option<u64>,
 }
 
-/// The kernels of a CUDA graph. They are taken to run one after another.
-#[derive(Clone, Default)]
-struct Graph {
-    duration: Times,
-    tally: Tally,
-}
-
 #[derive(Default)]
 pub struct Clock {
     pub queues: Queues,
     steps: Steps,
-    graphs: BTreeMap<usize, Graph>,
     timers: VecDeque<Timer>,
     /// It is `None` unless a timeline was asked for.
     timeline: Option<VecDeque<TimelineEvent>>,
@@ -61,26 +53,11 @@ impl Clock {
         self.queue(kernel.name, kernel.kind, stream, kernel.engine, Times::on_card(&kernel.time));
     }
 
-    pub fn capture(&mut self, graph: usize, kernel: &Kernel, launches: u32, source: Source) {
-        let graph = self.graphs.entry(graph).or_default();
-        graph.duration += Times::on_card(&kernel.time);
-        graph.tally.count(kernel, launches, source.origin);
-    }
-
-    pub fn instantiate(&mut self, graph: usize, executable: usize) {
-        self.graphs.insert(executable, self.graphs.get(&graph).cloned().unwrap_or_default());
-    }
-
-    pub fn destroy_graph(&mut self, graph: usize) {
-        self.graphs.remove(&graph);
-    }
-
-    pub fn replay(&mut self, executable: usize, stream: Stream) {
+    /// Runs the kernels that a graph has captured.
+    pub fn replay(&mut self, graph: &Tally, stream: Stream) {
         self.spend_on_host(Times::of_operator(1));
-        if let Some(Graph { duration, tally }) = self.graphs.get(&executable) {
-            self.steps.piece.add(tally, 1.0);
-            self.queue("CUDA graph", KernelKind::Other, stream, Some(Engine::Multiprocessors), *duration);
-        }
+        self.steps.piece.add(graph, 1.0);
+        self.queue("CUDA graph", KernelKind::Other, stream, Some(Engine::Multiprocessors), graph.elapsed);
     }
 
     pub fn record(&mut self, event: usize, stream: Stream) {

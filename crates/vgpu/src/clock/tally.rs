@@ -44,6 +44,12 @@ impl Tally {
         self.has_pairs |= kernel.waits_for_peer;
     }
 
+    /// Counts a kernel of a CUDA graph. They are taken to run one after another.
+    pub fn capture(&mut self, kernel: &Kernel, launches: u32, origin: u32) {
+        self.elapsed += Times::on_card(&kernel.time);
+        self.count(kernel, launches, origin);
+    }
+
     pub fn add(&mut self, other: &Self, times: f64) {
         self.elapsed += other.elapsed * times;
         self.host += other.host * times;

@@ -6,6 +6,7 @@ use std::{
 };
 
 use crate::{
+    clock::Tally,
     constants::*,
     error::{Error, Result},
 };
@@ -15,9 +16,10 @@ type Handle = usize;
 const DEFAULT_STREAM: Handle = 0;
 
 /// What a graph does.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct Graph {
     pub kernels: u64,
+    pub time: Tally,
     /// The device memory that it may write.
     writes: BTreeSet<(usize, usize)>,
     /// Whether it has an unhooked kernel, whose writes are not known.
@@ -67,6 +69,10 @@ impl Streams {
             Some((&graph, _)) => (CaptureStatus::Active, graph),
             None => (CaptureStatus::None, 0),
         }
+    }
+
+    pub fn graph_in_capture(&mut self, stream: Handle) -> Option<&mut Graph> {
+        self.captures.get_mut(&self.status(stream).1).map(|capture| &mut capture.graph)
     }
 
     pub fn begin_capture(&mut self, stream: Handle, handle: Handle) -> Result {

@@ -75,14 +75,13 @@ exports! { status;
         let size = overheads::cuda_graph(machine.streams.graph(graph)?.kernels);
         machine.create(handle, Some(Outsider::CudaGraphs), machine::current_card()?, size.0 as usize)?;
         machine.streams.instantiate(graph, handle)?;
-        timing::with_clock(|clock| clock.instantiate(graph, handle));
         executable.set(handle)
     }
 
     fn cudaGraphLaunch(executable: Handle, stream: Handle) {
-        timing::with_clock(|clock| clock.replay(executable, timing::stream(stream)));
         let mut machine = machine::lock()?;
         let graph = machine.streams.graph(executable)?.clone();
+        timing::with_clock(|clock| clock.replay(&graph.time, timing::stream(stream)));
         graph.writes().for_each(|range| machine.invalidate(range));
         if graph.writes_anywhere {
             machine.run_unhooked_kernel();
@@ -92,14 +91,12 @@ exports! { status;
 
     fn cudaGraphDestroy(graph: Handle) {
         machine::lock()?.streams.destroy(graph);
-        timing::with_clock(|clock| clock.destroy_graph(graph));
         Ok(())
     }
 
     fn cudaGraphExecDestroy(executable: Handle) {
         let mut machine = machine::lock()?;
         machine.streams.destroy(executable);
-        timing::with_clock(|clock| clock.destroy_graph(executable));
         machine.memory.release(executable)
     }
 }
