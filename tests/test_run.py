@@ -356,3 +356,20 @@ def test_no_number_of_caveats_crowds_out_a_decisive_one(cli):
         probe.report(facts.batches_may_vary(reason="It may not fit"))
     """
     assert "It may not fit." in cli.run(source).headline
+
+
+def test_the_agent_keeps_no_tensor_alive_until_the_collector_runs(cli):
+    source = """
+        import gc, socket, subprocess, threading, torch
+        gc.disable()
+        server = socket.create_server(("127.0.0.1", 0))
+        def work():
+            held = torch.empty(1 << 20, device="cuda")
+            subprocess.run(["true"])
+            socket.create_connection(server.getsockname()).sendall(b"a")
+        work()
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+        print(torch.cuda.memory_allocated())
+    """
+    assert cli.run(source).printed == 0

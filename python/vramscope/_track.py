@@ -1,7 +1,6 @@
 """`track`: the true peaks of a block or a function."""
 
 from __future__ import annotations
-from ._protocol import facts
 
 import json
 import os
@@ -15,7 +14,7 @@ from typing import Any, TypeVar, cast, overload
 from . import _core, _devices, _distributed, _peaks
 from ._agent import environment, failures
 from ._devices import Device, Totals
-from ._protocol import variables
+from ._protocol import facts, variables
 from ._report import Report, to_json
 from ._snapshots import CrashRecorder
 from ._wrappers import within

@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use vramscope_judge::{Bug, Contacts, Ending, Findings, describe_exit};
+use vramscope_judge::{Bug, Contacts, Ending, Findings, caveat_of, describe_exit};
 use vramscope_protocol::{
     job::Resolved,
     worker::{Reply, Request, Role},
@@ -101,6 +101,7 @@ impl<'a> Worker<'a> {
             }
             Ok(Reply::Refused { message }) => Err(Error::Input(message)),
             Ok(Reply::Unusable { message }) => Err(Error::Setup(message)),
+            Ok(Reply::CannotRun { fact }) => Err(Error::Setup(caveat_of(&fact).message)),
             Ok(Reply::Crashed { message }) => Err(self.internal_error(&message)),
             Ok(reply) => Ok(Some(reply)),
             Err(error) => Err(self.internal_error(&format!("a reply cannot be read: {error}"))),

@@ -10,6 +10,11 @@ pub enum Work {
     Attention(Attention),
     Convolution(Convolution),
     Traffic(Traffic),
+    /// One that does not go through NCCL.
+    AllReduce {
+        ranks: u64,
+        bytes: u64,
+    },
     /// A kernel that only waits, as `torch.cuda._sleep` does.
     Spin {
         cycles: u64,
@@ -17,7 +22,7 @@ pub enum Work {
 }
 
 /// `batch` products of an `m` × `k` matrix with a `k` × `n` one.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Matmul {
     pub batch: u64,
     pub m: u64,
@@ -25,14 +30,20 @@ pub struct Matmul {
     pub k: u64,
     pub precision: Precision,
     /// Whether every row starts at a multiple of 16 bytes, as the fast kernels need.
+    #[serde(default = "yes")]
     pub is_aligned: bool,
     /// The size of an element of the second matrix, with its share of any scales, if that matrix is quantized.
     pub weight_bits: Option<f64>,
     /// Whether a kernel first writes that matrix out in `precision`, and the product reads it from there.
+    #[serde(default)]
     pub is_unpacked_first: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+fn yes() -> bool {
+    true
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Attention {
     pub backend: Backend,
     pub precision: Precision,
@@ -45,6 +56,7 @@ pub struct Attention {
     pub head_size: u64,
     pub value_size: u64,
     pub is_causal: bool,
+    #[serde(default)]
     pub is_backward: bool,
     /// The most keys that a query sees.
     pub window: Option<u64>,
@@ -63,6 +75,7 @@ pub struct Convolution {
     pub taps: u64,
     pub is_channels_last: bool,
     /// 0 for the forward pass. A backward pass computes the input's gradient, the weight's, or both.
+    #[serde(default)]
     pub gradients: u8,
 }
 
@@ -76,22 +89,26 @@ pub struct Traffic {
     pub elements: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Precision {
     Float64,
     Float32,
     Tf32,
+    #[default]
     Half,
     Bfloat16,
     /// FP8 or int8.
     Byte,
+    /// Of a matrix product only.
+    Fp4,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Backend {
     /// FlashAttention 2, which is PyTorch's own.
+    #[default]
     Flash,
     Efficient,
     Cudnn,

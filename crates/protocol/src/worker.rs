@@ -24,6 +24,7 @@ use strum::IntoStaticStr;
 use vramscope_report::{Bytes, Estimate, Method};
 
 use crate::{
+    fact::Fact,
     job::{Job, Resolved},
     journal::{FailedAllocation, Failure},
 };
@@ -124,6 +125,10 @@ pub enum Reply {
     /// The interpreter or its packages cannot do the job. The message gives the fix.
     Unusable {
         message: String,
+    },
+    /// The same, for a reason that a dry run would only flag.
+    CannotRun {
+        fact: Fact,
     },
     /// vramscope's own code has failed. The traceback is on the worker's standard error.
     Crashed {

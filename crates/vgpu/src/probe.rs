@@ -1,20 +1,20 @@
 //! Sends entries to the probe, which writes the record. If no probe is loaded, the entries are dropped.
 
 use std::{
-    collections::BTreeSet,
     ffi::{CString, c_char, c_void},
     io::{self, Write},
     mem,
-    sync::{LazyLock, Mutex, Once, PoisonError},
+    sync::{LazyLock, Once},
 };
 
-use vramscope_protocol::journal::{Entry, Failure};
+use vramscope_protocol::{fact::Fact, journal::{Entry, Failure}};
 use vramscope_record::{CardUsage, Totals};
-use vramscope_report::{Bytes, Category, CaveatKind};
+use vramscope_report::{Bytes, Category};
 
 use crate::{
     clock::Source,
     error::{Error, Result},
+    global::Global,
 };
 
 /// Declares the probe's functions, each as `None` if no probe is loaded.
@@ -44,8 +44,8 @@ pub fn record(entry: &Entry) {
     }
 }
 
-pub fn caveat(kind: CaveatKind, message: impl Into<String>) {
-    record(&Entry::Caveat { kind, message: message.into(), decisive: false, origin: 0 });
+pub fn report(fact: Fact) {
+    record(&Entry::Found { fact, line: None, origin: 0 });
 }
 
 /// Records that the program would fail here on a real card. `follows` says that the cause is the end of
@@ -55,19 +55,28 @@ pub fn fail(message: String, follows: bool) {
     record(&Entry::Failed(Failure { message, follows, origin: Some(0), ..Failure::default() }));
 }
 
-/// Adds a caveat, once for each message, that a real card needs memory that is only estimated here.
-pub fn estimated(message: &'static str) {
-    static REPORTED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    if REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(message) {
-        caveat(CaveatKind::Estimated, message);
+/// Whether this is the first time that the process has found it.
+fn is_new(fact: &Fact) -> bool {
+    static FOUND: Global<Vec<Fact>> = Global::new();
+    let Ok(mut found) = FOUND.lock() else { return false };
+    let is_new = !found.contains(fact);
+    found.extend(is_new.then(|| fact.clone()));
+    is_new
+}
+
+/// For a fact that is about no line, and that a loop may find very often.
+pub fn report_once(fact: Fact) {
+    if is_new(&fact) {
+        report(fact);
     }
 }
 
 /// Records the estimated size of a convolution's workspace, if it is the largest so far.
 pub fn convolution_workspace(bytes: Bytes) {
-    static LARGEST: Mutex<Option<Bytes>> = Mutex::new(None);
-    let mut largest = LARGEST.lock().unwrap_or_else(PoisonError::into_inner);
-    if *largest < Some(bytes) {
+    static LARGEST: Global<Option<Bytes>> = Global::new();
+    if let Ok(mut largest) = LARGEST.lock()
+        && *largest < Some(bytes)
+    {
         *largest = Some(bytes);
         record(&Entry::ConvolutionWorkspace { bytes });
     }
@@ -120,11 +129,10 @@ pub fn label_workspace(address: usize) {
 
 /// Fails an unsupported call. The program sees only an error code, so this also prints the function's name.
 pub fn unsupported(name: &str) -> Result {
-    static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let message = format!("The virtual GPU does not cover {name}, so the call failed.");
-    if REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into()) {
-        let _ = writeln!(io::stderr(), "vramscope: {message}");
+    let fact = Fact::UncoveredCall { function: name.into() };
+    if is_new(&fact) {
+        let _ = writeln!(io::stderr(), "vramscope: The virtual GPU does not cover {name}, so the call failed.");
     }
-    caveat(CaveatKind::UncoveredCall, message);
+    report(fact);
     Err(Error::NotSupported)
 }

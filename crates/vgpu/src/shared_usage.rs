@@ -11,9 +11,13 @@ use std::{
 
 use vramscope_protocol::journal::Entry;
 use vramscope_record::MAX_DEVICES;
-use vramscope_report::CaveatKind;
+use vramscope_protocol::fact::Fact;
 
-use crate::{config, ledger::OtherProcesses, liveness, probe};
+use crate::{
+    config,
+    ledger::{NoOtherProcesses, OtherProcesses},
+    liveness, probe,
+};
 
 const ENTRY_BYTES: usize = size_of::<u64>();
 
@@ -26,12 +30,12 @@ pub struct SharedUsage {
 }
 
 impl SharedUsage {
-    /// `None` outside a run.
-    pub fn join() -> Option<io::Result<Self>> {
-        let directory = directory()?;
+    /// Outside a run there are no other processes.
+    pub fn join() -> io::Result<Box<dyn OtherProcesses>> {
+        let Some(directory) = directory() else { return Ok(Box::new(NoOtherProcesses)) };
         let own =
-            liveness::create_locked(&directory, &process::id().to_string(), &[0; ENTRY_BYTES * MAX_DEVICES]);
-        Some(own.map(|own| Self { directory, own, cards: 0 }))
+            liveness::create_locked(&directory, &process::id().to_string(), &[0; ENTRY_BYTES * MAX_DEVICES])?;
+        Ok(Box::new(Self { directory, own, cards: 0 }))
     }
 }
 
@@ -112,8 +116,5 @@ fn lock(directory: &Path) -> io::Result<File> {
 }
 
 fn flag(error: &io::Error) {
-    let message = format!(
-        "What the run's other processes held on the card could not be read, and is left out: {error}."
-    );
-    probe::record(&Entry::Caveat { kind: CaveatKind::OtherProcesses, message, decisive: true, origin: 0 });
+    probe::report_once(Fact::NeighboursUnread { error: error.to_string() });
 }

@@ -1,7 +1,6 @@
 """Whether this interpreter's packages can do the job, and how to mend them if not."""
 
 from __future__ import annotations
-from .._protocol import facts
 
 import importlib.util
 import os
@@ -11,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-from .._protocol import variables
+from .._protocol import facts, variables
 
 OLDEST_TORCH = (2, 6)
 NEWEST_TESTED_TORCH = (2, 16)
@@ -80,7 +79,9 @@ def missing_kernels(torch: ModuleType, device: int) -> Iterator[facts.Fact]:
         fix = install_command("--upgrade", "torch")
     # What follows a dash is the form and the size, which would repeat this for each V100 of a list.
     model = card.name.partition("-")[0]
-    yield facts.no_kernels_for_card(torch=str(torch.__version__), cuda=torch.version.cuda, card=model, capability=capability, install=fix)
+    yield facts.no_kernels_for_card(
+        torch=str(torch.__version__), cuda=torch.version.cuda, card=model, capability=capability, install=fix
+    )
 
 
 def runs_on(target: str, capability: tuple[int, int]) -> bool:

@@ -270,7 +270,9 @@ class _Misses:
     def add(self, patch: Patch, problem: str) -> None:
         if self.are_ignored or not (version := patch.version_that_should_have_it()):
             return
-        self._untold.append(facts.hook_missing(library=patch.library, version=version, problem=problem, on_miss=patch.on_miss))
+        self._untold.append(
+            facts.hook_missing(library=patch.library, version=version, problem=problem, on_miss=patch.on_miss)
+        )
         if self.is_recording or patch.on_miss == SAFETY:
             self.tell()
         if patch.on_miss == SAFETY:

@@ -5,7 +5,6 @@ optimizer state are labelled afterwards, by address, which corrects the split at
 """
 
 from __future__ import annotations
-from .._agent import native
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ import torch
 from torch.nn import Module
 
 from .._protocol.journal import Category
-from . import optimizers, probe
+from . import native, optimizers
 
 #: The probe must not be touched before CUDA is, or children forked meanwhile could not record.
 is_recording = False

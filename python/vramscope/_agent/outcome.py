@@ -1,8 +1,6 @@
 """Records how the run went: its cards, its out-of-memory errors, and how it ended."""
 
 from __future__ import annotations
-from .._protocol import facts
-from .._agent import native
 
 import dataclasses
 import os
@@ -11,8 +9,8 @@ import time
 from collections import deque
 from typing import Any, NamedTuple, NoReturn
 
-from .._protocol import journal, variables
-from . import endings, environment, failures, history, outside, probe, ranks
+from .._protocol import facts, journal, variables
+from . import endings, environment, failures, history, native, outside, probe, ranks
 from .hooks import Call
 from .timing import clock
 

@@ -1,15 +1,12 @@
 """What this process holds on a card outside PyTorch's allocator: its context, NCCL, and extensions."""
 
 from __future__ import annotations
-from .._agent import native
-from .._protocol import facts
 
-import ctypes
 import os
 import sys
 
-from .._protocol import journal, variables
-from . import probe
+from .._protocol import facts, journal, variables
+from . import native, probe
 
 _ON_REAL_CARDS = variables.REAL_CARDS in os.environ
 

@@ -1,8 +1,6 @@
 """Follows the program through loading, forward and backward passes, and optimizer steps."""
 
 from __future__ import annotations
-from .._protocol.journal import Undone
-from .._agent import native
 
 import os
 from collections.abc import Callable
@@ -14,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from .._protocol import variables
-from .._protocol.journal import Category
-from . import labels, mapped_tensors, optimizers, probe
+from .._protocol.journal import Category, Undone
+from . import labels, mapped_tensors, native, optimizers
 from .hooks import Call
 from .steps.iterations import Steps
 from .timing import clock

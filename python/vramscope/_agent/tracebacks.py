@@ -118,5 +118,7 @@ def _real_caller(frame: FrameType | None) -> FrameType | None:
     if frame is not None:
         return frame
     # Autograd's thread has no frames of the program's. PyTorch gives its warnings to the thread that waits.
-    threads = sys._current_frames().values()
-    return next((each for each in threads if each.f_code.co_name == "_engine_run_backward"), None)
+    # To keep this frame in a variable of its own would keep its callers' tensors until the collector ran.
+    return next(
+        (it for it in sys._current_frames().values() if it.f_code.co_name == "_engine_run_backward"), None
+    )

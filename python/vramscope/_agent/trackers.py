@@ -5,12 +5,11 @@ would then fail on the closed network, or wait for it. MLflow has no such mode, 
 """
 
 from __future__ import annotations
-from .._protocol import facts
 
 import os
 from typing import Any, NoReturn
 
-from .._protocol import variables
+from .._protocol import facts, variables
 from .hooks import SPEED, Call, Patch, Prepare
 
 #: By the name of the package.

@@ -6,7 +6,6 @@ of that size have no values on the virtual GPU either.
 """
 
 from __future__ import annotations
-from .._agent import native
 
 import ctypes
 import mmap
@@ -17,14 +16,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from . import stack
+from . import native, stack
 from .files import Owner, owner_of
 from .operators import Arguments, Run, Signature, observe_on_host, tensors
 
 _MOST_COMPUTED = 1 << 18
 
-_library = ctypes.PyDLL(None)
-_library.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+native.library.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 _places: list[str] = []
 
@@ -96,7 +94,7 @@ def _clear(tensor: Tensor) -> Tensor:
     pages_start = min(end, start + -start % mmap.PAGESIZE)
     pages_end = max(pages_start, end - end % mmap.PAGESIZE)
     ctypes.memset(start, 0, pages_start - start)
-    has_failed = _library.madvise(pages_start, pages_end - pages_start, mmap.MADV_DONTNEED) != 0
+    has_failed = native.library.madvise(pages_start, pages_end - pages_start, mmap.MADV_DONTNEED) != 0
     ctypes.memset(pages_end, 0, end - pages_end)
     # The pages of a mapped file, or of shared memory, come back with their contents.
     storage = tensor.untyped_storage()

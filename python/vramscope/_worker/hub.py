@@ -1,7 +1,6 @@
 """Fetches a model's small files from the Hub, or says why it cannot. It never waits for long."""
 
 from __future__ import annotations
-from .._protocol import facts
 
 import contextlib
 import signal
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from .._protocol import facts
 from . import Refusal, first_line
 
 #: How many seconds the Hub has to answer a question, and to send a file.
@@ -48,7 +48,9 @@ class Repository:
     @property
     def staleness(self) -> list[facts.Fact]:
         causes = list(self._stale.values())
-        return [facts.stale_cache(repository=self.name, files=[*self._stale], cause=causes[0])] if causes else []
+        return (
+            [facts.stale_cache(repository=self.name, files=[*self._stale], cause=causes[0])] if causes else []
+        )
 
     @cached_property
     def listing(self) -> dict[str, int] | None:

@@ -1,7 +1,6 @@
 """The settings that any job has, whatever kind of model it runs."""
 
 from __future__ import annotations
-from .._protocol.facts import Fact
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._protocol.facts import Fact
 from .._protocol.job import Amp, Assumption, Job, Mode, Optimizer
 from .source import Source
 

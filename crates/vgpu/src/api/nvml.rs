@@ -76,7 +76,7 @@ fn own_total(card: u32) -> Option<u64> {
 
 /// That figure, or 0, for the agent. Asking NVML by name could load a real driver.
 #[unsafe(no_mangle)]
-extern "C" fn vramscope_vgpu_process_total(ordinal: c_int) -> u64 {
+pub extern "C" fn vramscope_vgpu_process_total(ordinal: c_int) -> u64 {
     config::card(ordinal).ok().and_then(own_total).unwrap_or(0)
 }
 

@@ -6,33 +6,20 @@
 mod queues;
 mod steps;
 mod tally;
-mod times;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
-use vramscope_cost::{CALL_SECONDS, OPERATOR_SECONDS, Price};
+use vramscope_cost::{Engine, Kernel, Times};
 use vramscope_protocol::clock::{Mark, Reading};
 use vramscope_report::{EstimatedTiming, KernelKind, TimelineEvent, Timer};
 
-pub use queues::{Engine, Queues, Stream};
+pub use queues::{Queues, Slot, Stream};
 use steps::Steps;
-use tally::Tally;
-pub use times::Times;
+pub use tally::Tally;
 
 const MAX_TIMERS: usize = 8;
 /// A timeline keeps the last so many kernels.
 const MAX_TIMELINE: usize = 200_000;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Kernel {
-    pub name: &'static str,
-    pub kind: KernelKind,
-    pub engine: Option<Engine>,
-    pub price: Price,
-    pub is_lower_bound: bool,
-    /// Whether it also waits for one other rank to get there, which no clock knows of.
-    pub waits_for_peer: bool,
-}
 
 /// Where a kernel is launched from.
 #[derive(Clone, Copy, Default)]
@@ -42,18 +29,10 @@ pub struct Source {
     pub place: Option<u64>,
 }
 
-/// The kernels of a CUDA graph. They are taken to run one after another.
-#[derive(Clone, Default)]
-struct Graph {
-    duration: Times,
-    tally: Tally,
-}
-
 #[derive(Default)]
 pub struct Clock {
     pub queues: Queues,
     steps: Steps,
-    graphs: BTreeMap<usize, Graph>,
     timers: VecDeque<Timer>,
     /// It is `None` unless a timeline was asked for.
     timeline: Option<VecDeque<TimelineEvent>>,
@@ -69,35 +48,20 @@ impl Clock {
         if let Some(place) = source.place {
             self.steps.pass(place, self.queues.horizon());
         }
-        self.spend_on_host(OPERATOR_SECONDS + f64::from(launches.saturating_sub(1)) * CALL_SECONDS);
+        self.spend_on_host(Times::of_operator(launches));
         self.steps.piece.count(kernel, launches, source.origin);
-        self.queue(kernel.name, kernel.kind, stream, kernel.engine, Times::on_card(&kernel.price));
+        self.queue(kernel.name, kernel.kind, stream, kernel.engine, Times::on_card(&kernel.time));
     }
 
-    pub fn capture(&mut self, graph: usize, kernel: &Kernel, launches: u32, source: Source) {
-        let graph = self.graphs.entry(graph).or_default();
-        graph.duration += Times::on_card(&kernel.price);
-        graph.tally.count(kernel, launches, source.origin);
-    }
-
-    pub fn instantiate(&mut self, graph: usize, executable: usize) {
-        self.graphs.insert(executable, self.graphs.get(&graph).cloned().unwrap_or_default());
-    }
-
-    pub fn destroy_graph(&mut self, graph: usize) {
-        self.graphs.remove(&graph);
-    }
-
-    pub fn replay(&mut self, executable: usize, stream: Stream) {
-        self.spend_on_host(OPERATOR_SECONDS);
-        if let Some(Graph { duration, tally }) = self.graphs.get(&executable) {
-            self.steps.piece.add(tally, 1.0);
-            self.queue("CUDA graph", KernelKind::Other, stream, Some(Engine::Multiprocessors), *duration);
-        }
+    /// Runs the kernels that a graph has captured.
+    pub fn replay(&mut self, graph: &Tally, stream: Stream) {
+        self.spend_on_host(Times::of_operator(1));
+        self.steps.piece.add(graph, 1.0);
+        self.queue("CUDA graph", KernelKind::Other, stream, Some(Engine::Multiprocessors), graph.elapsed);
     }
 
     pub fn record(&mut self, event: usize, stream: Stream) {
-        self.spend_on_host(CALL_SECONDS);
+        self.spend_on_host(Times::of_event());
         self.queues.record(event, stream);
     }
 
@@ -128,21 +92,17 @@ impl Clock {
         (tally.launches > 0.0).then_some(Reading { timing, origins, timeline })
     }
 
-    fn spend_on_host(&mut self, seconds: f64) {
-        self.queues.spend_on_host(Times::on_host(seconds));
-        self.steps.piece.host += Times::on_host(seconds);
+    fn spend_on_host(&mut self, time: Times) {
+        self.queues.spend_on_host(time);
+        self.steps.piece.host += time;
     }
 
     fn queue(&mut self, name: &str, kind: KernelKind, stream: Stream, engine: Option<Engine>, time: Times) {
-        let slot = self.queues.launch(stream, engine, time);
+        let Slot { stream_number, launched, start, end } = self.queues.launch(stream, engine, time);
         if let Some(timeline) = &mut self.timeline {
-            let (card, stream, launched) = (stream.card, slot.stream_number, slot.launched);
-            let (name, start, end) = (name.into(), slot.start, slot.end);
-            push_within(
-                timeline,
-                TimelineEvent { name, kind, card, stream, launched, start, end },
-                MAX_TIMELINE,
-            );
+            let (name, card) = (name.into(), stream.card);
+            let event = TimelineEvent { name, kind, card, stream: stream_number, launched, start, end };
+            push_within(timeline, event, MAX_TIMELINE);
         }
     }
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..files import Owner, owner_of
 from ..hooks import Call
-from . import reports, fallbacks, packages
+from . import fallbacks, packages, reports
 
 
 def provide_chosen(call: Call, version: int | None = None) -> Any:

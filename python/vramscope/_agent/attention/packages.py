@@ -61,7 +61,7 @@ class _Finder:
         version = _VERSIONS.get(name.partition(".")[0])
         if version is None:
             return None
-        from . import reports, fallbacks
+        from . import fallbacks, reports
 
         if name in _VERSIONS and version not in provided:
             if not fallbacks.is_importing() or fallbacks.would_survive():
@@ -82,7 +82,7 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        from . import reports, metadata, reloading, stubs
+        from . import metadata, reloading, reports, stubs
 
         if file := _STUBS[module.__name__]:
             stubs.fill(module, file)

@@ -11,6 +11,7 @@ from ..imports import when_imported
 
 #: For each version of flash-attn, the kernels of the Hub that its stub stands for. None is the package itself.
 _replaced: dict[int, set[str | None]] = defaultdict(set)
+_most_scratch: dict[int, int] = defaultdict(int)
 
 
 def name_stub(version: int, hub_kernel: str | None = None) -> None:
@@ -21,6 +22,12 @@ def name_stub(version: int, hub_kernel: str | None = None) -> None:
 @functools.cache
 def stub_ran(version: int) -> None:
     probe.report(*(facts.flash_stub(version=version, hub_kernel=each) for each in _replaced[version]))
+
+
+def scratch_taken(version: int, size: int) -> None:
+    if size > _most_scratch[version]:
+        _most_scratch[version] = size
+        probe.report(facts.flash_stub_scratch(version=version, bytes=size))
 
 
 def went_without(version: int) -> None:

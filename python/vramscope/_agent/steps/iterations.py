@@ -6,8 +6,6 @@ pass through the model, and the set that has had the most says how many iteratio
 """
 
 from __future__ import annotations
-from ..._protocol import facts
-from ..._agent import native
 
 import itertools
 import os
@@ -17,8 +15,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from ..._protocol import journal
-from .. import endings, labels, optimizers, probe
+from ..._protocol import facts, journal
+from .. import endings, labels, native, optimizers, probe
 from ..timing import clock
 from .worst_batch import WorstBatch
 

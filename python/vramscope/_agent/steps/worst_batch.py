@@ -1,7 +1,6 @@
 """Makes `--steps` run the largest batch of the epoch too, or say that it could not."""
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import atexit
 import contextlib
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._protocol import variables
+from ..._protocol import facts, variables
 from .. import probe
 from . import loaders
 from .loaders import Feed

@@ -1,7 +1,6 @@
 """The operators through which a value reaches the host or decides a shape. What is not known is flagged."""
 
 from __future__ import annotations
-from ..._agent import native
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import stack
+from .. import native, stack
 from ..contexts import setting
 from ..operators import Arguments, Observer, Run, Signature
 from . import reports, sizes

@@ -1,10 +1,10 @@
 """Reports where placeholders were read, and what they decided."""
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import functools
 
+from ..._protocol import facts
 from .. import probe
 from ..files import Owner, owner_of
 from .computing.memory import PLAUSIBLE

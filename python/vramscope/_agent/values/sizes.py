@@ -1,20 +1,18 @@
 """Follows the tensors whose size a placeholder set, as in `boxes[scores > 0.9]`, and says if they matter."""
 
 from __future__ import annotations
-from ..._protocol import facts
 
-import functools
 import math
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from ..._protocol import facts
 from ..._protocol.journal import FailedAllocation
-from ..operators import Arguments, Run, tensors
 from .. import probe
+from ..operators import Arguments, Run, tensors
 from .computing import memory
 from .tracing.source import Line
 
@@ -71,7 +69,9 @@ def run(arguments: Arguments, operator: Run) -> Any:
 def on_out_of_memory(oom: FailedAllocation) -> None:
     count = _current or next(reversed(followed.values()), None)
     if count is not None:
-        probe.report(facts.placeholder_ran_out(bytes=_bytes + (oom.requested if _current else 0)), at=count.line)
+        probe.report(
+            facts.placeholder_ran_out(bytes=_bytes + (oom.requested if _current else 0)), at=count.line
+        )
 
 
 def _inherited(arguments: Arguments) -> Count | None:

@@ -1,9 +1,7 @@
 """Makes NCCL's process groups without the other ranks."""
 
 from __future__ import annotations
-from ..._agent import native
 
-import ctypes
 import itertools
 import sys
 from collections.abc import Callable, Iterable
@@ -11,6 +9,7 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
+from .. import native
 from ..hooks import Call
 
 #: No other rank will ever write to the store, so only another thread is worth waiting for.

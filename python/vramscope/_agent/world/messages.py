@@ -5,7 +5,6 @@ settings, reach it as files. Activations do not, and no rank waits for them.
 """
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import functools
 import hashlib
@@ -22,7 +21,7 @@ from typing import Any
 
 import torch
 
-from ..._protocol import variables
+from ..._protocol import facts, variables
 from .. import probe
 from ..contexts import setting
 from ..hooks import Call

@@ -4,7 +4,6 @@ A rank that has been started has a file, which it keeps locked for as long as it
 """
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import atexit
 import fcntl
@@ -13,7 +12,7 @@ import os
 from pathlib import Path
 from subprocess import Popen
 
-from ..._protocol import files, variables
+from ..._protocol import facts, files, variables
 from .. import probe, ranks
 from . import launchers
 

@@ -1,7 +1,6 @@
 """The arguments for a pipeline's `__call__`, worked out from its signature."""
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import inspect
 import re
@@ -9,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+from ..._protocol import facts
 from ..._protocol.job import Media, Scale
 from .. import USE_RUN, Refusal
 from ..subject import Inputs

@@ -1,7 +1,6 @@
 """How one job's weights are quantized, and how they get to the card."""
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import re
 from typing import Any
@@ -10,6 +9,7 @@ import transformers
 
 from ..._agent import environment
 from ..._agent.checkpoints import matrices
+from ..._protocol import facts
 from .. import Refusal
 from ..plan import Plan, dtype_name
 from . import formats

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ..._agent import environment, failures
-from ..._protocol.worker import CardReading, ReadCard, ReadRates, Reply, Unusable
+from ..._protocol.worker import CannotRun, CardReading, ReadCard, ReadRates, Reply, Unusable
 from .. import first_line
 from ..channel import Channel
 
@@ -41,8 +41,8 @@ def _try_reading(request: ReadCard | ReadRates) -> Reply:
     from ..measuring import rates
 
     try:
-        if problem := environment.kernels_problem(torch, 0):
-            return Unusable(problem)
+        if fact := next(environment.missing_kernels(torch, 0), None):
+            return CannotRun(fact)
         if isinstance(request, ReadRates):
             return rates.read()
         _run_small_model()

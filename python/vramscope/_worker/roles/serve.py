@@ -4,7 +4,6 @@ The agent's adapter records what the engine takes, as it does under `run`.
 """
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import os
 import sys

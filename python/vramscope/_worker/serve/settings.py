@@ -1,7 +1,6 @@
 """Turns a model and the flags of `vllm serve` into vLLM's config, with the API server's defaults."""
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import importlib
 import json
@@ -10,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..._protocol import variables
+from ..._protocol import facts, variables
 from .. import Refusal, patches, source
 
 #: Where the server's flags are defined, from the newest version of vLLM to the oldest.

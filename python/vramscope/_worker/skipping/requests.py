@@ -1,14 +1,13 @@
 """What one step asks of PyTorch's allocator: records it, and asks for it again."""
 
 from __future__ import annotations
-from ..._agent import native
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..._agent import probe
+from ..._agent import native
 
 #: In an order of events, where any other number frees the block of that number.
 ALLOCATE = -1

@@ -1,7 +1,6 @@
 """The first half of a model's plan: reads its config, and finds the sizes that are left to a default."""
 
 from __future__ import annotations
-from ..._protocol import facts
 
 import inspect
 import json
@@ -14,6 +13,7 @@ from typing import Any
 import transformers
 
 from ..._agent import environment
+from ..._protocol import facts
 from ..._protocol.job import Assumption, Job
 from .. import Refusal
 from ..plan import Plan

@@ -1,7 +1,6 @@
 """A model of transformers, with all that is needed to run it."""
 
 from __future__ import annotations
-from ..._protocol import facts
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from ..._agent.checkpoints import matrices
+from ..._protocol import facts
 from ..._protocol.job import Job, Resolved, Technique, Weights
 from ..._protocol.worker import Method
 from .. import Refusal, liger, training

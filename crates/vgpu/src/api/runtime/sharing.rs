@@ -1,14 +1,10 @@
 //! Memory and events that one process lends to another. The memory stays booked to its owner.
 
-use vramscope_report::CaveatKind;
+
+use vramscope_protocol::fact::Fact;
 
 use super::status;
-use crate::{
-    abi::{Handle, Out, new_handle},
-    constants::CUDA_IPC_HANDLE_SIZE,
-    error::Error,
-    machine, probe,
-};
+use crate::{abi::Out, constants::CUDA_IPC_HANDLE_SIZE, error::Error, machine, probe};
 
 /// Opaque to the program. For memory, the first word is the size of the allocation.
 #[repr(C)]
@@ -18,8 +14,7 @@ struct IpcHandle([usize; CUDA_IPC_HANDLE_SIZE / size_of::<usize>()]);
 exports! { status;
     fn cudaIpcGetMemHandle(handle: Out<IpcHandle>, address: usize) {
         let (_, range) = machine::lock()?.memory.find(address).ok_or(Error::InvalidValue)?;
-        let message = "It shares a tensor with another process. What one writes there, the other does not see.";
-        probe::caveat(CaveatKind::UnknownValue, message);
+        probe::report(Fact::SharedTensor);
         let mut new = IpcHandle::default();
         // PyTorch opens each handle once, so they have to differ.
         new.0[..3].copy_from_slice(&[range.len(), range.start, std::process::id() as usize]);
@@ -39,8 +34,6 @@ exports! { status;
     fn cudaIpcGetEventHandle(handle: Out<IpcHandle>) {
         handle.set(IpcHandle::default())
     }
-
-    fn cudaIpcOpenEventHandle(event: Out<Handle>) {
-        event.set(new_handle())
-    }
 }
+
+constructors!(status, new_handle; "cudaIpc" [OpenEventHandle]);

@@ -4,7 +4,6 @@ The guard refuses any that is missed.
 """
 
 from __future__ import annotations
-from ...._protocol import facts
 
 import functools
 import re
@@ -12,6 +11,7 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
+from ...._protocol import facts
 from ... import probe
 from ...hooks import Call, answered_by
 

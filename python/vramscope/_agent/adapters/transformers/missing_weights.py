@@ -4,7 +4,6 @@ That checkpoint is in scratch, beside links to the folder's other files. Nothing
 """
 
 from __future__ import annotations
-from ...._protocol import facts
 
 import contextlib
 import copy
@@ -18,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ...._protocol import facts
 from ... import probe, unwritten
 from ...tracebacks import call_original, wrapper_of
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 
 from ...._protocol import journal
 from ...._protocol.journal import Category
-from ... import failures, labels, probe
+from ... import failures, labels, native, probe
 from ...hooks import Call
 from ...values.computing import memory
 from . import fallbacks, server
@@ -48,7 +47,7 @@ def _record(**sizes: int) -> None:
 
 def _size_context(worker: Any, has_run: bool) -> None:
     ranks = worker.parallel_config.world_size_across_dp
-    ctypes.PyDLL(None).vramscope_vgpu_server_context(ranks, has_run)
+    native.vgpu_server_context(ranks, has_run)
 
 
 def init_device(call: Call) -> None:

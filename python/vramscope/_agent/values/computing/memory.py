@@ -1,7 +1,6 @@
 """The bytes of device tensors. Device memory is host memory, so a CPU tensor can share them."""
 
 from __future__ import annotations
-from ...._agent import native
 
 import ctypes
 import functools
@@ -10,6 +9,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from ... import native
 
 #: How far a byte can be trusted, numbered as in the vgpu crate's `Level`. An enum would slow every operator.
 #: - `UNKNOWN`: a kernel would have written it. It reads as zero.

@@ -5,7 +5,6 @@ reads get other values. If none of those ends it, the process is stopped.
 """
 
 from __future__ import annotations
-from ...._protocol import facts
 
 import sys
 import time
@@ -13,8 +12,8 @@ from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 
-from ... import outcome, stack
-from ... import probe
+from ...._protocol import facts
+from ... import outcome, probe, stack
 from ..computing import memory
 from ..sites import Site
 from . import progress
@@ -140,7 +139,9 @@ class _Watch:
             self._turns = self._idle_turns = 0
             return
         self._attempt = 0
-        probe.report(facts.loop_ended(was_growing=is_growing, had_more_items=self._loop.is_finite), at=self._loop.line)
+        probe.report(
+            facts.loop_ended(was_growing=is_growing, had_more_items=self._loop.is_finite), at=self._loop.line
+        )
         self._loop.was_ended = not is_growing
 
 

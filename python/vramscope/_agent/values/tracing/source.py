@@ -1,7 +1,6 @@
 """Parses the program's files, and indexes their syntax trees."""
 
 from __future__ import annotations
-from typing import NamedTuple
 
 import ast
 import functools
@@ -10,8 +9,8 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import ModuleType
+from typing import NamedTuple
 
 from ...files import Owner, owner_of
 

@@ -4,13 +4,13 @@ To add a family, add a file whose `FAMILY` is an instance of a subclass of `Fami
 """
 
 from __future__ import annotations
-from ...._protocol import facts
 
 import functools
 import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
+from ...._protocol import facts
 from ... import USE_RUN, Refusal, hub
 from ...source import PIPELINE_TASK
 

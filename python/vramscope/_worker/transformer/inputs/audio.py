@@ -1,7 +1,6 @@
 """A clip of sound for each sequence, as the model's feature extractor would give it."""
 
 from __future__ import annotations
-from ...._protocol import facts
 
 import math
 from collections.abc import Callable, Container
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 
+from ...._protocol import facts
 from ...._protocol.job import Scale
 from ... import Refusal
 from ..draft import Draft
@@ -95,7 +95,9 @@ class Clip:
         elif batches_windows:
             raise Refusal(f"{plan.source.name} hears {window:g} s at a time. Lower --audio-seconds. {advice}")
         else:
-            plan.facts.append(facts.clip_cut(window=window, windows=windows, is_generating=plan.mode == "generate"))
+            plan.facts.append(
+                facts.clip_cut(window=window, windows=windows, is_generating=plan.mode == "generate")
+            )
 
 
 class ClipPrompt(Clip):

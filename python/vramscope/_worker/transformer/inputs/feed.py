@@ -1,7 +1,6 @@
 """Makes a batch of a model's inputs."""
 
 from __future__ import annotations
-from ...._protocol import facts
 
 import inspect
 from collections.abc import Container
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...._protocol import facts
 from ...._protocol.job import Media, Scale
 from ... import USE_RUN, Refusal
 from ...subject import Inputs

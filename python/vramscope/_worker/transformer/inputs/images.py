@@ -1,13 +1,13 @@
 """An image for each sequence: from the model's own processor where it can be had, or else from its config."""
 
 from __future__ import annotations
-from ...._protocol import facts
 
 import math
 from collections.abc import Container
 from typing import Any
 
 from ...._agent import environment
+from ...._protocol import facts
 from ...._protocol.job import Scale
 from ... import Refusal
 from ..draft import Draft
@@ -104,7 +104,9 @@ class ImagePrompt(Image):
             if not settings and environment.missing("PIL", "torchvision"):
                 advice += f". {_lacks_packages().advice}"
             what, guess = "image's tiles and tokens", "guessed from the config"
-            self._plan.facts.append(facts.input_guessed(what=what, guess=guess, cause=problem.cause, advice=advice))
+            self._plan.facts.append(
+                facts.input_guessed(what=what, guess=guess, cause=problem.cause, advice=advice)
+            )
             return self._layout.with_prompt(self._guessed(settings), token)
 
     def _processed(self, settings: dict[str, Any]) -> Sample:

@@ -1,7 +1,6 @@
 """Loads the processors that turn images and sound into a model's inputs."""
 
 from __future__ import annotations
-from ...._protocol import facts
 
 import contextlib
 import functools
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 
+from ...._protocol import facts
 from ... import hub
 from ..draft import Draft
 from .sample import Sample
@@ -45,7 +45,9 @@ def note_guess(plan: Draft, what: str, guess: str, problem: Unavailable) -> None
     if isinstance(problem, Absent):
         plan.assume(what, guess, problem.cause)
     else:
-        plan.facts.append(facts.input_guessed(what=what, guess=guess, cause=problem.cause, advice=problem.advice))
+        plan.facts.append(
+            facts.input_guessed(what=what, guess=guess, cause=problem.cause, advice=problem.advice)
+        )
 
 
 def settings(plan: Draft, part: str) -> dict[str, Any]:
