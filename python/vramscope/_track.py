@@ -93,7 +93,7 @@ class _Measurement:
         unhooked = _peaks.why_unhooked()
         judged = _core.judge(
             to_json({**run, "error": self.error}),
-            to_json([(facts.allocator_not_hooked(reason=unhooked), None)] if unhooked else []),
+            json.dumps([(facts.allocator_not_hooked(reason=unhooked), None)] if unhooked else []),
             ran_out=self.ran_out,
             caught_error=rose[_CAUGHT_ERRORS],
             cache_freed=rose[_CACHE_FREES],

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 else:
 
-    def dataclass_transform(**_):
+    def dataclass_transform(**_: Any) -> Any:
         return lambda cls: cls
 
 

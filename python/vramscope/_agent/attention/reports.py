@@ -9,7 +9,7 @@ from ..._protocol import facts
 from .. import probe
 from ..imports import when_imported
 
-#: For each version of flash-attn, the kernels of the Hub that its stub stands for. None is the package itself.
+#: For each version of flash-attn, the kernels of the Hub that its stub stands for. None is the package.
 _replaced: dict[int, set[str | None]] = defaultdict(set)
 _most_scratch: dict[int, int] = defaultdict(int)
 

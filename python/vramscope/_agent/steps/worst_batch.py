@@ -153,7 +153,7 @@ def _report_look_ahead(feed: Feed, had_time: bool, candidates: list[int]) -> Non
     elif feed.log.varies and variables.WORLD_SIZE in os.environ:
         _flag_varying_batches("only rank 0's batches were seen")
     if not feed.log.obstacle:
-        largest = (candidates[0], feed.log.size_of(candidates[0])) if candidates else None
+        largest = (candidates[0], str(feed.log.size_of(candidates[0]))) if candidates else None
         probe.report(facts.looked_ahead(only_first=None if is_whole else count, largest=largest))
 
 

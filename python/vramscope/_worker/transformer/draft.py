@@ -49,7 +49,7 @@ class Draft(Plan):
         self.config = _load(source, settings, self.remote_classes.get("AutoConfig"), job.trust_remote_code)
         self.assumed += _defaults(self.config, settings)
         if self.remote_classes and not job.trust_remote_code:
-            self.facts.append(facts.remote_code_unused(model_type=config.model_type))
+            self.facts.append(facts.remote_code_unused(model_type=self.config.model_type))
         #: The class that the weights were saved from, or "" if the config does not say.
         self.architecture: str = next(iter(self.config.architectures or ()), "")
         self.has_vision_tower = hasattr(self.config, "vision_config")
