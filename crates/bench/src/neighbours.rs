@@ -1,4 +1,4 @@
-//! Whether anyone else is on the card. This is asked between trials, when `bench` has no context there.
+//! Whether other processes are on the card. This is asked between trials, when `bench` has no context there.
 
 use std::{thread, time::Duration};
 

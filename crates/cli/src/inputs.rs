@@ -26,20 +26,12 @@ pub fn read(
             let file = Some(name.clone());
             match open(&path) {
                 Ok(Content::Snapshot(snapshot)) => {
-                    let mut run = Run { file, ..snapshot.analyse() };
-                    run.devices.iter_mut().for_each(|device| device.rank = rank(&path).unwrap_or(0));
                     report.allocator_settings =
                         report.allocator_settings.or(snapshot.allocator_settings.clone());
-                    report.runs.push(run);
+                    report.runs.push(with_rank(Run { file, ..snapshot.analyse() }, &path));
                     each_snapshot(&snapshot, &name, &mut report)?;
                 }
-                Ok(Content::Run(mut run)) => {
-                    // A file that has the figures of several ranks says which is which.
-                    if run.devices.iter().all(|device| device.rank == 0) {
-                        run.devices.iter_mut().for_each(|device| device.rank = rank(&path).unwrap_or(0));
-                    }
-                    report.runs.push(Run { file, ..*run });
-                }
+                Ok(Content::Run(run)) => report.runs.push(with_rank(Run { file, ..*run }, &path)),
                 Ok(Content::Report(earlier)) => {
                     let named = |run: &Run| Run { file: run.file.clone().or(file.clone()), ..run.clone() };
                     report.runs.extend(earlier.runs.iter().map(named));
@@ -70,6 +62,14 @@ pub fn read(
         run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
     }
     Ok(report)
+}
+
+/// Takes a run's rank from its path, unless the file itself has the figures of several ranks.
+fn with_rank(mut run: Run, path: &Path) -> Run {
+    if run.devices.iter().all(|device| device.rank == 0) {
+        run.devices.iter_mut().for_each(|device| device.rank = rank(path).unwrap_or(0));
+    }
+    run
 }
 
 fn open(path: &Path) -> Result<Content, Error> {

@@ -1,4 +1,4 @@
-//! What vramscope says of its own workings: the log of `--verbose`, and a panic.
+//! The log of `--verbose`, and the message for a panic.
 
 use std::{
     env,

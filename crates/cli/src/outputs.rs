@@ -69,7 +69,7 @@ impl Outputs {
 
     /// Writes the outputs that can be written again later, for work that is not finished.
     pub fn save_files(&self, report: &Report) -> Result<()> {
-        let mut files = self.files().into_iter().filter(|(path, _)| !is_stdout(path) && !is_stream(path));
+        let mut files = self.files().into_iter().filter(|(path, _)| !is_stream(path));
         files.try_for_each(|(path, renderer)| save(path, &renderer(report)))
     }
 
@@ -89,7 +89,7 @@ impl Outputs {
     }
 }
 
-/// Shows something that is no report, and saves its JSON form if that is asked for.
+/// Shows a list of cards or checks, and saves its JSON form if that is asked for.
 pub fn show_listing(text: &str, listing: &serde_json::Value, json: Option<&Path>) -> Result<()> {
     json.map_or(Ok(()), check_writable)?;
     if !json.is_some_and(is_stdout) {
@@ -116,9 +116,10 @@ fn resolve(path: &Path) -> PathBuf {
     path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.into())
 }
 
-/// A device or a pipe, which cannot be replaced.
+/// Whether it is standard output, a device or a pipe, which cannot be replaced.
 pub fn is_stream(path: &Path) -> bool {
-    path.starts_with("/dev/stdout") || path.starts_with("/dev/stderr") || (path.exists() && !path.is_file())
+    let is_standard = is_stdout(path) || path.starts_with("/dev/stdout") || path.starts_with("/dev/stderr");
+    is_standard || (path.exists() && !path.is_file())
 }
 
 fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
@@ -146,7 +147,7 @@ fn check_writable(path: &Path) -> Result<()> {
     if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
         return Err(bad_input(format!("{name} is a folder. Name a file in it")));
     }
-    if is_stdout(path) || is_stream(path) {
+    if is_stream(path) {
         return Ok(());
     }
     draft_beside(&resolve(path)).map(drop).map_err(|error| match error.kind() {

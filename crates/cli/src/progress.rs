@@ -66,6 +66,7 @@ pub fn bar() -> impl FnMut(Progress) {
 }
 
 /// The terminal's last row, kept from scrolling, so that the user's program can print freely above it.
+#[derive(Default)]
 pub struct StatusLine {
     /// The terminal's height when the row was set aside.
     rows: Option<u16>,
@@ -73,10 +74,6 @@ pub struct StatusLine {
 }
 
 impl StatusLine {
-    pub fn new() -> Self {
-        Self { rows: None, drawn: None }
-    }
-
     pub fn show(&mut self, progress: Progress) {
         let is_new_stage = progress == Progress::FindingNeed;
         let terminal = Term::stderr();

@@ -14,8 +14,8 @@ const EXTENSIONS: [&str; 2] = ["txt", "json"];
 
 pub struct Results {
     folder: PathBuf,
-    /// The name of the files without their extension, once earlier ones have been moved aside.
-    stem: Option<String>,
+    /// Whether earlier results of the same name have been moved aside.
+    has_room: bool,
 }
 
 impl Results {
@@ -26,19 +26,17 @@ impl Results {
             let (name, kind) = (folder.display(), error.kind());
             bad_input(format!("cannot save results in {name}: {kind}. Give --results FOLDER, or --no-save"))
         })?;
-        Ok(Self { folder: folder.into(), stem: None })
+        Ok(Self { folder: folder.into(), has_room: false })
     }
 
     /// Saves the report as it stands, and returns the path of its table.
     pub fn save(&mut self, report: &Report) -> Result<PathBuf> {
-        let stem = match self.stem.take() {
-            Some(stem) => stem,
-            None => self
-                .make_room(stem(report))
-                .with_context(|| format!("cannot use {}", self.folder.display()))?,
-        };
+        let stem = stem(report);
+        if !self.has_room {
+            self.make_room(&stem).with_context(|| format!("cannot use {}", self.folder.display()))?;
+            self.has_room = true;
+        }
         let [table, json] = self.paths(&stem);
-        self.stem = Some(stem);
         outputs::save(&json, &vramscope_render::json(report))?;
         outputs::save(&table, &vramscope_render::terminal(report, false))?;
         Ok(table)
@@ -49,14 +47,14 @@ impl Results {
     }
 
     /// Gives earlier results of this name the first number that is free.
-    fn make_room(&self, stem: String) -> std::io::Result<String> {
+    fn make_room(&self, stem: &str) -> std::io::Result<()> {
         fs::create_dir_all(&self.folder)?;
         let mut numbered = (1..).map(|number| self.paths(&format!("{stem}.{number}")));
         let free = numbered.find(|paths| paths.iter().all(|path| !path.exists())).unwrap_or_default();
-        for (earlier, aside) in self.paths(&stem).iter().zip(free).filter(|(earlier, _)| earlier.exists()) {
+        for (earlier, aside) in self.paths(stem).iter().zip(free).filter(|(earlier, _)| earlier.exists()) {
             fs::rename(earlier, aside)?;
         }
-        Ok(stem)
+        Ok(())
     }
 }
 

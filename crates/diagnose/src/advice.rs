@@ -1,11 +1,11 @@
 //! Causes in plain words, and what to do about them.
 
-use vramscope_report::{Bytes, Cause, Device, Oom, Outsider, Run, Source, Verdict};
+use vramscope_report::{Bytes, Cause, Device, Oom, Outsider, Run, Site, Source, Verdict};
 
 use crate::{
     cause::{held_by_others, held_outside},
-    fragmentation::is_serious_loss,
-    logs::advice::{Platform, for_activity, how_to_check, particular},
+    fragmentation::is_serious,
+    logs::advice::{Platform, for_activity, for_wording, how_to_check},
 };
 
 const EXPANDABLE: &str = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
@@ -76,7 +76,7 @@ pub fn failure(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
         // The headline has said as much.
         Some(format!("{who} {ran_out}{place}{asking}{holding}."))
             .filter(|it| *it != format!("It {ran_out}.")),
-        particular(oom).or_else(|| Some(from_figures(oom, run, settings))),
+        for_wording(oom).or_else(|| Some(from_figures(oom, run, settings))),
         for_activity(oom).map(Into::into),
         (run.source == Source::Log).then(|| how_to_check(oom)),
     ];
@@ -120,12 +120,10 @@ fn from_figures(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
             size(held_by_others(oom))
         ),
         Cause::OutsideAllocator => oom.requested_by.map_or_else(|| crowded_out(oom, run), |by| refused(oom, by)),
-        Cause::Limit => {
-            format!(
-                "The card had room, but the process was limited to {}. Raise its memory fraction.",
-                size(oom.limit)
-            )
-        }
+        Cause::Limit => format!(
+            "The card had room, but the process was limited to {}. Raise its memory fraction.",
+            size(oom.limit)
+        ),
         Cause::RequestTooLarge => {
             "That one tensor is larger than the card. Check its shape: look for a broadcast, or a very long input.".into()
         }
@@ -199,21 +197,16 @@ fn refused(oom: &Oom, by: Outsider) -> String {
 /// A sentence or two about each of the largest leaks that a snapshot shows on a device.
 pub fn leaks(device: &Device) -> Vec<String> {
     let leaks = device.snapshot.iter().flat_map(|found| &found.leaks).take(MAX_LEAKS);
-    leaks
-        .map(|leak| {
-            format!(
-                "What {} allocates piles up step after step, to {}. {LEAK_ADVICE}",
-                leak.place(),
-                leak.bytes
-            )
-        })
-        .collect()
+    let describe = |leak: &Site| {
+        format!("What {} allocates piles up step after step, to {}. {LEAK_ADVICE}", leak.place(), leak.bytes)
+    };
+    leaks.map(describe).collect()
 }
 
 /// What to do if a snapshot shows serious fragmentation on a device.
 pub fn fragmentation(device: &Device, settings: Option<&str>) -> Option<String> {
-    if let Some(lost) = crate::fragmentation::serious_loss(device) {
-        return Some(over_reserved(lost, settings));
+    if device.statistics.is_some_and(|found| found.is_fragmented) {
+        return Some(over_reserved(device.peak_reserved?.saturating_sub(device.peak()), settings));
     }
     let found = &device.snapshot.as_ref()?.fragmentation;
     found.is_serious.then(|| match found.reserved_beyond_peak {
@@ -233,8 +226,8 @@ pub fn fragmentation(device: &Device, settings: Option<&str>) -> Option<String> 
 pub fn waste(run: &Run, settings: Option<&str>) -> Option<String> {
     let device = run.fullest().filter(|_| run.verdict == Verdict::Tight)?;
     let reserved = device.peak_reserved?;
-    let beyond = reserved.saturating_sub(device.peak());
-    is_serious_loss(beyond, reserved).then(|| over_reserved(beyond, settings))
+    is_serious(device.peak(), reserved)
+        .then(|| over_reserved(reserved.saturating_sub(device.peak()), settings))
 }
 
 fn over_reserved(beyond: Bytes, settings: Option<&str>) -> String {

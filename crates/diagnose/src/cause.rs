@@ -95,7 +95,7 @@ pub(crate) fn weigh_outside(oom: &Oom, whole: &Device) -> Cause {
     }
 }
 
-/// Fills in the cause of a failed allocation. `growing` has the lines whose memory was piling up at that
+/// Fills in the cause of a failed allocation. `growing` has the lines whose memory was accumulating at that
 /// moment, largest first.
 pub fn explain(oom: Oom, growing: &[Site]) -> Oom {
     let cause = cause(&oom);
@@ -170,7 +170,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pile_is_the_cause_only_if_the_request_would_have_fitted_without_it() {
+    fn an_accumulation_is_the_cause_only_if_the_request_would_have_fitted_without_it() {
         let cause_with = |requested, piled| {
             let [requested, allocated, reserved, free] =
                 [requested, 10_000, 11_500, 50].map(Bytes::mib).map(Some);

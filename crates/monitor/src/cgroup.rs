@@ -2,7 +2,6 @@
 
 use std::{fs, path::Path};
 
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use vramscope_report::Bytes;
 
 /// Where one version of cgroups keeps its figures.
@@ -20,8 +19,7 @@ const VERSIONS: [Version; 2] = [
 ];
 
 pub fn available_ram() -> Bytes {
-    let wanted = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-    let on_host = System::new_with_specifics(wanted).available_memory();
+    let on_host = crate::host::ram().available_memory();
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     Bytes(room(&groups, "/sys/fs/cgroup".as_ref()).map_or(on_host, |room| room.min(on_host)))
 }
@@ -31,10 +29,8 @@ fn room(groups: &str, mount: &Path) -> Option<u64> {
     let in_line = |line: &str| {
         let (controller, group) = line.split_once(':')?.1.split_once(":/")?;
         let version = VERSIONS.iter().find(|version| version.controller == controller)?;
-        Path::new(group)
-            .ancestors()
-            .filter_map(|group| version.room(&mount.join(controller).join(group)))
-            .min()
+        let folders = Path::new(group).ancestors().map(|group| mount.join(controller).join(group));
+        folders.filter_map(|folder| version.room(&folder)).min()
     };
     groups.lines().filter_map(in_line).min()
 }

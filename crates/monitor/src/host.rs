@@ -2,12 +2,19 @@
 
 use std::{fs, io};
 
-use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{CpuRefreshKind, System};
 use vramscope_report::{Bytes, Machine};
 
+/// The figures of the host's RAM.
+pub(crate) fn ram() -> System {
+    let mut system = System::new();
+    system.refresh_memory();
+    system
+}
+
 pub fn machine() -> Machine {
-    let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
-    let system = System::new_with_specifics(wanted.with_memory(MemoryRefreshKind::nothing().with_ram()));
+    let mut system = ram();
+    system.refresh_cpu_list(CpuRefreshKind::nothing());
     let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
     Machine {
         cpu: brand.unwrap_or("CPU").into(),
@@ -19,9 +26,7 @@ pub fn machine() -> Machine {
 
 /// Whether less than a twentieth of the machine's RAM is left.
 pub fn is_short_of_ram() -> bool {
-    let system = System::new_with_specifics(
-        RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
-    );
+    let system = ram();
     system.available_memory() < system.total_memory() / 20
 }
 

@@ -3,9 +3,9 @@
 
 use std::{
     collections::BTreeMap,
-    io, process,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
-    thread,
+    io, mem, process,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    thread::{self, Thread},
     time::Duration,
 };
 
@@ -30,47 +30,38 @@ struct State {
     stopped: bool,
 }
 
-#[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
-    stopping: Condvar,
-}
-
 pub struct Sampler {
-    shared: Arc<Shared>,
+    state: Arc<Mutex<State>>,
+    thread: Thread,
     /// A forked child has a copy of the state, perhaps locked, and no thread.
     owner: u32,
 }
 
-impl Shared {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
-    fn sample_cards(&self) {
-        let uuids: Vec<_> = self.state().cards.keys().cloned().collect();
-        for uuid in uuids {
-            if let Ok(Holding::Own(used)) =
-                Driver::shared().and_then(|driver| driver.holding(&uuid, process::id()))
-            {
-                self.state().cards.entry(uuid).and_modify(|peak| *peak = Some(used).max(*peak));
-            }
+fn sample_cards(state: &Mutex<State>) {
+    let uuids: Vec<_> = lock(state).cards.keys().cloned().collect();
+    for uuid in uuids {
+        if let Ok(Holding::Own(used)) =
+            Driver::shared().and_then(|driver| driver.holding(&uuid, process::id()))
+        {
+            lock(state).cards.entry(uuid).and_modify(|peak| *peak = Some(used).max(*peak));
         }
     }
+}
 
-    fn run(&self) {
-        for tick in 0.. {
-            let waited = self.stopping.wait_timeout_while(self.state(), INTERVAL, |state| !state.stopped);
-            let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-            if state.stopped {
-                return;
-            }
-            state.resident_peak =
-                state.resident_peak.max(host::resident().map_or(Bytes::ZERO, |read| read.now));
-            drop(state);
-            if tick % CARD_EVERY == 0 {
-                self.sample_cards();
-            }
+/// Samples until the sampler is stopped or dropped.
+fn sample(shared: &Weak<Mutex<State>>) {
+    for tick in 0.. {
+        thread::park_timeout(INTERVAL);
+        let Some(shared) = shared.upgrade().filter(|shared| !lock(shared).stopped) else { return };
+        let mut state = lock(&shared);
+        state.resident_peak = state.resident_peak.max(host::resident().map_or(Bytes::ZERO, |read| read.now));
+        drop(state);
+        if tick % CARD_EVERY == 0 {
+            sample_cards(&shared);
         }
     }
 }
@@ -78,15 +69,15 @@ impl Shared {
 impl Sampler {
     pub fn start() -> io::Result<Self> {
         let Resident { now, peak } = host::resident()?;
-        let state = Mutex::new(State { resident_peak: now, lifetime_peak: peak, ..State::default() });
-        let shared = Arc::new(Shared { state, ..Shared::default() });
-        let for_thread = Arc::clone(&shared);
-        thread::Builder::new().name("vramscope".into()).spawn(move || for_thread.run())?;
-        Ok(Self { shared, owner: process::id() })
+        let state =
+            Arc::new(Mutex::new(State { resident_peak: now, lifetime_peak: peak, ..State::default() }));
+        let shared = Arc::downgrade(&state);
+        let spawned = thread::Builder::new().name("vramscope".into()).spawn(move || sample(&shared))?;
+        Ok(Self { state, thread: spawned.thread().clone(), owner: process::id() })
     }
 
     fn state(&self) -> Option<MutexGuard<'_, State>> {
-        (self.owner == process::id()).then(|| self.shared.state())
+        (self.owner == process::id()).then(|| lock(&self.state))
     }
 
     /// The most RAM that the process has held since the last call.
@@ -112,23 +103,10 @@ impl Sampler {
 
     /// Takes a last sample of the cards, and ends the thread.
     pub fn stop(&self) {
-        if self.state().is_some_and(|state| !state.stopped) {
-            self.shared.sample_cards();
+        if self.state().is_some_and(|mut state| !mem::replace(&mut state.stopped, true)) {
+            self.thread.unpark();
+            sample_cards(&self.state);
         }
-        self.end_thread();
-    }
-
-    fn end_thread(&self) {
-        if let Some(mut state) = self.state() {
-            state.stopped = true;
-            self.shared.stopping.notify_one();
-        }
-    }
-}
-
-impl Drop for Sampler {
-    fn drop(&mut self) {
-        self.end_thread();
     }
 }
 

@@ -1,5 +1,6 @@
 //! Which jobs can be run, at which sizes, and how they are written in a report.
 
+use itertools::{Itertools, iproduct};
 use vramscope_gpus::VirtualGpu;
 use vramscope_launch::{Error, Result};
 use vramscope_protocol::job::{Axis, Choice, Job, Optimizer, Quantization, Resolved};
@@ -89,10 +90,9 @@ impl Prepared<'_> {
         if self.resolved.scale(axis).is_some() {
             return Ok(());
         }
-        let flags: Vec<_> = scales.iter().map(|scale| scale.axis.flag()).chain(["--batch".into()]).collect();
+        let flags = scales.iter().map(|scale| scale.axis.flag()).chain(["--batch".into()]).join(" and ");
         Err(Error::Input(format!(
-            "{flag} does not apply to {class_name}. The size of its input is set by {}",
-            flags.join(" and ")
+            "{flag} does not apply to {class_name}. The size of its input is set by {flags}"
         )))
     }
 
@@ -106,8 +106,7 @@ impl Prepared<'_> {
                 return given.to_vec();
             }
             default.dedup();
-            let list: Vec<_> = default.iter().map(u64::to_string).collect();
-            report.assumed.push(Assumption::new(flag, list.join(","), "the default"));
+            report.assumed.push(Assumption::new(flag, default.iter().join(","), "the default"));
             default
         };
         let batches = choose("--batch", &given.batches, defaults.batches);
@@ -118,10 +117,7 @@ impl Prepared<'_> {
             }
             None => vec![None],
         };
-        Ok(lengths
-            .into_iter()
-            .flat_map(|length| batches.iter().map(move |&batch| Shape { batch, length }))
-            .collect())
+        Ok(iproduct!(lengths, batches).map(|(length, batch)| Shape { batch, length }).collect())
     }
 
     /// The caveats about the model, for a cell of this length.

@@ -2,10 +2,12 @@
 
 mod fit;
 mod job;
+mod parallel;
 mod program;
 mod search;
 mod serve;
 mod sizes;
+mod suggestions;
 mod what_if;
 
 pub use fit::Fit;

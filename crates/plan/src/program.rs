@@ -22,13 +22,8 @@ pub fn search_program(
     let Some(gpu) = program.gpu else {
         return Err(Error::Input("--max runs the program many times, so only dry. Add --gpu NAME".into()));
     };
-    if !program
-        .command
-        .iter()
-        .skip(1)
-        .filter_map(|word| word.to_str())
-        .any(|word| word.contains(&placeholder))
-    {
+    let mut arguments = program.command.iter().skip(1).filter_map(|word| word.to_str());
+    if !arguments.any(|word| word.contains(&placeholder)) {
         return Err(Error::Input(format!(
             "the command has no {placeholder}. Put it where the number goes, as in --batch-size {placeholder}"
         )));

@@ -1,5 +1,6 @@
 //! The sizes of the inputs to try, and how a search moves one of them.
 
+use itertools::{Itertools, iproduct};
 use vramscope_protocol::job::{Axis, Scale};
 use vramscope_report::{Media, Report};
 
@@ -25,16 +26,12 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn without_repeats(self) -> Self {
-        fn unique<T: PartialEq + Copy>(values: Vec<T>) -> Vec<T> {
-            let is_first = |index: &usize| !values[..*index].contains(&values[*index]);
-            (0..values.len()).filter(is_first).map(|index| values[index]).collect()
-        }
         Self {
-            batches: unique(self.batches),
-            lengths: unique(self.lengths),
-            images: unique(self.images),
-            frames: unique(self.frames),
-            audio_seconds: unique(self.audio_seconds),
+            batches: self.batches.into_iter().unique().collect(),
+            lengths: self.lengths.into_iter().unique().collect(),
+            images: self.images.into_iter().unique().collect(),
+            frames: self.frames.into_iter().unique().collect(),
+            audio_seconds: self.audio_seconds.into_iter().unique_by(|seconds| seconds.to_bits()).collect(),
         }
     }
 
@@ -62,21 +59,15 @@ impl Sizes {
 
     /// Every combination of the sizes that are not of text. There is at least one.
     pub fn media(&self) -> Vec<Media> {
-        fn or_none<T: Copy>(values: &[T]) -> impl Iterator<Item = Option<T>> {
+        fn or_none<T: Copy>(values: &[T]) -> impl Iterator<Item = Option<T>> + Clone {
             values.iter().copied().map(Some).chain(values.is_empty().then_some(None))
         }
-        let mut all = Vec::new();
-        for audio_seconds in or_none(&self.audio_seconds) {
-            for frames in or_none(&self.frames) {
-                all.extend(or_none(&self.images).map(|image| Media {
-                    image_size: image.map(|(width, _)| width),
-                    image_height: image.and_then(|(_, height)| height),
-                    frames,
-                    audio_seconds,
-                }));
-            }
-        }
-        all
+        let all = iproduct!(or_none(&self.audio_seconds), or_none(&self.frames), or_none(&self.images));
+        all.map(|(audio_seconds, frames, image)| {
+            let (image_size, height) = image.unzip();
+            Media { image_size, image_height: height.flatten(), frames, audio_seconds }
+        })
+        .collect()
     }
 }
 

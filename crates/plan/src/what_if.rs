@@ -1,6 +1,6 @@
 //! Replays a snapshot's trace through PyTorch's own allocator, on the virtual GPU.
 
-use std::{fs, path::PathBuf};
+use std::{fs, mem, path::PathBuf};
 
 use vramscope_gpus::{CARDS, VirtualGpu};
 use vramscope_launch::{Context, Ending, Findings, Result, Stage, Worker, find_needs};
@@ -37,21 +37,13 @@ impl WhatIf {
             (None, Some(room)) => format!("{settings}, in the {room} that it had"),
             (None, None) => settings.into(),
         });
-        // The replay has no purposes or lines of its own.
+        // The replay has no categories or lines of its own.
         for device in run.devices.iter_mut().chain(&mut run.boundless) {
             let Device { peak_allocated, peak_reserved, capacity, context, .. } = *device;
             let (capacity, context) = known.and(capacity.zip(context)).unzip();
-            let detail =
-                vramscope_report::Detail { timeline: device.detail.timeline.clone(), ..Default::default() };
-            *device = Device {
-                index: script.device,
-                peak_allocated,
-                peak_reserved,
-                capacity,
-                context,
-                detail,
-                ..Device::default()
-            };
+            let (index, timeline) = (script.device, mem::take(&mut device.detail.timeline));
+            *device = Device { index, peak_allocated, peak_reserved, capacity, context, ..Device::default() };
+            device.detail.timeline = timeline;
         }
         run.caveats.extend(caveats(script));
         Ok(run)

@@ -1,8 +1,8 @@
 //! A growth tracker for each device, and the live blocks that they follow.
 
 use rustc_hash::FxHashMap;
-use vramscope_diagnose::growth::{Allocation, BlockTag, GrowthTracker, Pile};
-use vramscope_protocol::journal::Entry;
+use vramscope_diagnose::growth::{Allocation, BlockTag, GrowthTracker};
+use vramscope_protocol::{growth::Accumulation, journal::Entry};
 
 use crate::origins::Position;
 
@@ -42,16 +42,16 @@ impl Growth {
         self.trackers.values_mut().for_each(GrowthTracker::end_step);
     }
 
-    pub fn current_piles(&self, device: u16) -> Vec<Pile> {
-        self.trackers.get(&device).map(GrowthTracker::current_piles).unwrap_or_default()
+    pub fn current_piles(&self, device: u16) -> Vec<Accumulation> {
+        self.trackers.get(&device).map(GrowthTracker::current_accumulations).unwrap_or_default()
     }
 
     /// The growth on each device over the whole run.
     pub fn into_entries(self) -> impl Iterator<Item = Entry> {
         self.trackers.into_iter().map(|(device, tracker)| Entry::Growth {
             index: device.into(),
-            piles: tracker.largest_piles(),
-            climbs: tracker.climbs(),
+            piles: tracker.largest_accumulations(),
+            climbs: tracker.growth(),
         })
     }
 

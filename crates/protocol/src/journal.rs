@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use vramscope_diagnose::growth::{Climb, Pile};
 use vramscope_report::{Bytes, CaveatKind, EngineSettings, Line, Oom, Outsider};
 
-use crate::clock::Reading;
+use crate::{
+    clock::Reading,
+    growth::{Accumulation, Growth},
+};
 
 /// Where in Python something happened.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -184,7 +186,7 @@ pub enum Entry {
         origin: u32,
         /// What was piling up at that moment. Lines are given by their origins.
         #[serde(default)]
-        piles: Vec<Pile>,
+        piles: Vec<Accumulation>,
     },
     /// A virtual card had no room for something other than PyTorch's allocator.
     Refused {
@@ -202,8 +204,8 @@ pub enum Entry {
     /// What has piled up on a device over the whole run, and what was still climbing at its end.
     Growth {
         index: u32,
-        piles: Vec<Pile>,
-        climbs: Vec<Climb>,
+        piles: Vec<Accumulation>,
+        climbs: Vec<Growth>,
     },
     /// The allocator was refused memory, and gave its cache back to try again.
     CacheFreed,

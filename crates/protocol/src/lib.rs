@@ -6,6 +6,7 @@
 
 pub mod clock;
 pub mod files;
+pub mod growth;
 pub mod job;
 pub mod journal;
 pub mod variables;

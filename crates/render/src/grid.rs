@@ -1,64 +1,13 @@
 //! A sweep as columns of text, for every renderer that people read.
 
-use vramscope_report::{Bytes, CaveatKind, Device, Latency, Report, Run, Timing, Verdict};
+use vramscope_report::{Bytes, CaveatKind, Device, Latency, Report, Run, Verdict};
 
-use crate::text::{duration, estimate, rate};
-
-pub struct Column {
-    pub head: String,
-    pub cells: Vec<Option<String>>,
-}
-
-impl Column {
-    /// `l` for names, and `r` for figures.
-    pub fn side(&self) -> char {
-        if self.head == "card" { 'l' } else { 'r' }
-    }
-}
-
-/// Columns that belong together.
-pub struct Group {
-    pub title: &'static str,
-    pub columns: Vec<Column>,
-}
+use crate::{
+    table::{Column, Columns, Table},
+    text::{duration, estimate, rate},
+};
 
 type Figure = (&'static str, fn(Latency) -> Option<String>);
-type Way = (&'static str, fn(&Timing) -> Option<Latency>);
-
-pub struct Builder<'a> {
-    runs: &'a [&'a Run],
-    pub columns: Vec<Column>,
-}
-
-impl<'a> Builder<'a> {
-    pub fn new(runs: &'a [&'a Run]) -> Self {
-        Self { runs, columns: Vec::new() }
-    }
-
-    /// Adds a column, unless it would be empty.
-    pub fn add(mut self, head: &str, cell: impl Fn(&Run) -> Option<String>) -> Self {
-        let cells: Vec<_> = self.runs.iter().copied().map(cell).collect();
-        if cells.iter().any(Option::is_some) {
-            self.columns.push(Column { head: head.into(), cells });
-        }
-        self
-    }
-
-    fn size(self, head: &str, size: impl Fn(&Run) -> Option<Bytes>) -> Self {
-        self.add(head, |run| size(run).map(|size| size.to_string()))
-    }
-
-    /// Adds some figures for eager execution, and then the same for the graph.
-    fn both_ways(mut self, figures: &[Figure]) -> Self {
-        let ways: [Way; 2] = [("", |timing| timing.eager), ("graph ", |timing| timing.cuda_graph)];
-        for (prefix, way) in ways {
-            for (head, figure) in figures {
-                self = self.add(&format!("{prefix}{head}"), |run| figure(way(run.timing.as_ref()?)?));
-            }
-        }
-        self
-    }
-}
 
 /// The fullest device of a run that got to its end.
 pub fn finished(run: &Run) -> Option<&Device> {
@@ -66,43 +15,48 @@ pub fn finished(run: &Run) -> Option<&Device> {
 }
 
 /// The columns that say which cell a row is.
-pub fn keys(report: &Report) -> Vec<Column> {
-    keys_of(&Vec::from_iter(&report.runs))
-}
-
-pub fn keys_of(runs: &[&Run]) -> Vec<Column> {
-    Builder::new(runs)
-        .add("card", |run| run.gpu.as_ref()?.id.clone())
-        .size("capacity", |run| Some(run.gpu.as_ref()?.capacity))
-        .add("batch", |run| Some(run.batch?.to_string()))
-        .add("length", |run| Some(run.length?.to_string()))
+pub fn keys<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<Column> {
+    Columns::of(runs)
+        .add("card", |run| run.gpu.as_ref()?.id.as_ref())
+        .add("capacity", |run| Some(run.gpu.as_ref()?.capacity))
+        .add("batch", |run| run.batch)
+        .add("length", |run| run.length)
         .add("size", |run| run.media.pixels())
-        .add("frames", |run| Some(run.media.frames?.to_string()))
-        .add("seconds", |run| Some(run.media.audio_seconds?.to_string()))
-        .columns
+        .add("frames", |run| run.media.frames)
+        .add("seconds", |run| run.media.audio_seconds)
+        .built
 }
 
-pub fn groups(report: &Report) -> Vec<Group> {
-    let runs = Vec::from_iter(&report.runs);
-    let new = || Builder::new(&runs);
-    let latency = new().both_ways(&[
+/// The other columns, in groups that each have a title.
+pub fn groups(report: &Report) -> Vec<(&'static str, Vec<Column>)> {
+    let new = || Columns::of(&report.runs);
+    // Some figures for eager execution, and then the same for the graph.
+    let both_ways = |figures: &[Figure]| {
+        let (mut eager, mut graph) = (new(), new());
+        for (head, figure) in figures {
+            eager = eager.add(head, |run| figure(run.timing.as_ref()?.eager?));
+            graph = graph.add(&format!("graph {head}"), |run| figure(run.timing.as_ref()?.cuda_graph?));
+        }
+        [eager.built, graph.built].concat()
+    };
+    let latency = both_ways(&[
         ("median", |times| Some(duration(times.median))),
         ("mean", |times| Some(duration(times.mean))),
         ("p95", |times| Some(duration(times.p95))),
         ("spread", |times| Some(format!("{:.1}%", 100.0 * times.spread? / times.median))),
     ]);
-    let throughput = new().both_ways(&[
+    let throughput = both_ways(&[
         ("sequences/s", |times| Some(rate(times.sequences_per_s))),
         ("tokens/s", |times| times.tokens_per_s.map(rate)),
         ("first token", |times| times.time_to_first_token.map(duration)),
         ("decoding tokens/s", |times| times.decode_tokens_per_s.map(rate)),
     ]);
     let memory = new()
-        .size("peak allocated", |run| finished(run)?.peak_allocated)
-        .size("peak reserved", |run| finished(run)?.peak_reserved)
-        .size("graph allocated", |run| run.cuda_graph.as_ref()?.peak_allocated)
-        .size("graph reserved", |run| run.cuda_graph.as_ref()?.peak_reserved)
-        .size("peak resident", Run::peak_resident);
+        .add("peak allocated", |run| finished(run)?.peak_allocated)
+        .add("peak reserved", |run| finished(run)?.peak_reserved)
+        .add("graph allocated", |run| run.cuda_graph.as_ref()?.peak_allocated)
+        .add("graph reserved", |run| run.cuda_graph.as_ref()?.peak_reserved)
+        .add("peak resident", Run::peak_resident);
     let predicted = |field: fn(&Device) -> Option<Bytes>| {
         move |run: &Run| Some(compare(run, run.predicted.as_ref()?, field))
     };
@@ -116,38 +70,23 @@ pub fn groups(report: &Report) -> Vec<Group> {
         .add("estimated as a graph", |run| {
             run.cuda_graph.as_ref()?.peak_allocated?;
             let seconds = run.predicted.as_ref()?.estimated_timing.as_ref()?.cuda_graph_seconds;
-            Some(
-                duration(seconds) + &error(seconds, run.timing.as_ref().and_then(|timing| timing.cuda_graph)),
-            )
+            Some(duration(seconds) + &error(seconds, run.timing.as_ref().and_then(|it| it.cuda_graph)))
         });
-    [
-        ("Latency", latency),
-        ("Throughput", throughput),
-        ("Memory", memory),
-        ("The virtual GPU's prediction", check),
-    ]
-    .into_iter()
-    .map(|(title, builder)| Group { title, columns: builder.columns })
-    .filter(|group| !group.columns.is_empty())
-    .collect()
+    let titles = ["Latency", "Throughput", "Memory", "The virtual GPU's prediction"];
+    let groups = titles.into_iter().zip([latency, throughput, memory.built, check.built]);
+    groups.filter(|(_, columns)| !columns.is_empty()).collect()
 }
 
-/// Every column in one table: its head, its alignment and its rows.
-pub fn whole(report: &Report) -> (Vec<String>, String, Vec<Vec<String>>) {
-    let mut columns = keys(report);
-    columns.extend(groups(report).into_iter().flat_map(|group| group.columns));
-    let mut alignment: String = columns.iter().map(Column::side).collect();
-    if report.runs.iter().any(|run| remark(run).is_some()) {
-        columns.push(Column { head: String::new(), cells: report.runs.iter().map(remark).collect() });
-        alignment.push('l');
-    }
-    let row =
-        |index: usize| columns.iter().map(|column| column.cells[index].clone().unwrap_or_default()).collect();
-    (
-        columns.iter().map(|column| column.head.clone()).collect(),
-        alignment,
-        (0..report.runs.len()).map(row).collect(),
-    )
+/// The column of remarks, if any run has one.
+pub fn remarks(report: &Report) -> Vec<Column> {
+    let has_any = report.runs.iter().any(|run| remark(run).is_some());
+    Columns::of(&report.runs).add("", |run| has_any.then(|| remark(run).unwrap_or_default())).built
+}
+
+/// Every column in one table.
+pub fn whole(report: &Report) -> Table {
+    let figures = groups(report).into_iter().flat_map(|(_, columns)| columns).collect();
+    Table::of_columns("", &[keys(&report.runs), figures, remarks(report)].concat(), "")
 }
 
 fn compare(measured: &Run, predicted: &Run, field: fn(&Device) -> Option<Bytes>) -> String {
@@ -174,10 +113,10 @@ pub fn remark(run: &Run) -> Option<String> {
         Verdict::Tight if on_host > Bytes::ZERO => {
             Some(format!("fits, but it is tight: {on_host} is paged to the host"))
         }
-        Verdict::Tight => Some(format!(
-            "fits, but it is tight{}",
-            spare.map(|spare| format!(": {spare} to spare")).unwrap_or_default()
-        )),
+        Verdict::Tight => Some(match spare {
+            Some(spare) => format!("fits, but it is tight: {spare} to spare"),
+            None => "fits, but it is tight".into(),
+        }),
         Verdict::Oom => Some(match (need(run), run.ooms.last().and_then(|oom| oom.requested)) {
             (Some(need), _) => format!("out of memory: {need}"),
             (None, Some(requested)) => format!("out of memory, asking for {requested}"),
@@ -185,11 +124,8 @@ pub fn remark(run: &Run) -> Option<String> {
         }),
         Verdict::Unknown => run.error.clone(),
     };
-    match (verdict, graph_error) {
-        (Some(verdict), Some(reason)) => Some(format!("{verdict}; no graph: {reason}")),
-        (None, Some(reason)) => Some(format!("no graph: {reason}")),
-        (verdict, None) => verdict,
-    }
+    let graph_error = graph_error.map(|reason| format!("no graph: {reason}"));
+    verdict.into_iter().chain(graph_error).reduce(|verdict, error| format!("{verdict}; {error}"))
 }
 
 /// What a run that ran out needs. If that is less than the card has, it says why that was not enough.

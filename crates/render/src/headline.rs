@@ -1,8 +1,10 @@
 //! The first sentences of a report, which answer the question that was asked.
 
-use vramscope_diagnose::{advice, decisive_caveats};
+use itertools::Itertools;
+use serde::Serialize;
+use vramscope_diagnose::{advice, decisive_caveats, fragmentation::is_fragmented};
 use vramscope_report::{
-    Bound, Bytes, Caveat, CaveatKind, Comparison, Gpu, Maximum, Report, Run, Source, Verdict,
+    Bound, Bytes, CaveatKind, Comparison, Device, Gpu, Maximum, Report, Run, Source, Verdict,
 };
 
 use crate::{blocks, grid::need, text::growth};
@@ -10,7 +12,8 @@ use crate::{blocks, grid::need, text::growth};
 /// The most caveats in a headline. The rest are listed with the other caveats.
 const MAX_CAVEATS: usize = 4;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Tone {
     Good,
     Doubtful,
@@ -41,7 +44,7 @@ fn to_question(report: &Report) -> Vec<Answer> {
     let answer = if let Some(comparison) = &report.diff {
         (Tone::Plain, for_comparison(comparison))
     } else if let Some(run) = main_file(report) {
-        (tone_of_file(run), blocks::statistics::answer(run).unwrap_or_else(|| for_file(run)))
+        (tone_of_file(run), for_file(run))
     } else if report.method.is_some() {
         (Tone::Plain, format!("{finished} of {total} ran on {}.", benchmark_device(report)))
     } else if blocks::serving::is_subject(report) {
@@ -65,12 +68,7 @@ fn with_decisive_caveats(report: &Report, mut answers: Vec<Answer>) -> Vec<Answe
     if report.diff.is_some() {
         return answers;
     }
-    let mut caveats = Vec::<&Caveat>::new();
-    for caveat in report.runs.iter().flat_map(decisive_caveats) {
-        if !caveats.iter().any(|earlier| earlier.message == caveat.message) {
-            caveats.push(caveat);
-        }
-    }
+    let caveats = report.runs.iter().flat_map(decisive_caveats).unique_by(|it| &it.message).collect_vec();
     if !caveats.is_empty()
         && let Some((tone @ Tone::Good, _)) = answers.first_mut()
     {
@@ -104,16 +102,36 @@ fn main_file(report: &Report) -> Option<&Run> {
 }
 
 fn tone_of_file(run: &Run) -> Tone {
-    let mut snapshots = run.devices.iter().filter_map(|device| device.snapshot.as_ref());
-    if run.verdict == Verdict::Oom {
-        Tone::Bad
-    } else if blocks::statistics::has_fault(run)
-        || snapshots.any(|found| !found.leaks.is_empty() || found.fragmentation.is_serious)
-    {
-        Tone::Doubtful
-    } else {
-        Tone::Plain
+    let leaks = |device: &Device| device.snapshot.as_ref().is_some_and(|found| !found.leaks.is_empty());
+    let has_fault = grows(run) || run.devices.iter().any(|device| leaks(device) || is_fragmented(device));
+    match run.verdict {
+        Verdict::Oom => Tone::Bad,
+        _ if has_fault => Tone::Doubtful,
+        _ => Tone::Plain,
     }
+}
+
+/// Whether a profiler's trace grew in every step.
+fn grows(run: &Run) -> bool {
+    run.source == Source::Trace && run.caveats.iter().any(|caveat| caveat.kind == CaveatKind::Climbing)
+}
+
+pub fn error(run: &Run) -> &str {
+    run.error.as_deref().unwrap_or("it failed").trim_end_matches('.')
+}
+
+pub fn no_verdict(run: &Run) -> Answer {
+    (Tone::Doubtful, format!("No verdict: {}.", error(run)))
+}
+
+/// Says on how many of `total` cards the work ran, given a run on each of those; `None` if there is none.
+pub fn on_smallest_card<'a>(
+    verb: &str,
+    runs: impl Iterator<Item = &'a Run> + Clone,
+    total: usize,
+) -> Option<Answer> {
+    let smallest = cards(runs.clone().filter_map(|run| run.gpu.as_ref()).min_by_key(|gpu| gpu.capacity)?);
+    Some((Tone::Good, format!("{verb} on {} of {total} cards. The smallest is {smallest}.", runs.count())))
 }
 
 pub fn cards(gpu: &Gpu) -> String {
@@ -128,13 +146,11 @@ fn for_several_cards(runs: &[Run]) -> Answer {
     let verb = if by_card.len() < runs.len() { "Every cell fits" } else { "Fits" };
     by_card.retain(|runs| !runs.iter().any(Run::was_interrupted));
     let enough = by_card.iter().filter(|runs| runs.iter().all(|run| run.verdict.finished()));
-    let (count, total) = (enough.clone().count(), by_card.len());
-    match enough.filter_map(|runs| runs[0].gpu.as_ref()).min_by_key(|gpu| gpu.capacity) {
-        Some(gpu) => {
-            (Tone::Good, format!("{verb} on {count} of {total} cards. The smallest is {}.", cards(gpu)))
-        }
+    let total = by_card.len();
+    match on_smallest_card(verb, enough.map(|runs| &runs[0]), total) {
+        Some(answer) => answer,
         None if total == 0 => (Tone::Doubtful, "No card has a verdict.".into()),
-        None if runs.iter().all(|run| run.verdict == Verdict::Unknown) => for_run(&runs[0], ""),
+        None if runs.iter().all(|run| run.verdict == Verdict::Unknown) => no_verdict(&runs[0]),
         None => (Tone::Bad, format!("{verb} on none of {total} cards.")),
     }
 }
@@ -156,7 +172,7 @@ fn for_search(report: &Report, card: &str) -> Vec<Answer> {
         return vec![(Tone::Plain, format!("The largest {of} that fits. {careful}"))];
     };
     let (of, next, last) = (noun(maximum), maximum.next_value(), report.runs.last());
-    let error = last.and_then(|run| run.error.as_deref()).unwrap_or("it failed").trim_end_matches('.');
+    let error = last.map_or("it failed", error);
     let answer = match (bound, largest) {
         (Bound::Memory, 0) => (Tone::Bad, format!("Not even {of} {next} fits on {card}.")),
         (Bound::Failure, 0) => (Tone::Doubtful, format!("No verdict: {error}.")),
@@ -195,10 +211,7 @@ fn for_run(run: &Run, card: &str) -> Answer {
         (Verdict::Tight, ..) => (Tone::Doubtful, format!("Fits on {card}, but it is tight.")),
         (Verdict::Oom, _, Some(need)) => (Tone::Bad, format!("Does not fit on {card}: it {need}.")),
         (Verdict::Oom, _, None) => (Tone::Bad, format!("Does not fit on {card}.")),
-        (Verdict::Unknown, ..) => {
-            let reason = run.error.as_deref().unwrap_or("it failed").trim_end_matches('.');
-            (Tone::Doubtful, format!("No verdict: {reason}."))
-        }
+        (Verdict::Unknown, ..) => no_verdict(run),
     }
 }
 
@@ -251,30 +264,35 @@ fn for_comparison(comparison: &Comparison) -> String {
 
 /// The answer for a file that was read.
 fn for_file(run: &Run) -> String {
-    let found = run.fullest().and_then(|device| device.snapshot.as_ref());
-    let leak = run
-        .devices
-        .iter()
-        .filter_map(|device| device.snapshot.as_ref()?.leaks.first())
-        .max_by_key(|leak| leak.bytes);
-    let leak = run.ooms.last().and_then(|oom| oom.growth.as_ref()).or(leak);
+    let leaks = run.devices.iter().filter_map(|device| device.snapshot.as_ref()?.leaks.first());
+    let leak = run.ooms.last().and_then(|oom| oom.growth.as_ref()).or(leaks.max_by_key(|leak| leak.bytes));
     // A run ends on its last error. In a log, the later ones follow from the first.
     let oom = if run.source == Source::Log { run.ooms.first() } else { run.ooms.last() };
-    match (oom, leak, found) {
+    match (oom, leak, run.fullest()) {
         (Some(oom), None, _) => advice::in_a_sentence(oom),
         (Some(_), Some(leak), _) => format!("It ran out of memory, and {} leaks.", leak.place()),
         (None, Some(leak), _) => format!("{} leaks: it has grown to {}.", leak.place(), leak.bytes),
-        (None, None, Some(found)) => {
-            let fault = if found.fragmentation.is_serious { " Much is lost to fragmentation." } else { "" };
-            match (found.peak_requested, run.fullest().and_then(|device| device.peak_reserved)) {
-                (Some(peak), Some(reserved)) => {
-                    format!("It peaked at {peak}, with {reserved} reserved.{fault}")
-                }
-                _ => format!("It held {}, with {} reserved.{fault}", found.allocated, found.reserved),
-            }
-        }
+        (None, None, Some(device)) => for_peak(run, device),
         (None, None, None) => "The snapshot is empty: the program had put nothing on a GPU.".into(),
     }
+}
+
+/// The answer for a recording that has no failed allocation and no leak.
+fn for_peak(run: &Run, device: &Device) -> String {
+    let (verb, reserved) = match &device.snapshot {
+        Some(found) if found.peak_requested.is_none() => ("It held", Some(found.reserved)),
+        _ if run.verdict == Verdict::Oom => {
+            ("It ran out of memory. Its tensors peaked at", device.peak_reserved)
+        }
+        _ => ("It peaked at", device.peak_reserved),
+    };
+    let reserved = reserved.map(|bytes| format!(", with {bytes} reserved")).unwrap_or_default();
+    let fault = match (grows(run), is_fragmented(device)) {
+        (true, _) => " Memory grew in every step.",
+        (false, true) => " Much is lost to fragmentation.",
+        (false, false) => "",
+    };
+    format!("{verb} {}{reserved}.{fault}", device.peak())
 }
 
 /// The answer for a replay.
@@ -287,11 +305,8 @@ pub fn what_if(report: &Report, run: &Run) -> Option<String> {
         Verdict::Oom => format!("it would not have fitted: it {}", need(run).unwrap_or_default()),
         Verdict::Unknown => format!("the replay failed: {}", run.error.as_deref().unwrap_or_default()),
         Verdict::Fits | Verdict::Tight => {
-            let fitted = if device.is_some_and(|device| device.capacity.is_some()) {
-                "it would have fitted, and "
-            } else {
-                ""
-            };
+            let has_limit = device.is_some_and(|device| device.capacity.is_some());
+            let fitted = if has_limit { "it would have fitted, and " } else { "" };
             let size = |size: Option<Bytes>| size.map_or("an unknown amount".into(), |size| size.to_string());
             let reserved = size(device.and_then(|device| device.peak_reserved));
             format!("{fitted}the reserved peak is {reserved}, where it was {}", size(before))

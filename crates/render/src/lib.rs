@@ -8,6 +8,7 @@ mod html;
 mod markdown;
 mod notes;
 mod subject;
+mod table;
 mod terminal;
 pub mod text;
 mod trace;

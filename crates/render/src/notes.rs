@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use vramscope_report::{Assumption, Guard, Report, Run, Source};
+use itertools::Itertools;
+use vramscope_report::{Assumption, Caveat, Guard, Report, Run, Source};
 
 use crate::headline;
 
@@ -11,44 +12,29 @@ const MAX_PLACES: usize = 4;
 
 /// Each message once, with the lines or the cells that it is about, unless the headline has said just that.
 pub fn caveats(report: &Report) -> Vec<String> {
-    let mut all: Vec<_> =
-        report.runs.iter().flat_map(|run| run.caveats.iter().map(move |caveat| (run, caveat))).collect();
-    all.sort_by_key(|(_, caveat)| caveat.kind);
-    let mut groups = Vec::<Group>::new();
-    for (run, caveat) in all {
-        let index = groups.iter().position(|group| group.message == caveat.message).unwrap_or(groups.len());
-        if index == groups.len() {
-            groups.push(Group { message: &caveat.message, places: Vec::new() });
-        }
-        let is_in_every_run = report.runs.iter().all(|run| run.caveats.contains(caveat));
-        let cell = short_name(run).filter(|_| !is_in_every_run);
+    let all = report.runs.iter().flat_map(|run| run.caveats.iter().map(move |caveat| (run, caveat)));
+    let all = all.sorted_by_key(|(_, caveat)| caveat.kind).collect_vec();
+    let place = |(run, caveat): &(&Run, &Caveat)| {
         let line = caveat.file.as_ref().zip(caveat.line).map(|(file, line)| format!("{file}:{line}"));
-        let places = &mut groups[index].places;
-        if let Some(place) = line.or(cell)
-            && !places.contains(&place)
-        {
-            places.push(place);
-        }
-    }
-    let headline = headline::answers(report);
-    groups.iter().map(Group::text).filter(|text| !headline.iter().any(|(_, said)| said == text)).collect()
-}
-
-/// The caveats that have one message.
-struct Group<'a> {
-    message: &'a str,
-    places: Vec<String>,
-}
-
-impl Group<'_> {
-    fn text(&self) -> String {
-        let Self { message, places } = self;
+        let is_in_every_run = report.runs.iter().all(|run| run.caveats.contains(caveat));
+        line.or(short_name(run).filter(|_| !is_in_every_run))
+    };
+    let with_places = |message: &String| {
+        let places = all
+            .iter()
+            .filter(|(_, caveat)| caveat.message == *message)
+            .filter_map(place)
+            .unique()
+            .collect_vec();
         match places.len() {
-            0 => message.to_string(),
+            0 => message.clone(),
             1..=MAX_PLACES => format!("{message} ({})", places.join(", ")),
             many => format!("{message} ({} and {} more)", places[..MAX_PLACES].join(", "), many - MAX_PLACES),
         }
-    }
+    };
+    let headline = headline::answers(report);
+    let texts = all.iter().map(|(_, caveat)| &caveat.message).unique().map(with_places);
+    texts.filter(|text| !headline.iter().any(|(_, said)| said == text)).collect()
 }
 
 /// A cell as `8×512`, with its card in front if there are several.
@@ -68,14 +54,14 @@ fn short_name(run: &Run) -> Option<String> {
 }
 
 /// Each default, and the reason for it.
-pub fn assumptions(report: &Report) -> Vec<[String; 2]> {
+pub fn assumptions(report: &Report) -> Vec<Vec<String>> {
     let row = |Assumption { name, value, reason }: &Assumption| {
-        [format!("{name}{}{value}", if name.starts_with("--") { " " } else { ": " }), reason.clone()]
+        vec![format!("{name}{}{value}", if name.starts_with("--") { " " } else { ": " }), reason.clone()]
     };
     report.assumed.iter().map(row).collect()
 }
 
-/// Where the figures come from, and whom the run contacted.
+/// Where the figures come from, and which hosts the run contacted.
 pub fn setup(report: &Report) -> String {
     if report.diff.is_some() {
         return String::new();
@@ -83,8 +69,8 @@ pub fn setup(report: &Report) -> String {
     let hosts =
         |of: fn(&Run) -> &[String]| BTreeSet::from_iter(report.runs.iter().flat_map(of).map(String::as_str));
     let (contacted, sent_to) = (hosts(|run| &run.contacted), hosts(|run| &run.sent_to));
-    let others = Vec::from_iter(contacted.difference(&sent_to).copied()).join(", ");
-    let (source, sent_to) = (source(report), Vec::from_iter(sent_to).join(", "));
+    let others = contacted.difference(&sent_to).join(", ");
+    let (source, sent_to) = (source(report), sent_to.iter().join(", "));
     let is_guarded =
         matches!(report.guard, Some(Guard::Overlay | Guard::Landlock)) && !report.program.is_empty();
     let writes = match (is_guarded, sent_to.is_empty()) {
@@ -95,8 +81,7 @@ pub fn setup(report: &Report) -> String {
     };
     let contacts =
         (!others.is_empty()).then(|| format!("It contacted {others}; --offline cuts the network."));
-    let sentences = [source, writes].into_iter().chain(contacts).filter(|sentence| !sentence.is_empty());
-    Vec::from_iter(sentences).join(" ")
+    [source, writes].into_iter().chain(contacts).filter(|sentence| !sentence.is_empty()).join(" ")
 }
 
 fn source(report: &Report) -> String {

@@ -201,13 +201,9 @@ impl<'a> Decoder<'a> {
     fn block(&mut self, dict: Value, next_address: u64) -> Result<Block> {
         let size = self.size(self.number(dict, word::size))?;
         let latest = self.list(dict, word::history)?.first().copied().unwrap_or(dict);
-        let requested = match self.get(dict, word::requested_size).or(self.get(latest, word::real_size)) {
-            Some(stated) => self
-                .heap
-                .unsigned(stated)
-                .ok_or(Error::NotASnapshot("a block's requested size is no size"))?,
-            None => size,
-        };
+        let stated = self.get(dict, word::requested_size).or(self.get(latest, word::real_size));
+        let requested = stated.map_or(Some(size), |stated| self.heap.unsigned(stated));
+        let requested = requested.ok_or(Error::NotASnapshot("a block's requested size is no size"))?;
         Ok(Block {
             address: self.number(dict, word::address).unwrap_or(next_address),
             size,
@@ -227,13 +223,6 @@ impl<'a> Decoder<'a> {
             return Err(Error::NotASnapshot("an event has no size"));
         }
         for (event, frames) in events.iter_mut().zip(frames) {
-            match event.action {
-                // A request that failed can be of any size.
-                Action::OutOfMemory => event.address = event.address.min(MAX_SIZE),
-                _ => {
-                    self.size(Some(event.size))?;
-                }
-            }
             if !matches!(event.action, Action::RequestFree | Action::Free | Action::Other) {
                 event.stack = self.stack(frames)?;
             }
@@ -246,20 +235,22 @@ impl<'a> Decoder<'a> {
         for (index, trace) in traces.into_iter().enumerate().filter(|(_, trace)| !trace.is_empty()) {
             let indices = trace.iter().map(|event| heap.extracted(*event));
             // Usually one device has all the events, and they need not be copied.
-            self.device(index as u64)?.events = if indices.clone().eq((0..events.len()).map(Some)) {
+            let mut own = if indices.clone().eq((0..events.len()).map(Some)) {
                 mem::take(&mut events)
             } else {
                 let picked: Option<Vec<_>> = indices.map(|index| events.get(index?).copied()).collect();
                 picked.ok_or(Error::NotASnapshot("an event has no action"))?
             };
+            for event in &mut own {
+                match event.action {
+                    // A request that failed can be of any size.
+                    Action::OutOfMemory => event.address = event.address.min(MAX_SIZE),
+                    _ => _ = self.size(Some(event.size))?,
+                }
+            }
+            self.device(index as u64)?.events = own;
         }
-        // An event that is listed twice counts twice.
-        let sizes: u128 = self.devices.values().flat_map(|device| &device.events).map(Self::counted).sum();
-        if sizes < MAX_TOTAL.into() { Ok(()) } else { Err(Error::NotASnapshot("its sizes are absurd")) }
-    }
-
-    fn counted(event: &Event) -> u128 {
-        if event.action == Action::OutOfMemory { 0 } else { event.size.into() }
+        Ok(())
     }
 
     fn annotation(&mut self, dict: Value) -> Result<()> {

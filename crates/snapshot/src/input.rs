@@ -3,15 +3,14 @@
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 use base64::{engine::general_purpose::STANDARD, read::DecoderReader};
-use encoding_rs::{UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use vramscope_report::{Report, Run, SCHEMA, Source as Origin, Verdict};
+use vramscope_report::{Report, Run, SCHEMA};
 
 use crate::{
     MAX_BYTES, Snapshot, decode,
     error::{Error, Result},
     log,
-    statistics::{Readings, Tap},
+    statistics::Readings,
     trace,
 };
 
@@ -51,10 +50,18 @@ pub fn read<'a>(source: impl Read + 'a) -> Result<Content> {
                 Box::new(zstd::Decoder::new(whole)?)
             }
             [0x80, ..] => return decode::snapshot(whole).map(Content::Snapshot),
-            _ => match text(&head, whole)? {
-                Text::Content(content) => return Ok(content),
-                Text::Page(embedded) => embedded,
-            },
+            _ => {
+                if let Some((_, kind)) = MISTAKES.iter().find(|(start, _)| head.starts_with(start)) {
+                    return Err(Error::Foreign(kind));
+                }
+                let decoded =
+                    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(whole);
+                let (head, whole) = peek(Box::new(decoded))?;
+                match head.windows(EMBEDDED.len()).position(|window| window == EMBEDDED.as_bytes()) {
+                    Some(offset) => embedded_pickle(whole, offset + EMBEDDED.len())?,
+                    None => return text(&head, whole),
+                }
+            }
         };
     }
     Err(Error::Foreign("compressed too many times over"))
@@ -67,50 +74,26 @@ fn peek(mut source: Source) -> Result<(Vec<u8>, Source)> {
     Ok((head.clone(), Box::new(Cursor::new(head).chain(source))))
 }
 
-enum Text<'a> {
-    Content(Content),
-    Page(Source<'a>),
+/// Decodes the base64 that begins at `offset` in a page.
+fn embedded_pickle(mut page: Source, offset: usize) -> Result<Source> {
+    io::copy(&mut page.by_ref().take(offset as u64), &mut io::sink())?;
+    Ok(Box::new(DecoderReader::new(UntilQuote(BufReader::new(page)), &STANDARD)))
 }
 
-fn text<'a>(head: &[u8], whole: Source<'a>) -> Result<Text<'a>> {
-    if let Some((_, kind)) = MISTAKES.iter().find(|(start, _)| head.starts_with(start)) {
-        return Err(Error::Foreign(kind));
-    }
-    // UTF-16 does not always come with a byte order mark.
-    let unmarked = match head {
-        [1..0x80, 0, _, 0, ..] => Some(UTF_16LE),
-        [0, 1..0x80, 0, ..] => Some(UTF_16BE),
-        _ => None,
-    };
-    let mut builder = DecodeReaderBytesBuilder::new();
-    let (head, mut whole) =
-        peek(Box::new(builder.encoding(unmarked).utf8_passthru(true).strip_bom(true).build(whole)))?;
-
-    if let Some(offset) = head.windows(EMBEDDED.len()).position(|window| window == EMBEDDED.as_bytes()) {
-        io::copy(&mut whole.by_ref().take((offset + EMBEDDED.len()) as u64), &mut io::sink())?;
-        return Ok(Text::Page(Box::new(DecoderReader::new(UntilQuote(BufReader::new(whole)), &STANDARD))));
-    }
-    if trace::is_trace(&head) {
-        return Ok(Text::Content(Content::Run(Box::new(trace::read(whole)?))));
+fn text(head: &[u8], mut whole: Source) -> Result<Content> {
+    if trace::is_trace(head) {
+        return Ok(Content::Run(Box::new(trace::read(whole)?)));
     }
     if head.trim_ascii_start().starts_with(b"{") {
         let mut json = Vec::new();
         whole.by_ref().take(MAX_REPORT_BYTES).read_to_end(&mut json)?;
         if let Some(content) = document(&json)? {
-            return Ok(Text::Content(content));
+            return Ok(content);
         }
         whole = Box::new(Cursor::new(json).chain(whole));
     }
-    let mut tap = Tap::new(whole);
-    let ooms = log::scan(BufReader::new(&mut tap))?;
-    let run = if ooms.is_empty() {
-        tap.finish().into_run()
-    } else {
-        let devices = tap.finish().into_devices();
-        Some(Run { source: Origin::Log, verdict: Verdict::Oom, ooms, devices, ..Run::default() })
-    };
-    match run {
-        Some(run) => Ok(Text::Content(Content::Run(Box::new(run)))),
+    match log::read(BufReader::new(whole))? {
+        Some(run) => Ok(Content::Run(Box::new(run))),
         None if head.contains(&0) => Err(Error::Foreign("a binary file of an unknown kind")),
         None => Err(Error::Foreign("text with no out-of-memory message in it")),
     }

@@ -1,4 +1,4 @@
-//! Finds out-of-memory messages in a log.
+//! Finds out-of-memory messages and the allocator's counters in a log.
 //!
 //! The ranks of a job print into one log. Each rank's lines are stripped of their prefixes and colours and
 //! joined, and [`message`] finds the errors in the result.
@@ -6,6 +6,7 @@
 use std::{
     collections::BTreeMap,
     io::{BufRead, Read},
+    mem,
     ops::RangeInclusive,
     sync::LazyLock,
 };
@@ -13,18 +14,17 @@ use std::{
 use regex::Regex;
 use vramscope_diagnose::{
     Owner, import_path,
-    logs::{activity, message, without_echoes},
+    logs::{activity, message, regex, without_repeats},
     traceback_line,
 };
-use vramscope_report::{Line, Oom};
+use vramscope_report::{Line, Oom, Run, Source, Verdict};
 
-use crate::error::Result;
+use crate::{MAX_OOMS, error::Result, statistics::Readings};
 
 /// A longer line is read in pieces.
 const MAX_LINE: u64 = 1 << 20;
 /// No message is longer than this.
 const MESSAGE: usize = 2000;
-const MAX_OOMS: usize = 1000;
 const MAX_RANKS: usize = 4096;
 
 /// Colour codes, raw or escaped.
@@ -44,10 +44,6 @@ static PREFIX: LazyLock<Regex> = LazyLock::new(|| {
 static RANK: LazyLock<Regex> =
     LazyLock::new(|| regex(r"(?i)\[(?:rank|default)\s?([0-9]+)\]|^\s*([0-9]+):\s"));
 
-fn regex(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("the pattern is valid")
-}
-
 /// One rank's text that has not been searched yet, and the frames of the tracebacks in it.
 #[derive(Default)]
 struct Pending {
@@ -66,10 +62,13 @@ struct Frame {
     line: Line,
 }
 
-pub fn scan(mut reader: impl BufRead) -> Result<Vec<Oom>> {
+/// `None` if the text has neither.
+pub fn read(mut reader: impl BufRead) -> Result<Option<Run>> {
+    let (mut readings, mut previous) = (Readings::default(), Vec::new());
     let (mut ranks, mut found) = (BTreeMap::<Option<u32>, Pending>::new(), Vec::new());
     let (mut bytes, mut rank, mut number) = (Vec::new(), None, 0);
     while reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut bytes)? > 0 {
+        readings.add_line(&bytes, &previous);
         let line = String::from_utf8_lossy(&bytes);
         let line = COLOUR.replace_all(&line, "");
         let prefix = PREFIX.find(&line).map_or("", |prefix| prefix.as_str());
@@ -83,13 +82,19 @@ pub fn scan(mut reader: impl BufRead) -> Result<Vec<Oom>> {
         if pending.text.len() > 32 * MESSAGE {
             pending.search(pending.text.len() - MESSAGE, rank, &mut found);
         }
+        mem::swap(&mut bytes, &mut previous);
         bytes.clear();
     }
     for (rank, mut pending) in ranks {
         pending.search(pending.text.len(), rank, &mut found);
     }
     found.sort_by_key(|(number, _)| *number);
-    Ok(without_echoes(found.into_iter().map(|(_, oom)| oom).collect()))
+    let ooms = without_repeats(found.into_iter().map(|(_, oom)| oom).collect());
+    if ooms.is_empty() {
+        return Ok(readings.into_run());
+    }
+    let devices = readings.into_devices();
+    Ok(Some(Run { source: Source::Log, verdict: Verdict::Oom, ooms, devices, ..Run::default() }))
 }
 
 fn rank_in(prefix: &str) -> Option<u32> {
@@ -100,11 +105,8 @@ fn rank_in(prefix: &str) -> Option<u32> {
 impl Pending {
     fn add(&mut self, text: &str, number: u64) {
         if let Some(line) = traceback_line(text) {
-            self.frames.push(Frame {
-                offset: self.text.len(),
-                owner: Owner::of_frame(&line.file, line.line),
-                line,
-            });
+            let owner = Owner::of_frame(&line.file, line.line);
+            self.frames.push(Frame { offset: self.text.len(), owner, line });
         }
         let compact = message::compact(text);
         if !compact.is_empty() {

@@ -97,6 +97,21 @@ impl Snapshot {
     }
 }
 
+impl DeviceRecord {
+    /// The blocks of the final state.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.segments.iter().flat_map(|segment| &segment.blocks)
+    }
+
+    pub fn live_blocks(&self) -> impl Iterator<Item = &Block> {
+        self.blocks().filter(|block| block.state != State::Free)
+    }
+
+    pub fn has_trace(&self) -> bool {
+        self.events.iter().any(|event| event.action == Action::Allocate)
+    }
+}
+
 impl Segment {
     pub fn bytes(&self, wanted: impl Fn(State) -> bool) -> u64 {
         self.blocks.iter().filter(|block| wanted(block.state)).map(|block| block.size).sum()

@@ -5,7 +5,7 @@ use vramscope_report::Bytes;
 use crate::{
     Snapshot,
     analysis::Lifetimes,
-    model::{Action, DEFAULT_POOL, DeviceRecord},
+    model::{Action, DEFAULT_POOL},
 };
 
 /// A block is numbered by the order of its `Allocate` in the script.
@@ -29,9 +29,11 @@ pub struct Script {
 impl Snapshot {
     /// The script of the device that has the longest trace; `None` if none has one.
     pub fn replay_script(&self) -> Option<Script> {
-        let has_requests =
-            |record: &&DeviceRecord| record.events.iter().any(|event| event.action == Action::Allocate);
-        let record = self.devices.iter().filter(has_requests).max_by_key(|record| record.events.len())?;
+        let record = self
+            .devices
+            .iter()
+            .filter(|record| record.has_trace())
+            .max_by_key(|record| record.events.len())?;
         let mut lifetimes = Lifetimes::of(record);
         let mut script = Script {
             device: record.index,

@@ -11,15 +11,13 @@ impl DeviceRecord {
         if self.events.iter().any(|event| event.action == Action::Free) {
             return;
         }
-        let blocks = || self.segments.iter().flat_map(|segment| &segment.blocks);
         let with_action = |action| self.events.iter().filter(move |event| event.action == action);
         let requests = with_action(Action::RequestFree).count();
-        if requests > blocks().filter(|block| block.state == State::AwaitingFree).count() {
+        if requests > self.blocks().filter(|block| block.state == State::AwaitingFree).count() {
             return self.replace(Action::RequestFree, Action::Free);
         }
         // If nothing was freed, each allocation has an address of its own, and is still there at the end.
-        let live: FxHashSet<_> =
-            blocks().filter(|block| block.state != State::Free).map(|block| block.address).collect();
+        let live: FxHashSet<_> = self.live_blocks().map(|block| block.address).collect();
         let mut seen = FxHashSet::default();
         self.lacks_frees = with_action(Action::Allocate).any(|event| {
             !seen.insert(event.address) || (!self.segments.is_empty() && !live.contains(&event.address))

@@ -1,21 +1,14 @@
 //! The allocator's own counters: the table of `memory_summary()`, and the dict of `memory_stats()`.
 
-use std::{
-    collections::BTreeMap,
-    io::{self, Read},
-    mem,
-    sync::LazyLock,
-};
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use regex::bytes::{Captures, Regex};
 use serde_json::Value;
-use vramscope_diagnose::fragmentation::are_far_apart;
-use vramscope_report::{Bytes, Device, Run, Source, Statistics, Verdict};
+use vramscope_diagnose::fragmentation;
+use vramscope_report::{Bytes, Device, Run, Source, Verdict};
 
 use crate::{MAX_DEVICES, MAX_SIZE};
 
-/// A longer line is read in pieces.
-const MAX_LINE: usize = 1 << 20;
 /// The most pairs of a rank and a device that are kept.
 const MAX_READINGS: usize = 4096;
 
@@ -83,7 +76,7 @@ impl Readings {
     pub fn into_devices(self) -> Vec<Device> {
         let judge = |mut device: Device| {
             let (allocated, reserved) = (device.peak_allocated?, device.peak_reserved.unwrap_or_default());
-            device.statistics.as_mut()?.is_fragmented = are_far_apart(allocated, reserved);
+            device.statistics.as_mut()?.is_fragmented = fragmentation::is_serious(allocated, reserved);
             Some(device)
         };
         self.devices.into_values().filter_map(judge).collect()
@@ -98,27 +91,29 @@ impl Readings {
         (!devices.is_empty()).then(|| Run { source: Source::Statistics, verdict, devices, ..Run::default() })
     }
 
+    /// `key` is a figure's name in `memory_stats()`, or in a summary.
     fn set(&mut self, rank: u32, index: u32, key: &str, value: u64) {
         let is_full = self.devices.len() >= MAX_READINGS && !self.devices.contains_key(&(rank, index));
         if is_full || value >= MAX_SIZE {
             return;
         }
-        let device =
+        let Device { peak_allocated: allocated, peak_reserved: reserved, statistics, .. } =
             self.devices.entry((rank, index)).or_insert_with(|| Device { rank, index, ..Device::default() });
-        let (found, bytes) = (device.statistics.get_or_insert_with(Statistics::default), Some(Bytes(value)));
+        let (found, bytes) = (statistics.get_or_insert_default(), Some(Bytes(value)));
         match key {
-            "allocated_bytes.all.current" => found.allocated = bytes,
-            "allocated_bytes.all.peak" => device.peak_allocated = device.peak_allocated.max(bytes),
-            "reserved_bytes.all.current" => found.reserved = bytes,
-            "reserved_bytes.all.peak" => device.peak_reserved = device.peak_reserved.max(bytes),
-            "inactive_split_bytes.all.current" => found.non_releasable = bytes,
-            "num_ooms" => found.ooms = found.ooms.max(Some(value)),
-            "num_alloc_retries" => found.retries = found.retries.max(Some(value)),
+            "allocated_bytes.all.current" | "Allocated current" => found.allocated = bytes,
+            "allocated_bytes.all.peak" | "Allocated peak" => *allocated = bytes.max(*allocated),
+            "reserved_bytes.all.current" | "GPU reserved current" => found.reserved = bytes,
+            "reserved_bytes.all.peak" | "GPU reserved peak" => *reserved = bytes.max(*reserved),
+            "inactive_split_bytes.all.current" | "Non-releasable current" => found.non_releasable = bytes,
+            "num_ooms" | "CUDA OOMs" => found.ooms = found.ooms.max(Some(value)),
+            "num_alloc_retries" | "cudaMalloc retries" => found.retries = found.retries.max(Some(value)),
             _ => {}
         }
     }
 
-    fn add_line(&mut self, line: &[u8], previous: &[u8]) {
+    /// Takes the figures in a line of text. `previous` is the line before it.
+    pub fn add_line(&mut self, line: &[u8], previous: &[u8]) {
         if !FIGURE.is_match(line) {
             return;
         }
@@ -141,26 +136,18 @@ impl Readings {
     }
 }
 
-/// What a match of [`FIGURE`] says, as items of `memory_stats()`.
+/// The figures in a match of [`FIGURE`], each with its name.
 fn items(figure: &Captures) -> Vec<(String, u64)> {
-    // Older versions of torch write KB and MB, and mean KiB and MiB.
-    let size = |column: &str| {
-        let power = "KMGT"
-            .find(text(figure, &format!("{column}_unit")).filter(|unit| !unit.is_empty()).unwrap_or("B"));
-        number(figure, column)?.checked_mul(1 << power.map_or(0, |power| 10 * (power + 1)))
+    let Some(row) = text(figure, "row") else {
+        let name = text(figure, "counter").or(text(figure, "key")).map(String::from);
+        return Vec::from_iter(name.zip(number(figure, "count").or(number(figure, "value"))));
     };
-    let row =
-        |name: &str| ["current", "peak"].map(|column| (format!("{name}.all.{column}"), size(column))).into();
-    let items: Vec<_> = match ["row", "counter", "key"].into_iter().find_map(|group| text(figure, group)) {
-        Some("Allocated") => row("allocated_bytes"),
-        Some("GPU reserved") => row("reserved_bytes"),
-        Some("Non-releasable") => row("inactive_split_bytes"),
-        Some("CUDA OOMs") => vec![("num_ooms".into(), number(figure, "count"))],
-        Some("cudaMalloc retries") => vec![("num_alloc_retries".into(), number(figure, "count"))],
-        Some(key) => vec![(key.into(), number(figure, "value"))],
-        None => Vec::new(),
+    // Older versions of torch write KB and MB, and mean KiB and MiB. So does `Bytes`, without the B.
+    let size = |column| {
+        let size = [text(figure, column)?, text(figure, &format!("{column}_unit"))?].concat();
+        Some((format!("{row} {column}"), size.parse::<Bytes>().ok()?.0))
     };
-    items.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+    ["current", "peak"].into_iter().filter_map(size).collect()
 }
 
 fn text<'a>(figure: &Captures<'a>, group: &str) -> Option<&'a str> {
@@ -174,42 +161,4 @@ fn number(figure: &Captures, group: &str) -> Option<u64> {
 fn rank_in(line: &[u8]) -> Option<u32> {
     let (_, [rank]) = RANK.captures(line)?.extract();
     str::from_utf8(rank).ok()?.parse().ok()
-}
-
-/// Passes a text on to another reader, and takes the figures from its lines on the way.
-pub struct Tap<R> {
-    source: R,
-    readings: Readings,
-    line: Vec<u8>,
-    previous: Vec<u8>,
-}
-
-impl<R: Read> Tap<R> {
-    pub fn new(source: R) -> Self {
-        Self { source, readings: Readings::default(), line: Vec::new(), previous: Vec::new() }
-    }
-
-    pub fn finish(mut self) -> Readings {
-        self.end_line();
-        self.readings
-    }
-
-    fn end_line(&mut self) {
-        self.readings.add_line(&self.line, &self.previous);
-        mem::swap(&mut self.line, &mut self.previous);
-        self.line.clear();
-    }
-}
-
-impl<R: Read> Read for Tap<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.source.read(buffer)?;
-        for piece in buffer[..count].split_inclusive(|byte| *byte == b'\n') {
-            self.line.extend_from_slice(piece);
-            if piece.ends_with(b"\n") || self.line.len() > MAX_LINE {
-                self.end_line();
-            }
-        }
-        Ok(count)
-    }
 }

@@ -49,7 +49,7 @@ impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report::new();
         let gpus = self.card.resolve_some(&mut report.assumed)?;
-        if self.strategy.is_some() && !self.card.has_count() {
+        if self.strategy.is_some() && self.card.count.is_none() {
             return Err(bad_input("--strategy is for several cards. Add --count N"));
         }
         let job = self.workload.job(self.card.count(), self.strategy, &mut report.assumed)?;

@@ -68,9 +68,7 @@ fn measure(file: &Path, python: &Path) -> Result<()> {
     let name = file.display();
     outputs::check_free(file, &[])?;
     // Only an earlier description of the same card is replaced.
-    let is_taken = !outputs::is_stdout(file)
-        && !outputs::is_stream(file)
-        && file.metadata().is_ok_and(|it| it.len() > 0);
+    let is_taken = !outputs::is_stream(file) && file.metadata().is_ok_and(|it| it.len() > 0);
     let taken = |what: &str| bad_input(format!("{name} exists, and {what}. Pick another name, or delete it"));
     let earlier = is_taken.then(|| Card::read(file)).transpose().map_err(|_| taken("is no card file"))?;
 
@@ -84,7 +82,7 @@ fn measure(file: &Path, python: &Path) -> Result<()> {
     for doubt in doubts {
         text += &format!("\n{}\n", paragraph("", &plain(&doubt)));
     }
-    if outputs::is_stdout(file) || outputs::is_stream(file) {
+    if outputs::is_stream(file) {
         // There is nowhere to say that standard error is closed.
         let _ = write!(io::stderr(), "{text}");
         return Ok(());

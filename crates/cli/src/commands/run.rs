@@ -70,7 +70,7 @@ impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report { budget: self.budget, ..Report::new() };
         let mut gpu = self.card.resolve(&mut report.assumed)?;
-        if let (Some(gpu), Some(size), false) = (&mut gpu, self.world_size, self.card.has_count()) {
+        if let (Some(gpu), Some(size), None) = (&mut gpu, self.world_size, self.card.count) {
             gpu.count = size.min(CARDS_IN_A_MACHINE);
         }
         if let Some((rank, size)) = self.rank.zip(self.world_size).filter(|(rank, size)| rank >= size) {
@@ -79,26 +79,30 @@ impl Arguments {
                 size - 1
             )));
         }
-        if gpu.is_none() && self.guard.is_some() {
-            return Err(bad_input(
+        let for_dry_runs = [
+            (
+                self.guard.is_some(),
                 "a run on the real device has no file guard. Add --gpu NAME, or drop --guard",
-            ));
-        }
-        if gpu.is_none() && !self.limits.network().allowed.is_empty() {
-            return Err(bad_input(
+            ),
+            (
+                !self.limits.network().allowed.is_empty(),
                 "a run on the real device may send anything. Add --gpu NAME, or drop --allow-host",
-            ));
-        }
-        if gpu.is_none() && (self.world_size.is_some() || self.no_weights) {
-            return Err(bad_input("--world-size and --no-weights are for dry runs. Add --gpu NAME"));
-        }
-        if gpu.is_none() && self.time.wants_trace() {
-            return Err(bad_input(
+            ),
+            (
+                self.world_size.is_some() || self.no_weights,
+                "--world-size and --no-weights are for dry runs. Add --gpu NAME",
+            ),
+            (
+                self.time.wants_trace(),
                 "--trace is the virtual GPU's timeline. Add --gpu NAME, or use torch.profiler",
-            ));
+            ),
+        ];
+        if let Some((_, message)) = for_dry_runs.into_iter().find(|(is_given, _)| *is_given && gpu.is_none())
+        {
+            return Err(bad_input(message));
         }
         let prices = self.time.price.resolve(gpu.as_slice())?;
-        if self.outputs.use_stdout() || self.snapshot.as_ref().is_some_and(|path| path.as_os_str() == "-") {
+        if self.outputs.use_stdout() || self.snapshot.as_deref().is_some_and(outputs::is_stdout) {
             return Err(bad_input(
                 "standard output belongs to the program. Give a file name in place of `-`",
             ));
@@ -125,14 +129,10 @@ impl Arguments {
             trace: self.time.wants_trace(),
         };
         if let Some(name) = &self.max {
-            vramscope_plan::search_program(
-                &program,
-                name.trim_matches(['{', '}']),
-                &mut report,
-                &mut progress::bar(),
-            )?;
+            let name = name.trim_matches(['{', '}']);
+            vramscope_plan::search_program(&program, name, &mut report, &mut progress::bar())?;
         } else {
-            let mut line = StatusLine::new();
+            let mut line = StatusLine::default();
             program.run(&mut report, &mut |progress| line.show(progress))?;
         }
         report.interrupted = vramscope_launch::was_interrupted();

@@ -54,18 +54,13 @@ impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report::new();
         let gpus = self.card.resolve_some(&mut report.assumed)?;
-        let count = self.card.has_count().then(|| self.card.count());
-        let flags = EngineFlags::new(count, self.length, self.engine_flags)?;
-        if let (Some(asked), cards) = (count, flags.cards()?)
-            && asked != cards
-        {
-            report.assumed.push(Assumption::new(
-                "--count",
-                cards,
-                &format!("vLLM's flags override your {asked}"),
-            ));
+        let flags = EngineFlags::new(self.card.count, self.length, self.engine_flags)?;
+        let cards = flags.cards()?;
+        if let Some(asked) = self.card.count.filter(|asked| *asked != cards) {
+            let reason = format!("vLLM's flags override your {asked}");
+            report.assumed.push(Assumption::new("--count", cards, &reason));
         }
-        let (prices, cards) = (self.price.resolve(&gpus)?, flags.cards()?);
+        let prices = self.price.resolve(&gpus)?;
         let model = PathBuf::from(&self.model);
         self.outputs.check(&[vec![model.join("config.json"), model], self.card.inputs()].concat())?;
 

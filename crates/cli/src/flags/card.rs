@@ -15,7 +15,7 @@ use vramscope_report::{Assumption, Bytes};
 
 use crate::status::bad_input;
 
-/// The card that `--capacity` alone is like.
+/// The card whose other properties are used when only `--capacity` is given.
 const SIMILAR_CARD: &str = "a100-80gb";
 
 #[derive(Args)]
@@ -31,14 +31,10 @@ pub struct CardFlags {
 
     /// How many cards there are [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
-    count: Option<u32>,
+    pub count: Option<u32>,
 }
 
 impl CardFlags {
-    pub fn has_count(&self) -> bool {
-        self.count.is_some()
-    }
-
     pub fn count(&self) -> u32 {
         self.count.unwrap_or(1)
     }
@@ -72,18 +68,15 @@ impl CardFlags {
     }
 
     /// One card of each kind that is asked for.
-    pub fn resolve_all(&self, assumed: &mut Vec<Assumption>) -> Result<Vec<VirtualGpu>> {
+    fn resolve_all(&self, assumed: &mut Vec<Assumption>) -> Result<Vec<VirtualGpu>> {
         let cards = match (&self.gpu, self.capacity, self.count) {
             (Some(cards), Some(_), _) if cards.len() > 1 => {
                 return Err(bad_input("--capacity describes one card. Drop it, or give --gpu one name"));
             }
             (Some(cards), ..) => cards.clone(),
             (None, Some(_), _) => {
-                assumed.push(Assumption::new(
-                    "--gpu",
-                    SIMILAR_CARD,
-                    "for all but the capacity; it decides the kernels",
-                ));
+                let reason = "for all but the capacity; it decides the kernels";
+                assumed.push(Assumption::new("--gpu", SIMILAR_CARD, reason));
                 vec![vramscope_gpus::find(SIMILAR_CARD)?]
             }
             (None, None, Some(_)) => return Err(bad_input("--count is for virtual cards. Add --gpu NAME")),

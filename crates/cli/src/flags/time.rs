@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::{collections::HashMap, path::PathBuf};
 
 use anyhow::Result;
 use clap::Args;
@@ -44,11 +44,11 @@ fn price(text: &str) -> Result<Price, &'static str> {
 }
 
 /// What one card of each kind costs for an hour, by its id.
-pub struct Prices(Vec<(String, f64)>);
+pub struct Prices(HashMap<String, f64>);
 
 impl PriceFlag {
     pub fn resolve(&self, gpus: &[VirtualGpu]) -> Result<Prices> {
-        let mut prices = Vec::new();
+        let mut prices = HashMap::new();
         for Price { card, per_hour } in &self.price {
             let id = match (card, gpus) {
                 (_, []) => return Err(bad_input("--price is for an estimated time. Add --gpu NAME")),
@@ -65,25 +65,21 @@ impl PriceFlag {
                     &gpus.iter().find(|gpu| gpu.card.id == *id).ok_or_else(|| bad_input(absent()))?.card.id
                 }
             };
-            if prices.iter().any(|(priced, _)| priced == id) {
+            if prices.insert(id.clone(), *per_hour).is_some() {
                 return Err(bad_input(format!("--price names {} twice. Drop one", plain(id))));
             }
-            prices.push((id.clone(), *per_hour));
         }
         Ok(Prices(prices))
     }
 }
 
 impl Prices {
-    pub fn of(&self, id: &str) -> Option<f64> {
-        self.0.iter().find(|(priced, _)| priced == id).map(|(_, per_hour)| *per_hour)
-    }
-
     /// Gives each estimate its cost, for a job of so many cards.
     pub fn apply(&self, report: &mut Report, cards: u32) {
         for run in &mut report.runs {
             let id = run.gpu.as_ref().or(report.gpu.as_ref()).and_then(|gpu| gpu.id.as_deref());
-            let Some(per_hour) = id.and_then(|id| self.of(id)).map(|price| price * f64::from(cards)) else {
+            let Some(per_hour) = id.and_then(|id| self.0.get(id)).map(|price| price * f64::from(cards))
+            else {
                 continue;
             };
             if let Some(speed) = run.serving.as_mut().and_then(|serving| serving.speed.as_mut()) {

@@ -94,20 +94,13 @@ impl WorkloadFlags {
         if self.new_tokens.is_some() && self.mode != Some(Mode::Generate) {
             return Err(bad_input("--new-tokens is for generating. Add --mode generate"));
         }
-        let strategy = match (cards, strategy) {
-            (1, _) => None,
-            (_, None) => {
-                let (usual, reason) = match self.mode {
-                    Some(Mode::Train) => {
-                        (Strategy::Ddp, "each card holds the whole model, and a batch of its own")
-                    }
-                    _ => (Strategy::Split, "the layers are dealt out, as by device_map=\"auto\""),
-                };
-                assumed.push(Assumption::new("--strategy", usual.name(), reason));
-                Some(usual)
-            }
-            (_, given) => given,
+        let (usual, reason) = match self.mode {
+            Some(Mode::Train) => (Strategy::Ddp, "each card holds the whole model, and a batch of its own"),
+            _ => (Strategy::Split, "the layers are dealt out, as by device_map=\"auto\""),
         };
+        if cards > 1 && strategy.is_none() {
+            assumed.push(Assumption::new("--strategy", usual.name(), reason));
+        }
         let job = Job {
             model: self.model.clone(),
             revision: self.revision.clone(),
@@ -119,7 +112,7 @@ impl WorkloadFlags {
             inference_steps: self.inference_steps,
             media: self.sizes()?.media()[0],
             cards,
-            strategy,
+            strategy: (cards > 1).then_some(strategy.unwrap_or(usual)),
             memory_fraction: self.memory_fraction,
             trust_remote_code: self.trust_remote_code,
             compile: self.compile,

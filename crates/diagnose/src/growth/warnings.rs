@@ -1,19 +1,18 @@
 //! The caveats about growth. Each names the first of `sites`, the lines that grew, largest first.
 
+use vramscope_protocol::growth::Growth;
 use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Site};
 
-use super::Climb;
-
-/// A slower climb takes hundreds of thousands of steps to matter, as a list of losses does.
+/// Slower growth takes hundreds of thousands of steps to matter, as a list of losses does.
 const LEAST_FOR_EACH_STEP: u64 = 32 << 10;
-/// In a run that got to its end, a smaller pile, or a smaller share of the peak, is not worth a warning.
-const LEAST_PILE: Bytes = Bytes::mib(64);
+/// In a run that got to its end, a smaller accumulation, or a smaller share of the peak, is not worth a warning.
+const LEAST_ACCUMULATION: Bytes = Bytes::mib(64);
 const LEAST_SHARE: f64 = 0.25;
 
 /// Memory that grew in each of the last steps. If the run was `stopped` there, it would have gone on growing.
-pub fn climb_warning(device: &Device, climbs: &[Climb], sites: &[Site], stopped: bool) -> Option<Caveat> {
-    let steps = u64::from(climbs.first()?.steps);
-    let bytes: u64 = climbs.iter().map(|climb| climb.bytes).sum();
+pub fn climb_warning(device: &Device, growth: &[Growth], sites: &[Site], stopped: bool) -> Option<Caveat> {
+    let steps = u64::from(growth.first()?.steps);
+    let bytes: u64 = growth.iter().map(|line| line.bytes).sum();
     let rate = bytes / steps;
     if rate < LEAST_FOR_EACH_STEP {
         return None;
@@ -27,10 +26,10 @@ pub fn climb_warning(device: &Device, climbs: &[Climb], sites: &[Site], stopped:
     Some(Caveat { decisive: stopped, ..warning(sites, message) })
 }
 
-/// Memory that piled up in a loop, and made much of the peak.
+/// Memory that accumulated in a loop, and made much of the peak.
 pub fn pile_warning(device: &Device, sites: &[Site]) -> Option<Caveat> {
     let bytes = sites.iter().map(|site| site.bytes).sum::<Bytes>().min(device.peak());
-    if bytes < LEAST_PILE || bytes.share_of(device.peak()) < LEAST_SHARE {
+    if bytes < LEAST_ACCUMULATION || bytes.share_of(device.peak()) < LEAST_SHARE {
         return None;
     }
     let message = format!(

@@ -45,9 +45,8 @@ pub fn of(before: &str, after: &str) -> Option<Activity> {
 }
 
 fn innermost(traceback: &str) -> Option<Activity> {
-    static PATTERNS: LazyLock<[(Activity, Regex); 6]> = LazyLock::new(|| {
-        SIGNS.map(|(activity, sign)| (activity, Regex::new(sign).expect("the pattern is valid")))
-    });
+    static PATTERNS: LazyLock<[(Activity, Regex); 6]> =
+        LazyLock::new(|| SIGNS.map(|(activity, sign)| (activity, super::regex(sign))));
     let last =
         |(activity, sign): &(Activity, Regex)| Some((sign.find_iter(traceback).last()?.start(), *activity));
     PATTERNS.iter().filter_map(last).max_by_key(|(offset, _)| *offset).map(|(_, activity)| activity)

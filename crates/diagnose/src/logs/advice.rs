@@ -1,4 +1,4 @@
-//! What only a log's error has to say: who reported it, what the program was doing, and how to check a fix.
+//! Advice for an error in a log, from who reported it and what the program was doing, and how to check a fix.
 
 use vramscope_report::{Activity, Bytes, Cause, Oom};
 
@@ -25,7 +25,7 @@ impl Platform {
         }
     }
 
-    /// `None` where the usual setting is the cure.
+    /// The advice for fragmentation; `None` where CUDA's usual setting removes it.
     pub fn against_fragmentation(self) -> Option<&'static str> {
         match self {
             Self::Cuda => None,
@@ -37,7 +37,7 @@ impl Platform {
         }
     }
 
-    /// What shows who holds the card.
+    /// The tool that lists the processes on the card.
     pub fn monitor(self) -> &'static str {
         match self {
             Self::Cuda => "`vramscope watch`",
@@ -50,7 +50,7 @@ impl Platform {
 }
 
 /// Why it failed and what to do, if that does not follow from the allocator's figures.
-pub fn particular(oom: &Oom) -> Option<String> {
+pub fn for_wording(oom: &Oom) -> Option<String> {
     let wording = wordings::of(oom)?;
     let figures = match (oom.cause, oom.free, oom.limit) {
         (Cause::KvCache, Some(free), _) => format!("Only {free} was left for the KV cache. "),
@@ -80,7 +80,7 @@ fn on_a_mac(oom: &Oom, limit: Bytes) -> Option<String> {
 
 /// The fix for the part of the work that ran out.
 pub fn for_activity(oom: &Oom) -> Option<&'static str> {
-    let is_the_works_own = matches!(
+    let is_caused_by_work = matches!(
         oom.cause,
         Cause::Full
             | Cause::Growth
@@ -89,7 +89,7 @@ pub fn for_activity(oom: &Oom) -> Option<&'static str> {
             | Cause::Limit
             | Cause::Unknown
     );
-    Some(match oom.during.filter(|_| is_the_works_own)? {
+    Some(match oom.during.filter(|_| is_caused_by_work)? {
         Activity::Loss => {
             "It was computing the loss, whose logits take batch × length × vocabulary × 4 bytes, several times over. \
              Use a fused or chunked loss, such as Liger's, or a smaller batch with gradient accumulation."

@@ -8,16 +8,16 @@ use std::sync::LazyLock;
 use regex::Regex;
 use vramscope_report::{Activity, Bytes, Cause, Oom, Outsider};
 
-use super::wordings::{self, Wording};
+pub use super::wordings::{Message, find};
+use super::{regex, wordings::Wording};
 use crate::cause::{LARGEST_CONTEXT, cause_in_log};
+
+const SIZE: &str = r"([0-9]+(?:,[0-9]{3})*(?:\.[0-9]*)?(?:bytes|[KMGT]i?B))";
 
 /// In a pattern, `<size>` captures a size.
 macro_rules! patterns {
     ($($name:ident = $pattern:expr;)*) => {$(
-        static $name: LazyLock<Regex> = LazyLock::new(|| {
-            let pattern = $pattern.replace("<size>", r"([0-9]+(?:,[0-9]{3})*(?:\.[0-9]*)?(?:bytes|[KMGT]i?B))");
-            Regex::new(&pattern).expect("the pattern is valid")
-        });
+        static $name: LazyLock<Regex> = LazyLock::new(|| regex(&$pattern.replace("<size>", SIZE)));
     )*};
 }
 
@@ -42,16 +42,6 @@ patterns! {
 pub fn compact(text: &str) -> String {
     // A log in JSON has its line breaks escaped.
     text.split(r"\n").flat_map(str::chars).filter(char::is_ascii_graphic).collect()
-}
-
-/// One error in compact text.
-pub struct Message {
-    pub start: usize,
-    wording: &'static Wording,
-}
-
-pub fn find(compact: &str) -> Vec<Message> {
-    wordings::find(compact).into_iter().map(|(start, wording)| Message { start, wording }).collect()
 }
 
 /// The first error in text as it was printed.

@@ -6,4 +6,9 @@ pub mod message;
 mod sequence;
 mod wordings;
 
-pub use sequence::without_echoes;
+pub use sequence::without_repeats;
+
+/// Compiles a pattern that is part of the source.
+pub fn regex(pattern: &str) -> regex::Regex {
+    regex::Regex::new(pattern).expect("the pattern is valid")
+}

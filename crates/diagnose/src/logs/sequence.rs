@@ -3,15 +3,16 @@
 use vramscope_report::{Cause, Oom};
 
 /// Keeps the messages that add something, in the order that they were given in.
-pub fn without_echoes(mut ooms: Vec<Oom>) -> Vec<Oom> {
+pub fn without_repeats(mut ooms: Vec<Oom>) -> Vec<Oom> {
     let mut index = ooms.len();
     while index > 0 {
         index -= 1;
-        let echoes = |other: &usize| *other != index && is_echo(&ooms[index], &ooms[*other], *other < index);
-        if let Some(original) = (0..ooms.len()).find(echoes) {
-            let echo = ooms[index].clone();
-            if echo.cause == ooms[original].cause || index < original {
-                complete(&mut ooms[original], echo);
+        let repeats =
+            |other: &usize| *other != index && is_repeat(&ooms[index], &ooms[*other], *other < index);
+        if let Some(original) = (0..ooms.len()).find(repeats) {
+            let repeat = ooms[index].clone();
+            if repeat.cause == ooms[original].cause || index < original {
+                complete(&mut ooms[original], repeat);
             }
             ooms.remove(index);
         }
@@ -19,8 +20,8 @@ pub fn without_echoes(mut ooms: Vec<Oom>) -> Vec<Oom> {
     ooms
 }
 
-/// A message with figures of its own is never an echo.
-fn is_echo(oom: &Oom, of: &Oom, comes_later: bool) -> bool {
+/// A message with figures of its own is never a repeat.
+fn is_repeat(oom: &Oom, of: &Oom, comes_later: bool) -> bool {
     let is_on_host = |oom: &Oom| oom.cause == Cause::HostMemory;
     let is_killed_afterwards = is_on_host(oom) && oom.probable && comes_later;
     let is_same_failure =
@@ -34,11 +35,11 @@ fn is_echo(oom: &Oom, of: &Oom, comes_later: bool) -> bool {
     oom.requested.is_none() && (is_killed_afterwards || (is_same_failure && says_less))
 }
 
-/// The echo may be the one that names the rank, or has the traceback.
-fn complete(oom: &mut Oom, echo: Oom) {
-    oom.rank = oom.rank.or(echo.rank);
-    oom.during = oom.during.or(echo.during);
+/// The repeat may be the one that names the rank, or has the traceback.
+fn complete(oom: &mut Oom, repeat: Oom) {
+    oom.rank = oom.rank.or(repeat.rank);
+    oom.during = oom.during.or(repeat.during);
     if oom.file.is_none() {
-        (oom.file, oom.line) = (echo.file, echo.line);
+        (oom.file, oom.line) = (repeat.file, repeat.line);
     }
 }

@@ -6,6 +6,8 @@ use regex::Regex;
 use serde::Deserialize;
 use vramscope_report::{Cause, Oom};
 
+use super::regex;
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Wording {
@@ -29,12 +31,14 @@ static TABLE: LazyLock<Vec<Wording>> = LazyLock::new(|| {
     serde_json::from_str(text).expect("the table is valid")
 });
 
-fn regex(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("the pattern is valid")
+/// One error in compact text.
+pub struct Message {
+    pub start: usize,
+    pub(super) wording: &'static Wording,
 }
 
-/// The offset at which each error begins in compact text, and its wording.
-pub fn find(compact: &str) -> Vec<(usize, &'static Wording)> {
+/// The errors in compact text, in order.
+pub fn find(compact: &str) -> Vec<Message> {
     static PATTERNS: LazyLock<Vec<(Regex, Option<Regex>)>> = LazyLock::new(|| {
         TABLE.iter().map(|row| (regex(&row.patterns.join("|")), row.unless.as_deref().map(regex))).collect()
     });
@@ -42,9 +46,9 @@ pub fn find(compact: &str) -> Vec<(usize, &'static Wording)> {
     for (wording, (pattern, unless)) in TABLE.iter().zip(&*PATTERNS) {
         let is_handled = |start: &usize| unless.as_ref().is_some_and(|it| it.is_match(&compact[*start..]));
         let starts = pattern.find_iter(compact).map(|found| found.start());
-        found.extend(starts.filter(|start| !is_handled(start)).map(|start| (start, wording)));
+        found.extend(starts.filter(|start| !is_handled(start)).map(|start| Message { start, wording }));
     }
-    found.sort_by_key(|(start, _)| *start);
+    found.sort_by_key(|message| message.start);
     found
 }
 

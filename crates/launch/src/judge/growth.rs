@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 
 use vramscope_diagnose::{
-    growth::{Climb, Pile, climb_warning, pile_warning},
+    growth::{climb_warning, pile_warning},
     rank_sites,
 };
-use vramscope_protocol::journal::Origin;
+use vramscope_protocol::{
+    growth::{Accumulation, Growth},
+    journal::Origin,
+};
 use vramscope_report::{Bytes, Caveat, Device, Site};
 
 /// Adds bytes up by source line, largest first.
@@ -16,7 +19,7 @@ pub fn sites(held: impl Iterator<Item = (u32, u64)>, origins: &HashMap<u32, Orig
 
 pub fn climbed(
     device: &Device,
-    climbs: &[Climb],
+    climbs: &[Growth],
     origins: &HashMap<u32, Origin>,
     stopped: bool,
 ) -> Option<Caveat> {
@@ -25,7 +28,7 @@ pub fn climbed(
 }
 
 /// A loop that only loads data is meant to grow, and is left out.
-pub fn piled(device: &Device, piles: &[Pile], origins: &HashMap<u32, Origin>) -> Option<Caveat> {
+pub fn piled(device: &Device, piles: &[Accumulation], origins: &HashMap<u32, Origin>) -> Option<Caveat> {
     let piles = piles.iter().filter(|pile| !pile.is_loading);
     pile_warning(device, &sites(piles.map(|pile| (pile.line, pile.bytes)), origins))
 }

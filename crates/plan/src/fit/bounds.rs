@@ -3,7 +3,7 @@
 use vramscope_protocol::job::{Job, Optimizer, Quantization, Resolved, Weights};
 use vramscope_report::{Bytes, Run, Strategy};
 
-use super::{remedies::Change, server::Cell};
+use super::{pool::Cell, remedies::Change};
 
 /// What a card has for tensors.
 pub fn room(cell: &Cell) -> Bytes {
@@ -41,8 +41,8 @@ pub fn model(job: &Job, resolved: &Resolved) -> Bytes {
     Bytes(((weights + packed.0 as f64 + gradients_and_state) / f64::from(shares)) as u64)
 }
 
-/// The moment of the peak of `base` comes again in a run that changes only the batch or the allocator.
-pub fn repeated(changes: &[Change], base: &Cell, run: &Run) -> Bytes {
+/// The least peak of a run that changes only the batch or the allocator of `base`, scaled from the peak of `run`.
+pub fn from_peak(changes: &[Change], base: &Cell, run: &Run) -> Bytes {
     let peak = run.boundless.as_ref().and_then(|device| Some((device.peak().0 as f64, device.at_peak?)));
     let again = match (changes, peak.filter(|_| base.job.offload.is_none())) {
         ([Change::ExpandableSegments], Some((peak, _))) => peak,

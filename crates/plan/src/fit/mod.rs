@@ -1,13 +1,14 @@
 //! Runs a model's workload on virtual cards: over sizes of input, or in search of the largest.
 
 mod bounds;
-mod pace;
+mod pool;
+mod rates;
 mod remedies;
-mod server;
 mod suggest;
 
 use std::path::PathBuf;
 
+use itertools::iproduct;
 use vramscope_diagnose::tidy_caveats;
 use vramscope_gpus::VirtualGpu;
 use vramscope_launch::{
@@ -21,7 +22,7 @@ use vramscope_protocol::{
 };
 use vramscope_report::{Gpu, Guard, Maximum, Media, Report, Run, Verdict};
 
-use self::server::{Cell, Order, Server};
+use self::pool::{Cell, Order, WorkerPool};
 use crate::{
     job::Prepared,
     search::{self, Attempt, Search},
@@ -76,37 +77,36 @@ impl Fit {
         let cells = self.cells(&prepared, report)?;
         prepared.describe(report);
         if let Some(workload) = &mut report.workload {
-            let varying = Axis::ALL.iter().copied().filter(|axis| self.sizes.given(*axis) > 1);
-            workload.media = varying.chain(self.max).fold(workload.media, sizes::without);
+            workload.media = self.axes(true).fold(workload.media, sizes::without);
         }
 
-        let mut server = Server::new(worker, &stage, progress, prepared.resolved.new_tokens.unwrap_or(0));
+        let mut pool = WorkerPool::new(worker, &stage, progress, prepared.resolved.new_tokens.unwrap_or(0));
         let mut results = match self.max {
-            Some(axis) => self.search(axis, &cells, &prepared, &mut server, report)?,
-            None => sweep(cells, &prepared.resolved, &mut server)?,
+            Some(axis) => self.search(axis, &cells, &prepared, &mut pool, report)?,
+            None => sweep(cells, &prepared.resolved, &mut pool)?,
         };
-        add_needs(&mut results, &mut server)?;
+        add_needs(&mut results, &mut pool)?;
         if self.suggest && self.gpus.len() == 1 && results.iter().all(|(_, run)| run.verdict == Verdict::Oom)
         {
             let nearest = results.iter_mut().min_by_key(|(_, run)| run.needed_at_least);
-            nearest.map_or(Ok(()), |(cell, run)| suggest::add(cell, run, &prepared.resolved, &mut server))?;
+            nearest.map_or(Ok(()), |(cell, run)| suggest::add(cell, run, &prepared.resolved, &mut pool))?;
         }
 
-        report.versions.extend(server.setup.versions);
-        report.allocator_settings = server.setup.allocator_settings;
+        report.versions.extend(pool.setup.versions);
+        report.allocator_settings = pool.setup.allocator_settings;
         // All cells share one worker, and so one guard.
         let mut guarded = Run::default();
-        let traffic = server.worker.finish(&mut guarded)?;
+        let traffic = pool.worker.finish(&mut guarded)?;
         for (cell, mut run) in results {
             traffic.describe(&mut run);
             run.caveats.extend_from_slice(&guarded.caveats);
             run.gpu = self.one_of_several(cell.gpu);
-            run.media = self.telling(cell.job.media);
+            run.media = self.own_sizes(cell.job.media);
             run.caveats.extend(prepared.caveats(cell.shape.length));
             if self.job.has_ranks() {
                 stand_for_ranks(&mut run, self.job.cards);
             }
-            pace::add_rates(&cell, &mut run, &prepared.resolved);
+            rates::add_rates(&cell, &mut run, &prepared.resolved);
             tidy_caveats(&mut run.caveats);
             report.runs.push(run);
         }
@@ -117,10 +117,17 @@ impl Fit {
         Cell { job: Job { media, lacks_bfloat16: !gpu.card.has_bfloat16(), ..self.job.clone() }, shape, gpu }
     }
 
-    /// Those of a cell's sizes that tell it from the others.
-    fn telling(&self, media: Media) -> Media {
-        let is_shared = |axis: &Axis| self.sizes.given(*axis) < 2 && Some(*axis) != self.max;
-        Axis::ALL.iter().copied().filter(is_shared).fold(media, sizes::without)
+    /// The axes along which the cells differ, or else those along which they do not.
+    fn axes(&self, differ: bool) -> impl Iterator<Item = Axis> {
+        Axis::ALL
+            .iter()
+            .copied()
+            .filter(move |axis| differ == (self.sizes.given(*axis) > 1 || Some(*axis) == self.max))
+    }
+
+    /// The sizes of a cell that are not the same in every cell.
+    fn own_sizes(&self, media: Media) -> Media {
+        self.axes(false).fold(media, sizes::without)
     }
 
     fn describe(&self, gpu: VirtualGpu) -> Gpu {
@@ -140,13 +147,8 @@ impl Fit {
             given.narrow(axis);
         }
         let shapes = prepared.shapes(&given, defaults, report)?;
-        let mut cells = Vec::new();
-        for &gpu in &self.gpus {
-            for media in given.media() {
-                cells.extend(shapes.iter().map(|&shape| self.cell(gpu, shape, media)));
-            }
-        }
-        Ok(cells)
+        let cells = iproduct!(&self.gpus, given.media(), shapes);
+        Ok(cells.map(|(gpu, media, shape)| self.cell(*gpu, shape, media)).collect())
     }
 
     /// Searches from each of `starts`, all side by side.
@@ -155,7 +157,7 @@ impl Fit {
         axis: Axis,
         starts: &[Cell],
         prepared: &Prepared,
-        server: &mut Server,
+        pool: &mut WorkerPool,
         report: &mut Report,
     ) -> Result<Vec<(Cell, Run)>> {
         // The search counts positions on the scale, and knows nothing of its steps.
@@ -175,7 +177,7 @@ impl Fit {
             Search::new(start.gpu, share, [first, second], limit)
         };
         let mut searches: Vec<_> = starts.iter().map(begin).collect();
-        while !server.is_interrupted() {
+        while !pool.is_interrupted() {
             let asked = searches.iter_mut().enumerate();
             let attempts: Vec<_> = asked
                 .flat_map(|(index, search)| search.next().into_iter().map(move |each| (index, each)))
@@ -185,8 +187,7 @@ impl Fit {
                 let cell = at(&starts[index], attempt.value, attempt.gpu);
                 Order { if_out_of_memory: attempt.may_be_shown.then(|| cell.without_limit()), cell }
             };
-            let runs =
-                server.run(&Vec::from_iter(attempts.iter().map(order)), |_| Progress::Trying(value))?;
+            let runs = pool.run(&Vec::from_iter(attempts.iter().map(order)), |_| Progress::Trying(value))?;
             for ((index, attempt), run) in attempts.into_iter().zip(runs) {
                 run.into_iter().for_each(|run| searches[index].record(attempt, run));
             }
@@ -199,7 +200,7 @@ impl Fit {
                 gpu: self.one_of_several(start.gpu),
                 batch: (axis != Axis::Batch).then_some(start.shape.batch),
                 length: start.shape.length.filter(|_| axis != Axis::Length),
-                media: sizes::without(self.telling(start.job.media), axis),
+                media: sizes::without(self.own_sizes(start.job.media), axis),
                 largest: scale.value(maximum.largest),
                 next: Some(scale.value(maximum.largest + 1)).filter(|_| (scale.least, scale.step) != (1, 1)),
                 failed_at: maximum.failed_at.map(|position| scale.value(position)),
@@ -214,16 +215,16 @@ impl Fit {
     }
 }
 
-fn sweep(cells: Vec<Cell>, resolved: &Resolved, server: &mut Server) -> Result<Vec<(Cell, Run)>> {
+fn sweep(cells: Vec<Cell>, resolved: &Resolved, pool: &mut WorkerPool) -> Result<Vec<(Cell, Run)>> {
     let order = |cell: &Cell| Order { cell: cell.clone(), if_out_of_memory: Some(cell.without_limit()) };
     let mut orders: Vec<_> = cells.iter().map(order).collect();
-    // These need not wait to hear that they will be wanted.
-    let doomed = cells.iter().filter(|cell| bounds::model(&cell.job, resolved) > bounds::room(cell));
-    orders.extend(doomed.map(|cell| Order::of(cell.without_limit())));
+    // A cell that is known not to fit starts its run with no limit at once.
+    let too_large = cells.iter().filter(|cell| bounds::model(&cell.job, resolved) > bounds::room(cell));
+    orders.extend(too_large.map(|cell| Order::of(cell.without_limit())));
 
     let total = cells.len();
     let activity = |done| if done < total { Progress::Cells { done, total } } else { Progress::FindingNeed };
-    let runs = server.run(&orders, activity)?;
+    let runs = pool.run(&orders, activity)?;
     let or_unfinished = |(cell, run): (Cell, Option<Run>)| {
         let (Shape { batch, length }, error) = (cell.shape, Some(Run::INTERRUPTED.into()));
         (cell, run.unwrap_or(Run { batch: Some(batch), length, error, ..Run::default() }))
@@ -231,21 +232,19 @@ fn sweep(cells: Vec<Cell>, resolved: &Resolved, server: &mut Server) -> Result<V
     Ok(cells.into_iter().zip(runs).map(or_unfinished).collect())
 }
 
-fn add_needs(results: &mut [(Cell, Run)], server: &mut Server) -> Result<()> {
-    let mut loaded: Vec<Vec<_>> = Vec::new();
+fn add_needs(results: &mut [(Cell, Run)], pool: &mut WorkerPool) -> Result<()> {
+    let mut unlimited = Vec::new();
     find_needs(results, |cells| {
         let orders: Vec<_> = cells.iter().map(|cell| Order::of(cell.without_limit())).collect();
-        let runs = server.run(&orders, |_| Progress::FindingNeed)?;
-        for run in &runs {
-            loaded
-                .push(run.iter().flat_map(|run| &run.devices).map(|device| device.load_allocated).collect());
-        }
-        Ok(runs)
+        unlimited = pool.run(&orders, |_| Progress::FindingNeed)?;
+        Ok(unlimited.clone())
     })?;
     // The model may not even have loaded on the true card.
     let ran_out = results.iter_mut().map(|(_, run)| run).filter(|run| run.verdict == Verdict::Oom);
-    for (run, loaded) in ran_out.zip(loaded) {
-        run.devices.iter_mut().zip(loaded).for_each(|(device, loaded)| device.load_allocated = loaded);
+    for (run, unlimited) in ran_out.zip(&unlimited) {
+        for (device, whole) in run.devices.iter_mut().zip(unlimited.iter().flat_map(|run| &run.devices)) {
+            device.load_allocated = whole.load_allocated;
+        }
     }
     Ok(())
 }

@@ -2,16 +2,17 @@
 
 use std::env;
 
+use itertools::Itertools;
 use vramscope_protocol::{
     job::{Choice, Job, Offload, Optimizer, Quantization, Resolved, Technique},
     variables,
 };
 use vramscope_report::Strategy;
 
-use super::server::Cell;
+use super::pool::Cell;
 
 const EXPANDABLE: &str = "expandable_segments:True";
-/// Beside that, this setting keeps large free blocks from being used.
+/// With expandable segments, this setting keeps large free blocks from being used.
 const SPLIT: &str = "max_split_size_mb";
 const LORA_RANK: u64 = 16;
 /// The most cards that are suggested.
@@ -57,11 +58,7 @@ impl Change {
                 let is_replaced =
                     |setting: &str| ["expandable_segments", SPLIT].iter().any(|it| setting.contains(it));
                 let others = before.split(',').filter(|each| !each.is_empty() && !is_replaced(each));
-                set(
-                    &mut job.alloc_conf,
-                    "--alloc-conf",
-                    &others.chain([EXPANDABLE]).collect::<Vec<_>>().join(","),
-                )
+                set(&mut job.alloc_conf, "--alloc-conf", &others.chain([EXPANDABLE]).join(","))
             }
             Self::Sdpa => set(&mut job.attention, "--attention", "sdpa"),
             Self::Liger => switch_on(&mut job.liger, "--liger"),
@@ -89,7 +86,8 @@ impl Change {
         }
     }
 
-    pub fn price(self) -> &'static str {
+    /// What the user gives up for it.
+    pub fn trade_off(self) -> &'static str {
         match self {
             Self::ExpandableSegments
             | Self::Sdpa
@@ -130,9 +128,7 @@ pub fn ideas(Cell { job, shape, gpu }: &Cell, resolved: &Resolved) -> Vec<Idea> 
         let variants = |set: Vec<Change>| {
             extras.map(|extra| set.iter().copied().chain(extra.into_iter().flatten()).collect())
         };
-        let mut idea: Idea = sets.into_iter().flat_map(variants).collect();
-        idea.dedup();
-        idea
+        sets.into_iter().flat_map(variants).dedup().collect()
     };
 
     let halves: Vec<_> = (1..=shape.batch.ilog2()).map(|times| Change::Batch(shape.batch >> times)).collect();

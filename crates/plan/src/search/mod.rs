@@ -23,7 +23,7 @@ pub struct Attempt {
 
 pub struct Search {
     gpu: VirtualGpu,
-    /// The widest that a run has had.
+    /// The room to leave for what is only estimated: the most that any run has asked for.
     margin: Bytes,
     room: Bytes,
     limit: u64,
@@ -85,7 +85,8 @@ impl Search {
         self.runs.insert(attempt.value, run);
     }
 
-    /// Values from the largest less as many as take up the margin, down to 1 in steps that double.
+    /// The values that may leave the margin. The first is below the largest by what the margin is worth, and the
+    /// rest go down to 1 in steps that double.
     fn careful_candidates(&self) -> impl Iterator<Item = u64> {
         let largest = self.bracket.largest();
         let in_margin = self.bracket.slope().map_or(0, |slope| (self.margin.0 as f64 / slope) as u64);
@@ -96,7 +97,8 @@ impl Search {
         std::iter::successors(first, lower).map(|(value, _)| value)
     }
 
-    /// A run that never came within the margin of its limit would be the same on the smaller card.
+    /// Whether a value leaves the margin, if that is known. A run that never came
+    /// within the margin of its limit would be the same on the smaller card.
     fn leaves_margin(&self, value: u64) -> Option<bool> {
         let is_clear = |run: &Run| {
             let taken = run.devices.iter().filter_map(Device::taken).max();
@@ -110,7 +112,7 @@ impl Search {
         }
     }
 
-    /// `None` while it is not known.
+    /// The largest candidate that leaves the margin, or 0; `None` while it is not known.
     fn careful(&self) -> Option<u64> {
         for value in self.careful_candidates() {
             if self.leaves_margin(value)? {
@@ -133,18 +135,9 @@ impl Search {
         let careful = self.careful().filter(|_| bound != Bound::Interruption && largest > 0);
         let failure = self.bracket.failure().map(|(value, _)| value);
         let failed_at = failure.filter(|_| bound == Bound::Interruption);
-        let maximum = Maximum {
-            of: of.into(),
-            largest,
-            failed_at,
-            bound,
-            careful,
-            margin: self.margin,
-            ..Maximum::default()
-        };
-        (
-            maximum,
-            [largest].iter().chain(&failure).filter_map(|value| self.runs.remove_entry(value)).collect(),
-        )
+        let runs =
+            [largest].iter().chain(&failure).filter_map(|value| self.runs.remove_entry(value)).collect();
+        let (of, margin) = (of.into(), self.margin);
+        (Maximum { of, largest, failed_at, bound, careful, margin, ..Maximum::default() }, runs)
     }
 }

@@ -13,15 +13,17 @@ use vramscope_launch::{
     guard::{self, Policy},
 };
 use vramscope_monitor::cgroup;
-use vramscope_report::{
-    Assumption, Cause, Caveat, CaveatKind, Device, Guard, Report, Run, Suggestion, Verdict,
-};
+use vramscope_report::{Assumption, Bytes, Cause, Caveat, CaveatKind, Device, Guard, Report, Run, Verdict};
 
 pub use self::flags::EngineFlags;
-use self::{
-    launcher::{Launcher, RAM_OF_A_RANK, side_by_side},
-    remedies::Remedy,
+use self::{launcher::Launcher, remedies::Remedy};
+use crate::{
+    parallel::{self, side_by_side},
+    suggestions::{self, Tried},
 };
+
+/// What one rank takes of this machine's RAM, at most.
+const RAM_OF_A_RANK: Bytes = Bytes::gib(2);
 
 pub struct Serve {
     pub python: PathBuf,
@@ -43,16 +45,7 @@ impl Serve {
     pub fn run(self, report: &mut Report, progress: &mut dyn FnMut(Progress)) -> Result<()> {
         let (count, guard) = (self.flags.cards()?, guard::choose(self.guard)?);
         guard::check_network(&self.network)?;
-        let (python, model) = (self.python.clone(), self.model.clone());
-        let launcher = Launcher {
-            python,
-            model,
-            new_tokens: self.new_tokens,
-            guard,
-            network: self.network.clone(),
-            traffic: Mutex::default(),
-            setup: Mutex::default(),
-        };
+        let launcher = Launcher { serve: &self, guard, seen: Mutex::default() };
         let describe = |gpu: &VirtualGpu| VirtualGpu { count, ..*gpu }.describe();
 
         progress(Progress::StartingEngine);
@@ -60,7 +53,7 @@ impl Serve {
             let mut run = launcher.start_and_find_longest(gpu, &self.flags)?;
             if run.verdict == Verdict::Oom {
                 match self.explain(&launcher, gpu, &mut run, progress) {
-                    // The report says so.
+                    // The report says that it was interrupted.
                     Err(Error::Interrupted) => {}
                     other => other?,
                 }
@@ -68,16 +61,15 @@ impl Serve {
             (report.gpu, report.runs) = (Some(describe(&gpu)), vec![run]);
         } else {
             let total = self.gpus.len();
-            let on_done = &mut |done| progress(Progress::Cells { done, total });
+            let on_done = |done| progress(Progress::Cells { done, total });
             let start = |gpu: &VirtualGpu| launcher.start_and_find_longest(*gpu, &self.flags);
-            let results = side_by_side(&self.gpus, count, start, on_done);
+            let results = side_by_side(&self.gpus, engines_at_once(count), start, on_done);
             let runs = one_row_each(results)?.into_iter().zip(&self.gpus);
             report.runs = runs.map(|(run, gpu)| Run { gpu: Some(describe(gpu)), ..run }).collect();
         }
 
-        let traffic = launcher.traffic.into_inner().expect("nothing panics under this lock");
+        let (traffic, setup) = launcher.seen.into_inner().expect("nothing panics under this lock");
         report.runs.iter_mut().for_each(|run| traffic.describe(run));
-        let setup = launcher.setup.into_inner().expect("nothing panics under this lock");
         report.versions.extend(setup.versions);
         (report.allocator_settings, report.guard) = (setup.allocator_settings, Some(guard));
         self.note_defaults(report);
@@ -112,50 +104,22 @@ impl Serve {
                 self.flags.with(&remedy.flags).cards().is_ok_and(|cards| u64::from(cards) <= most_ranks)
             };
             if let Some(remedy) = list.first().filter(|remedy| !can_run(remedy)) {
-                let message = format!("This machine has too little RAM to try {}.", remedy.price);
+                let message = format!("This machine has too little RAM to try {}.", remedy.trade_off);
                 run.caveats.push(Caveat::new(CaveatKind::Environment, message));
             }
             list.retain(can_run);
         }
-        let try_list = |list: &Vec<Remedy>| self.first_that_starts(launcher, gpu, list);
-        for result in side_by_side(&candidates, ranks, try_list, &mut |_| ()) {
-            run.suggestions.extend(result?);
+        let start =
+            |(remedy, _): &(&Remedy, Option<&Remedy>)| launcher.start(gpu, &self.flags.with(&remedy.flags));
+        let Tried { proven, failures } =
+            suggestions::try_ideas(candidates.into_iter().map(Into::into).collect(), |round| {
+                side_by_side(round, engines_at_once(ranks), start, drop).into_iter().map(as_run).collect()
+            })?;
+        for (Remedy { flags, trade_off }, proof) in proven {
+            run.suggestions.push(suggestions::proven_by(&proof, self.flags.to_append(&flags), trade_off));
         }
+        run.caveats.extend(failures);
         Ok(())
-    }
-
-    fn first_that_starts(
-        &self,
-        launcher: &Launcher,
-        gpu: VirtualGpu,
-        list: &[Remedy],
-    ) -> Result<Option<Suggestion>> {
-        let mut too_few = None;
-        for Remedy { flags, price } in list {
-            let changed = self.flags.with(flags);
-            if too_few == Some(changed.cards()?) {
-                continue;
-            }
-            let run = match launcher.start(gpu, &changed) {
-                // vLLM has no such setting for this model or card.
-                Err(Error::Input(_)) => continue,
-                other => other?,
-            };
-            if let Some(device) = run.fullest().filter(|_| run.verdict.finished()) {
-                return Ok(Some(Suggestion {
-                    flags: self.flags.to_append(flags),
-                    price: price.clone(),
-                    verdict: run.verdict,
-                    peak_allocated: device.peak(),
-                    peak_reserved: device.peak_reserved,
-                    users: run.serving.as_ref().and_then(|serving| serving.users),
-                    ..Suggestion::default()
-                }));
-            } else if run.verdict == Verdict::Oom {
-                too_few = Some(changed.cards()?);
-            }
-        }
-        Ok(None)
     }
 
     fn note_defaults(&self, report: &mut Report) {
@@ -172,16 +136,45 @@ impl Serve {
     }
 }
 
+fn engines_at_once(ranks: u32) -> usize {
+    (parallel::slots(RAM_OF_A_RANK) / ranks as usize).max(1)
+}
+
+/// Turns vLLM's refusal of a model or a setting into a run that failed, and an interruption into `None`.
+fn as_run(result: Result<Run>) -> Result<Option<Run>> {
+    match result {
+        Err(Error::Input(message)) => Ok(Some(Run { error: Some(message), ..Run::default() })),
+        Err(Error::Interrupted) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 /// vLLM may refuse a model on some cards only, as it does FP8 on old ones. If it refuses all, that is the error.
 fn one_row_each(mut results: Vec<Result<Run>>) -> Result<Vec<Run>> {
     if results.iter().all(Result::is_err) {
         results.truncate(1);
         return results.into_iter().collect();
     }
-    let row = |result| match result {
-        Err(Error::Input(message)) => Ok(Run { error: Some(message), ..Run::default() }),
-        Err(Error::Interrupted) => Ok(Run { error: Some(Run::INTERRUPTED.into()), ..Run::default() }),
-        other => other,
-    };
-    results.into_iter().map(row).collect()
+    let interrupted = || Run { error: Some(Run::INTERRUPTED.into()), ..Run::default() };
+    results.into_iter().map(|result| Ok(as_run(result)?.unwrap_or_else(interrupted))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remedy_that_vllm_refuses_is_reported_and_the_next_is_tried() {
+        let remedy = |flag: &str| Remedy { flags: vec![flag.into()], trade_off: "2 cards".into() };
+        let tried = suggestions::try_ideas(vec![["-tp=2", "-pp=2"].map(remedy).into()], |round| {
+            let result = match &*round[0].0.flags[0] {
+                "-tp=2" => Err(Error::Input("9 heads do not divide".into())),
+                _ => Ok(Run { verdict: Verdict::Fits, ..Run::default() }),
+            };
+            Ok(vec![as_run(result)?])
+        });
+        let Tried { proven, failures } = tried.unwrap();
+        assert_eq!(proven[0].0, remedy("-pp=2"));
+        assert!(failures[0].message.contains("-tp=2") && failures[0].message.contains("9 heads"));
+    }
 }

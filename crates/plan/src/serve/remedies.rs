@@ -1,9 +1,10 @@
 //! The changes that may let an engine start. Each is in vLLM's own flags, so it suits a real `vllm serve` too.
 
 use vramscope_gpus::{VirtualGpu, overheads::CARDS_IN_A_MACHINE};
-use vramscope_report::{Bytes, Cause, Run, Serving};
+use vramscope_report::{Bytes, Cause, Run, Serving, Verdict};
 
 use super::flags::{LENGTH, PIPELINE_PARALLEL, TENSOR_PARALLEL};
+use crate::suggestions::Candidate;
 
 /// About what a rank holds beside its weights and its cache.
 const WORKING_ROOM: Bytes = Bytes::gib(2);
@@ -17,11 +18,29 @@ const LEAN: [(&str, u64); 3] = [(LENGTH, 4096), ("--max-num-batched-tokens", 102
 #[derive(Debug, PartialEq)]
 pub struct Remedy {
     pub flags: Vec<String>,
-    pub price: String,
+    pub trade_off: String,
 }
 
-fn remedy(flags: &str, price: impl Into<String>) -> Remedy {
-    Remedy { flags: flags.split(' ').map(Into::into).collect(), price: price.into() }
+impl Candidate for Remedy {
+    const MAX_SUGGESTIONS: usize = usize::MAX;
+    const RUNS_AHEAD: bool = false;
+
+    fn flags(&self) -> &[String] {
+        &self.flags
+    }
+
+    fn includes(&self, _: &Self) -> bool {
+        false
+    }
+
+    /// The same number of cards is too few in either layout.
+    fn would_end_like(&self, milder: &Self, verdict: Verdict) -> bool {
+        verdict == Verdict::Oom && self.trade_off == milder.trade_off
+    }
+}
+
+fn remedy(flags: &str, trade_off: impl Into<String>) -> Remedy {
+    Remedy { flags: flags.split(' ').map(Into::into).collect(), trade_off: trade_off.into() }
 }
 
 /// For a run that ran out of memory. Each list is tried in order, until one of its remedies works.
@@ -66,7 +85,7 @@ pub fn candidates(run: &Run, serving: &Serving, gpu: VirtualGpu) -> Vec<Vec<Reme
     found
 }
 
-/// The fewest cards that may do, and then twice as many. A model whose heads do not divide can still be staged.
+/// The fewest cards that may do, and then twice as many. A model whose heads do not divide can still be a pipeline.
 fn more_cards(serving: &Serving, cache: Option<Bytes>, gpu: VirtualGpu) -> Vec<Remedy> {
     let settings = &serving.settings;
     let shared = serving.weights.unwrap_or(gpu.capacity) + cache.unwrap_or_default();
@@ -74,9 +93,9 @@ fn more_cards(serving: &Serving, cache: Option<Bytes>, gpu: VirtualGpu) -> Vec<R
     let factors = [2, 4, 8].into_iter().filter(|factor| settings.ranks() * factor <= CARDS_IN_A_MACHINE);
     let enough = factors.filter(|factor| ((shared.0 / u64::from(*factor) + WORKING_ROOM.0) as f64) < budget);
     let ways = |factor: u32| {
-        let price = format!("{} cards", settings.ranks() * factor);
+        let trade_off = format!("{} cards", settings.ranks() * factor);
         [(TENSOR_PARALLEL, settings.tensor_parallel), (PIPELINE_PARALLEL, settings.pipeline_parallel)]
-            .map(|(flag, size)| remedy(&format!("{flag} {}", size * factor), &price))
+            .map(|(flag, size)| remedy(&format!("{flag} {}", size * factor), &trade_off))
     };
     enough.take(2).flat_map(ways).collect()
 }

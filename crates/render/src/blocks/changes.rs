@@ -2,8 +2,11 @@
 
 use vramscope_report::{Bytes, Change, Comparison, Pair};
 
-use super::{Block, Table};
-use crate::text::{duration, growth, known};
+use super::Block;
+use crate::{
+    table::{Table, row},
+    text::{duration, growth, known},
+};
 
 const HEAD: [&str; 4] = ["", "before", "after", "change"];
 
@@ -26,19 +29,14 @@ pub fn blocks(comparison: &Comparison) -> Vec<Block> {
 }
 
 fn totals(Pair { verdicts: [before, after], totals, times, .. }: &Pair) -> Table {
-    let verdict =
-        (before != after).then(|| vec!["verdict".into(), before.name().into(), after.name().into()]);
+    let verdict = (before != after).then(|| row!["verdict", before.name(), after.name()]);
     let time = |Change { name, before, after }: &Change<f64>| {
         let change =
             before.zip(*after).map(|(before, after)| format!("{:+.1}%", 100.0 * (after / before - 1.0)));
         vec![name.clone(), known(before.map(duration)), known(after.map(duration)), known(change)]
     };
-    Table::new(
-        "",
-        "lrrr",
-        &HEAD,
-        verdict.into_iter().chain(times.iter().map(time)).chain(totals.iter().map(size)),
-    )
+    let rows = verdict.into_iter().chain(times.iter().map(time)).chain(totals.iter().map(size));
+    Table::new("", "lrrr", &HEAD, rows)
 }
 
 fn size(change: &Change<Bytes>) -> Vec<String> {

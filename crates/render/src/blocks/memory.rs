@@ -1,10 +1,13 @@
 //! Where one run's memory went.
 
 use vramscope_diagnose::advice;
-use vramscope_report::{Bytes, Cause, Device, Oom, Phase, Run, Site, Source, Verdict};
+use vramscope_report::{Bytes, Cause, Device, Oom, Run, Site, Source, Verdict};
 
-use super::{Block, Table, card, host, serving, snapshot, statistics};
-use crate::text::known;
+use super::{Block, capacity, recordings, serving};
+use crate::{
+    table::{Table, row},
+    text::known,
+};
 
 const MAX_SITES: usize = 5;
 /// A line that holds less of the peak than this is not worth a row.
@@ -15,15 +18,13 @@ const MAX_OOMS: usize = 20;
 /// `settings` are the allocator's.
 pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
     let mut blocks = Vec::new();
+    // A log may hold the errors of several jobs. A run ended on its last one.
+    let first = if run.source == Source::Log { 0 } else { run.ooms.len().saturating_sub(1) };
     let mut causes = Vec::new();
-    if run.verdict == Verdict::Oom {
-        // A log may hold the errors of several jobs. A run ended on its last one.
-        let first = if run.source == Source::Log { 0 } else { run.ooms.len().saturating_sub(1) };
-        for oom in run.ooms[first..].iter().take(MAX_OOMS) {
-            if !causes.contains(&oom.cause) {
-                causes.push(oom.cause);
-                blocks.push(Block::Paragraph(advice::failure(oom, run, settings)));
-            }
+    for oom in run.ooms[first..].iter().filter(|_| run.verdict == Verdict::Oom).take(MAX_OOMS) {
+        if !causes.contains(&oom.cause) {
+            causes.push(oom.cause);
+            blocks.push(Block::Paragraph(advice::failure(oom, run, settings)));
         }
     }
     // Fragmentation is beside the point once something else is known to have filled the card.
@@ -35,7 +36,7 @@ pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
         }
     }
     blocks.extend(advice::waste(run, settings).map(Block::Paragraph));
-    blocks.extend(statistics::advice(run));
+    blocks.extend(recordings::advice(run));
     blocks.extend(serving::within_program(run));
 
     let mut tables = vec![errors(run), every_device(run)];
@@ -45,12 +46,12 @@ pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
             ..=1 => String::new(),
             _ => format!("The fullest: rank {}, card {}", device.rank, device.card()),
         };
-        tables.extend([totals(&title, device), card::table(device), split(device), sites(device)]);
-        tables.extend(device.snapshot.iter().flat_map(snapshot::tables));
-        tables.push(statistics::table(device));
+        tables.extend([totals(&title, device), capacity::card(device), split(device), sites(device)]);
+        tables.extend(device.snapshot.iter().flat_map(recordings::snapshot));
+        tables.extend(device.statistics.map(recordings::counters));
     }
     tables.push(phases(run));
-    tables.extend(run.host.as_ref().map(host::table));
+    tables.extend(run.host.as_ref().and_then(capacity::host));
     blocks.extend(tables.into_iter().map(Block::Table));
     let host = run.peak_resident().map(|peak| format!("On the host, the process held up to {peak}."));
     blocks.extend(host.map(Block::Paragraph));
@@ -60,36 +61,20 @@ pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
 fn errors(run: &Run) -> Table {
     let row = |oom: &Oom| {
         let sizes = [oom.requested, oom.allocated, oom.cached(), oom.free, oom.capacity].map(known);
-        [known(oom.rank), known(oom.device)]
-            .into_iter()
-            .chain(sizes)
-            .chain([advice::cause_in_words(oom).into()])
-            .collect()
+        [&[oom.rank, oom.device].map(known)[..], &sizes, &row![advice::cause_in_words(oom)]].concat()
     };
     let has_figures = run.ooms.len() > 1 || run.ooms.iter().any(|oom| oom.allocated.is_some());
+    let shown = run.ooms.iter().filter(|_| run.source == Source::Log && has_figures).take(MAX_OOMS);
     let head = ["rank", "card", "requested", "allocated", "cached", "free", "capacity", "cause"];
-    let title = if run.ooms.len() > MAX_OOMS {
-        format!("The first {MAX_OOMS} of {} errors", run.ooms.len())
-    } else {
-        String::new()
+    let title = match run.ooms.len() {
+        ..=MAX_OOMS => String::new(),
+        count => format!("The first {MAX_OOMS} of {count} errors"),
     };
-    Table::new(
-        &title,
-        "rrrrrrrl",
-        &head,
-        run.ooms.iter().filter(|_| run.source == Source::Log && has_figures).take(MAX_OOMS).map(row),
-    )
+    Table::new(&title, "rrrrrrrl", &head, shown.map(row))
 }
 
 fn every_device(run: &Run) -> Table {
-    let row = |device: &Device| {
-        vec![
-            device.rank.to_string(),
-            device.card().to_string(),
-            device.peak().to_string(),
-            known(device.peak_reserved),
-        ]
-    };
+    let row = |device: &Device| row![device.rank, device.card(), device.peak(), known(device.peak_reserved)];
     let rows = run.devices.iter().filter(|_| run.devices.len() > 1).map(row);
     Table::new("", "rrrr", &["rank", "card", "peak allocated", "peak reserved"], rows)
 }
@@ -107,16 +92,13 @@ fn totals(title: &str, device: &Device) -> Table {
         ("before the trace", earlier, "already live, and counted in the peak while it stayed so"),
         ("whole process", device.peak_process, "sampled from the driver"),
     ];
-    let row = |(name, size, note): (&str, Option<Bytes>, &str)| {
-        Some(vec![name.into(), size?.to_string(), note.into()])
-    };
-    Table::new(title, "lrl", &[], rows.into_iter().filter_map(row))
+    Table::of_figures(title, rows)
 }
 
 fn split(device: &Device) -> Table {
     let mut parts = device.parts();
     parts.retain(|(_, size)| *size > Bytes::ZERO);
-    let rows = parts.iter().map(|(category, size)| vec![category.name().into(), size.to_string()]);
+    let rows = parts.iter().map(|(category, size)| row![category.name(), size]);
     let bars = parts.iter().map(|(_, size)| size.share_of(device.peak())).collect();
     Table { bars, ..Table::new("At the peak", "lr", &[], rows) }
 }
@@ -125,18 +107,15 @@ fn sites(device: &Device) -> Table {
     let matters = |site: &&Site| site.bytes.share_of(device.peak()) >= LEAST_SHARE;
     let mut rows = Vec::new();
     for site in device.top_sites.iter().filter(matters).take(MAX_SITES) {
-        rows.push(vec![site.bytes.to_string(), site.place()]);
+        rows.push(row![site.bytes, site.place()]);
         let within = site.within.iter().filter(matters);
-        rows.extend(
-            within.map(|inner| vec![String::new(), format!("  {} in {}", inner.bytes, inner.place())]),
-        );
+        rows.extend(within.map(|inner| row!["", format!("  {} in {}", inner.bytes, inner.place())]));
     }
     Table::new("The lines that hold the most", "rl", &[], rows)
 }
 
 fn phases(run: &Run) -> Table {
-    let row = |Phase { name, calls, peak_allocated, peak_reserved }: &Phase| {
-        vec![name.clone(), calls.to_string(), peak_allocated.to_string(), peak_reserved.to_string()]
-    };
-    Table::new("", "lrrr", &["phase", "calls", "peak allocated", "peak reserved"], run.phases.iter().map(row))
+    let rows =
+        run.phases.iter().map(|each| row![each.name, each.calls, each.peak_allocated, each.peak_reserved]);
+    Table::new("", "lrrr", &["phase", "calls", "peak allocated", "peak reserved"], rows)
 }

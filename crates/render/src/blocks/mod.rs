@@ -1,49 +1,27 @@
 //! The body of a report as headings, sentences and tables, which the terminal and the page both lay out.
 
-mod card;
+mod capacity;
 mod changes;
-mod host;
 mod memory;
 pub mod planning;
+mod recordings;
 pub mod serving;
 mod serving_speed;
-mod snapshot;
-pub mod statistics;
 mod time;
 
+use serde::Serialize;
 use vramscope_report::{Report, Run, Verdict};
 
-use crate::headline;
+use crate::{headline, table::Table};
 
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Block {
     /// The file that the blocks after it are about.
     Heading(String),
     Paragraph(String),
+    #[serde(untagged)]
     Table(Table),
-}
-
-#[derive(Default)]
-pub struct Table {
-    pub title: String,
-    /// An `l` or an `r` for each column.
-    pub alignment: String,
-    pub head: Vec<String>,
-    pub rows: Vec<Vec<String>>,
-    /// A bar for each row, as a share of the whole.
-    pub bars: Vec<f64>,
-}
-
-impl Table {
-    fn new(title: &str, alignment: &str, head: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
-        let head = head.iter().map(|name| name.to_string()).collect();
-        Self {
-            title: title.into(),
-            alignment: alignment.into(),
-            head,
-            rows: rows.into_iter().collect(),
-            bars: Vec::new(),
-        }
-    }
 }
 
 /// Whether the runs are the cells of a sweep, which go in one grid.
@@ -58,6 +36,10 @@ pub fn is_sweep(report: &Report) -> bool {
 pub fn worst(report: &Report) -> Option<&Run> {
     let recordings = report.runs.iter().rev().filter(|run| run.source.is_recording());
     recordings.max_by_key(|run| (run.verdict == Verdict::Oom, run.fullest().map(|device| device.peak())))
+}
+
+fn is_worst(report: &Report, run: &Run) -> bool {
+    worst(report).is_some_and(|worst| std::ptr::eq(worst, run))
 }
 
 /// All that comes after the headline and before the notes, except the grid of a sweep.
@@ -81,11 +63,8 @@ pub fn body(report: &Report) -> Vec<Block> {
         blocks.extend(
             report.runs.iter().filter_map(|run| headline::what_if(report, run)).map(Block::Paragraph),
         );
-        blocks.push(Block::Table(snapshot::overview(report)));
-        let is_shown = |run: &&Run| {
-            !run.source.is_recording() || worst(report).is_some_and(|worst| std::ptr::eq(worst, *run))
-        };
-        for run in files.filter(is_shown) {
+        blocks.push(Block::Table(recordings::overview(report)));
+        for run in files.filter(|run| !run.source.is_recording() || is_worst(report, run)) {
             blocks.extend(run.file.clone().filter(|_| has_many).map(Block::Heading));
             blocks.extend(of_one_run(run, settings));
         }

@@ -1,28 +1,23 @@
 //! The largest sizes that fit, and the changes that make work fit.
 
+use itertools::Itertools;
 use vramscope_report::{Bound, Maximum, Media, Report, Run, Suggestion, Verdict};
 
-use super::Table;
 use crate::{
     grid,
-    text::{command, estimate, known},
+    table::{Table, row},
+    text::{command, estimate, known, thousands},
 };
 
 /// The runs at the largest value that fits, and at the next.
 pub fn boundary(maximum: &Maximum, runs: &[Run]) -> Table {
     let row = |run: &Run| {
         let device = grid::finished(run);
-        vec![
-            if run.verdict.finished() {
-                maximum.largest
-            } else {
-                maximum.failed_at.unwrap_or(maximum.next_value())
-            }
-            .to_string(),
-            known(device.and_then(|device| device.peak_allocated)),
-            known(device.and_then(|device| device.peak_reserved)),
-            grid::remark(run).unwrap_or_default(),
-        ]
+        let failed = maximum.failed_at.unwrap_or(maximum.next_value());
+        let value = if run.verdict.finished() { maximum.largest } else { failed };
+        let (allocated, reserved) =
+            device.map(|it| (it.peak_allocated, it.peak_reserved)).unwrap_or_default();
+        row![value, known(allocated), known(reserved), grid::remark(run).unwrap_or_default()]
     };
     Table::new("", "rrrl", &[&maximum.of, "peak allocated", "peak reserved", ""], runs.iter().map(row))
 }
@@ -44,7 +39,7 @@ fn fixed_sizes(maximum: &Maximum) -> String {
     }
     let named = [("batch", maximum.batch), ("length", maximum.length)];
     let named = named.into_iter().filter_map(|(name, size)| Some(format!("{name} {}", size?)));
-    named.chain(maximum.media.phrases()).collect::<Vec<_>>().join(", ")
+    named.chain(maximum.media.phrases()).join(", ")
 }
 
 /// A row for each search.
@@ -60,41 +55,40 @@ pub fn maxima(report: &Report) -> Table {
             (Bound::Search, _) => "no more was tried",
             (Bound::Interruption, _) => &format!("interrupted: {}", bounds(maximum)),
         };
-        vec![
-            known(gpu.and_then(|gpu| gpu.id.as_ref())),
-            known(gpu.map(|gpu| gpu.capacity)),
-            fixed_sizes(maximum),
-            known(maximum.answer()),
-            known(maximum.careful),
-            remark.into(),
-        ]
+        let (id, capacity) = (gpu.and_then(|gpu| gpu.id.as_ref()), gpu.map(|gpu| gpu.capacity));
+        let [largest, careful] = [maximum.answer(), maximum.careful].map(known);
+        row![known(id), known(capacity), fixed_sizes(maximum), largest, careful, remark]
     };
-    let (fixed, largest) =
-        (if first.batch.is_some() { "batch" } else { "length" }, format!("largest {}", first.of));
+    let fixed = if first.batch.is_some() { "batch" } else { "length" };
     let fixed = if first.media == Media::default() { fixed } else { "input" };
-    Table::new(
-        "",
-        "lrrrrl",
-        &["card", "capacity", fixed, &largest, "careful", ""],
-        report.maxima.iter().map(row),
-    )
+    let head = ["card", "capacity", fixed, &format!("largest {}", first.of), "careful", ""];
+    Table::new("", "lrrrrl", &head, report.maxima.iter().map(row))
 }
 
 pub fn suggestions(report: &Report) -> Table {
     let Some(run) = report.runs.iter().find(|run| !run.suggestions.is_empty()) else {
         return Table::default();
     };
-    let row =
-        |Suggestion { flags, price, verdict, peak_allocated, estimated_time, slowdown, .. }: &Suggestion| {
-            let tight = if *verdict == Verdict::Tight { "; tight" } else { "" };
-            let change = slowdown.map(|factor| format!("{:+.0}%", 100.0 * (factor - 1.0)));
-            let (time, price) = (known(estimated_time.map(estimate)), format!("{price}{tight}"));
-            vec![command(flags), peak_allocated.to_string(), time, known(change), price]
-        };
+    let row = |each: &Suggestion| {
+        let time = known(each.estimated_time.map(estimate));
+        let change = known(each.slowdown.map(|factor| format!("{:+.0}%", 100.0 * (factor - 1.0))));
+        row![command(&each.flags), each.peak_allocated, time, change, trade_off(each)]
+    };
     let title = match run.cell().filter(|_| report.runs.len() > 1) {
         Some(cell) => format!("Each of these was run, and makes {cell} fit"),
         None => "Each of these was run, and fits".into(),
     };
     let head = ["append", "peak allocated", "estimated time", "for the same data", "trade-off"];
     Table::new(&title, "lrrrl", &head, run.suggestions.iter().map(row))
+}
+
+pub fn suggestions_for_server(run: &Run) -> Table {
+    let row =
+        |each: &Suggestion| row![command(&each.flags), known(each.users.map(thousands)), trade_off(each)];
+    let head = ["append", "users", "trade-off"];
+    Table::new("Each of these was run, and starts", "lrl", &head, run.suggestions.iter().map(row))
+}
+
+fn trade_off(suggestion: &Suggestion) -> String {
+    suggestion.price.clone() + if suggestion.verdict == Verdict::Tight { "; tight" } else { "" }
 }

@@ -1,12 +1,13 @@
 //! What an inference server makes of its cards.
 
 use vramscope_diagnose::advice;
-use vramscope_report::{Bytes, Cause, Report, Run, Serving, Suggestion, Verdict};
+use vramscope_report::{Bytes, Cause, Report, Run, Serving, Verdict};
 
-use super::{Block, Table, serving_speed};
+use super::{Block, planning, serving_speed};
 use crate::{
-    headline::{Answer, Tone, cards},
-    text::{command, known, thousands},
+    headline::{Answer, Tone, cards, error, no_verdict, on_smallest_card},
+    table::{Table, row},
+    text::{known, thousands},
 };
 
 /// Whether a server is all that the report is about.
@@ -30,47 +31,37 @@ fn users(count: u64) -> String {
 fn for_one_card(run: &Run, serving: &Serving, card: &str, is_program: bool) -> Vec<Answer> {
     let (length, most_running) = (thousands(serving.settings.length), serving.settings.most_running());
     let tone = if run.verdict == Verdict::Fits { Tone::Good } else { Tone::Doubtful };
-    let (answer, more) = match (run.verdict, serving.users.zip(serving.kv_cache_tokens)) {
-        (Verdict::Oom, _) => (
-            (Tone::Bad, format!("vLLM does not start on {card}: {}.", why_not(run, serving))),
-            serving.longest_length.map(thousands).map(|longest| match is_program {
+    match (run.verdict, serving.users.zip(serving.kv_cache_tokens)) {
+        (Verdict::Oom, _) => {
+            let answer = (Tone::Bad, format!("vLLM does not start on {card}: {}.", why_not(run, serving)));
+            let Some(longest) = serving.longest_length.map(thousands) else { return vec![answer] };
+            let more = match is_program {
                 true => {
                     format!("vLLM forecasts that {longest} would, which may be too high. `serve` checks it.")
                 }
                 false => format!("The longest length that would is about {longest}."),
-            }),
-        ),
-        (Verdict::Unknown, _) => ((tone, format!("No verdict: {}.", error(run))), None),
-        (_, None) => ((tone, format!("vLLM starts on {card}. This model keeps no KV cache.")), None),
+            };
+            vec![answer, (Tone::Plain, more)]
+        }
+        (Verdict::Unknown, _) => vec![no_verdict(run)],
+        (_, None) => vec![(tone, format!("vLLM starts on {card}. This model keeps no KV cache."))],
         (verdict, Some((count, tokens))) => {
             let tight = if verdict == Verdict::Tight { ", but it is tight" } else { "" };
+            let answer = (tone, format!("Holds {} of {length} tokens on {card}{tight}.", users(count)));
             let cache = format!("The KV cache has {} tokens.", thousands(tokens));
             let limit = format!("vLLM runs at most {most_running} at once, unless you raise --max-num-seqs.");
-            (
-                (tone, format!("Holds {} of {length} tokens on {card}{tight}.", users(count))),
-                Some(if count > most_running { format!("{cache} {limit}") } else { cache }),
-            )
+            vec![answer, (Tone::Plain, if count > most_running { format!("{cache} {limit}") } else { cache })]
         }
-    };
-    [answer].into_iter().chain(more.map(|text| (Tone::Plain, text))).collect()
-}
-
-fn for_several_cards(runs: &[Run]) -> Answer {
-    let started = || runs.iter().filter(|run| run.verdict.finished());
-    let (count, total) = (started().count(), runs.len());
-    match started().filter_map(|run| run.gpu.as_ref()).min_by_key(|gpu| gpu.capacity) {
-        Some(gpu) => {
-            (Tone::Good, format!("vLLM starts on {count} of {total} cards. The smallest is {}.", cards(gpu)))
-        }
-        None if runs.iter().any(|run| run.verdict == Verdict::Oom) => {
-            (Tone::Bad, format!("vLLM starts on none of {total} cards."))
-        }
-        None => (Tone::Doubtful, format!("No verdict: {}.", error(&runs[0]))),
     }
 }
 
-fn error(run: &Run) -> &str {
-    run.error.as_deref().unwrap_or("it failed").trim_end_matches('.')
+fn for_several_cards(runs: &[Run]) -> Answer {
+    let started = runs.iter().filter(|run| run.verdict.finished());
+    match on_smallest_card("vLLM starts", started, runs.len()) {
+        Some(answer) => answer,
+        None if runs.iter().all(|run| run.verdict != Verdict::Oom) => no_verdict(&runs[0]),
+        None => (Tone::Bad, format!("vLLM starts on none of {} cards.", runs.len())),
+    }
 }
 
 fn why_not(run: &Run, serving: &Serving) -> String {
@@ -119,20 +110,17 @@ pub fn subject(report: &Report) -> Vec<String> {
 }
 
 pub fn blocks(report: &Report) -> Vec<Block> {
-    let [run @ Run { serving: Some(serving), .. }] = &report.runs[..] else {
-        return [Block::Table(every_card(&report.runs))]
-            .into_iter()
-            .chain(serving_speed::of_cards(&report.runs))
-            .collect();
+    let tables = match &report.runs[..] {
+        [run @ Run { serving: Some(serving), .. }] => {
+            vec![planning::suggestions_for_server(run), card(run, serving)]
+        }
+        runs => vec![every_card(runs)],
     };
-    let title = match serving.settings.ranks() * serving.settings.data_parallel {
-        1 => "On the card",
-        _ => "On the fullest card",
-    };
-    let mut blocks =
-        vec![Block::Table(suggestions(&run.suggestions)), Block::Table(card(title, run, serving))];
-    blocks.extend(serving_speed::of_loads(serving));
-    blocks
+    tables
+        .into_iter()
+        .map(Block::Table)
+        .chain(serving_speed::blocks(&report.runs).into_iter().flatten())
+        .collect()
 }
 
 /// For an engine that was one part of a program.
@@ -148,7 +136,7 @@ pub fn within_program(run: &Run) -> Option<Block> {
 }
 
 /// Once it has started, the rows add up to the capacity.
-fn card(title: &str, run: &Run, serving: &Serving) -> Table {
+fn card(run: &Run, serving: &Serving) -> Table {
     let Some((device, capacity)) = run.fullest().and_then(|device| Some((device, device.capacity?))) else {
         return Table::default();
     };
@@ -168,26 +156,13 @@ fn card(title: &str, run: &Run, serving: &Serving) -> Table {
             ("unused", Some(spare), ""),
         ]);
     }
-    let parts = parts
-        .into_iter()
-        .filter_map(|(name, size, note)| Some((name, size.filter(|it| *it > Bytes::ZERO)?, note)));
-    let (rows, bars): (Vec<_>, Vec<_>) = parts
-        .map(|(name, size, note)| (vec![name.into(), size.to_string(), note.into()], size.share_of(capacity)))
-        .unzip();
-    Table { bars, ..Table::new(title, "lrl", &[], rows.into_iter().filter(|_| serving.weights.is_some())) }
-}
-
-fn suggestions(suggestions: &[Suggestion]) -> Table {
-    let row = |Suggestion { flags, price, verdict, users, .. }: &Suggestion| {
-        let tight = if *verdict == Verdict::Tight { "; tight" } else { "" };
-        vec![command(flags), known(users.map(thousands)), format!("{price}{tight}")]
-    };
-    Table::new(
-        "Each of these was run, and starts",
-        "lrl",
-        &["append", "users", "trade-off"],
-        suggestions.iter().map(row),
-    )
+    parts.retain(|(_, size, _)| *size > Some(Bytes::ZERO) && serving.weights.is_some());
+    let bars = parts.iter().filter_map(|(_, size, _)| Some((*size)?.share_of(capacity))).collect();
+    let is_one_card = serving.settings.ranks() * serving.settings.data_parallel == 1;
+    Table {
+        bars,
+        ..Table::of_figures(if is_one_card { "On the card" } else { "On the fullest card" }, parts)
+    }
 }
 
 fn every_card(runs: &[Run]) -> Table {
@@ -203,13 +178,7 @@ fn every_card(runs: &[Run]) -> Table {
             (Verdict::Unknown, _) => error(run).into(),
         };
         let finished = |figure: Option<u64>| known(figure.filter(|_| run.verdict.finished()).map(thousands));
-        vec![
-            known(gpu.id),
-            gpu.capacity.to_string(),
-            finished(serving.kv_cache_tokens),
-            finished(serving.users),
-            remark,
-        ]
+        row![known(gpu.id), gpu.capacity, finished(serving.kv_cache_tokens), finished(serving.users), remark]
     };
     Table::new("", "lrrrl", &["card", "capacity", "cache tokens", "users", ""], runs.iter().map(row))
 }

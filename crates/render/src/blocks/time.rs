@@ -2,9 +2,10 @@
 
 use vramscope_report::{Bottleneck, Cost, EstimatedTiming, Report, Run, Timed};
 
-use super::{Block, Table};
+use super::Block;
 use crate::{
-    grid::{self, Builder},
+    grid,
+    table::{Columns, Table, row},
     text::{duration, estimate, list, rate},
 };
 
@@ -76,7 +77,7 @@ pub fn summary(run: &Run) -> Option<Block> {
     Some(Block::Paragraph(sentences.join(" ")))
 }
 
-/// What these estimates leave out, and what they could not price.
+/// What these estimates leave out, and what they have only a lower bound for.
 fn limits(timings: &[&EstimatedTiming]) -> String {
     let fullest = timings.iter().map(|timing| &timing.left_out).max_by_key(|left_out| left_out.len());
     let mut sentences = vec![format!("The time leaves out {}.", list(fullest.map_or(&[], Vec::as_slice)))];
@@ -109,9 +110,7 @@ pub fn breakdown(run: &Run) -> Vec<Block> {
     let table = |title, parts: Vec<(String, f64)>| {
         let parts = parts.into_iter().map(|(name, seconds)| (name, seconds, seconds / timing.time.seconds));
         let parts: Vec<_> = parts.filter(|(.., share)| *share >= NOTABLE_SHARE).collect();
-        let rows = parts
-            .iter()
-            .map(|(name, seconds, share)| vec![name.clone(), duration(*seconds), percent(*share)]);
+        let rows = parts.iter().map(|(name, seconds, share)| row![name, duration(*seconds), percent(*share)]);
         let bars = parts.iter().map(|(.., share)| share.min(1.0)).collect();
         Block::Table(Table { bars, ..Table::new(title, "lrr", &[], rows) })
     };
@@ -135,33 +134,20 @@ pub fn sweep(report: &Report) -> Vec<Block> {
         return Vec::new();
     }
     let unit = runs.iter().find_map(|run| amount(run)).map(|(unit, _)| unit);
-    let figure =
-        |read: fn(&EstimatedTiming) -> Option<String>| move |run: &Run| read(run.estimated_timing.as_ref()?);
-    let mut columns = grid::keys_of(&runs);
+    let mut columns = grid::keys(runs);
     columns.retain(|column| column.head != "capacity");
-    let figures = Builder::new(&runs)
-        .add("time", figure(|timing| Some(estimate(timing.time))))
-        .add("as a graph", figure(|timing| Some(duration(timing.cuda_graph_seconds))))
-        .add("first token", figure(|timing| Some(duration(timing.first_token?.seconds))))
-        .add("each token", figure(|timing| Some(duration(timing.per_token?.seconds))))
-        .add("tokens/s", figure(|timing| timing.tokens_per_s.map(rate)))
-        .add(
-            "sequences/s",
-            figure(|timing| timing.sequences_per_s.filter(|_| timing.tokens_per_s.is_none()).map(rate)),
-        )
-        .add("bound by", figure(|timing| Some(bottleneck(timing).into())))
-        .add(unit.unwrap_or_default(), figure(|timing| Some(money(unit_cost(timing)?.1, timing))));
-    columns.extend(figures.columns);
-    let row = |index: usize| {
-        columns.iter().map(|column| column.cells[index].clone().unwrap_or("-".into())).collect()
-    };
-    let table = Table {
-        title: if unit.is_some() { "Estimated time and cost, the cheapest first" } else { "Estimated time" }
-            .into(),
-        alignment: columns.iter().map(grid::Column::side).collect(),
-        head: columns.iter().map(|column| column.head.clone()).collect(),
-        rows: (0..runs.len()).map(row).collect(),
-        bars: Vec::new(),
-    };
-    vec![Block::Table(table), Block::Paragraph(limits(&timings))]
+    let figures = Columns::of(timings.iter().copied())
+        .add("time", |timing| Some(estimate(timing.time)))
+        .add("as a graph", |timing| Some(duration(timing.cuda_graph_seconds)))
+        .add("first token", |timing| Some(duration(timing.first_token?.seconds)))
+        .add("each token", |timing| Some(duration(timing.per_token?.seconds)))
+        .add("tokens/s", |timing| timing.tokens_per_s.map(rate))
+        .add("sequences/s", |timing| {
+            timing.sequences_per_s.filter(|_| timing.tokens_per_s.is_none()).map(rate)
+        })
+        .add("bound by", |timing| Some(bottleneck(timing)))
+        .add(unit.unwrap_or_default(), |timing| Some(money(unit_cost(timing)?.1, timing)));
+    columns.extend(figures.built);
+    let title = if unit.is_some() { "Estimated time and cost, the cheapest first" } else { "Estimated time" };
+    vec![Block::Table(Table::of_columns(title, &columns, "-")), Block::Paragraph(limits(&timings))]
 }

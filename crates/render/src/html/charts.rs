@@ -1,7 +1,6 @@
 //! The data for the charts that the page's script draws.
 
-use std::collections::BTreeSet;
-
+use itertools::Itertools;
 use serde::Serialize;
 use vramscope_report::{Bytes, Device, Point, Report, Run, Timeline};
 
@@ -99,7 +98,7 @@ const AXES: [Axis; 6] = [
 impl Axis {
     /// Each value once, in ascending order.
     fn values(&self, runs: &[&Run]) -> Vec<u64> {
-        runs.iter().map(|run| (self.read)(run)).collect::<BTreeSet<_>>().into_iter().collect()
+        runs.iter().map(|run| (self.read)(run)).sorted().dedup().collect()
     }
 }
 
@@ -119,7 +118,7 @@ const CURVES: [Curve; 6] = [
     ("Peak resident", "bytes", |run| Some(run.peak_resident()?.0 as f64)),
 ];
 
-/// Curves against the first size that varies, with a line for each value of the second. Three have no chart.
+/// Curves against the first size that varies, with a line for each value of the second. With three, there are none.
 fn curves(report: &Report) -> Vec<Chart> {
     let cells: Vec<_> = report.runs.iter().filter(|run| run.gpu.is_none() && run.batch.is_some()).collect();
     let varying: Vec<_> = AXES.iter().filter(|axis| axis.values(&cells).len() > 1).collect();

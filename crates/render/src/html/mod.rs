@@ -6,12 +6,7 @@ mod pictures;
 use minijinja::{Environment, Value, context};
 use vramscope_report::Report;
 
-use crate::{
-    blocks::{self, Block},
-    grid,
-    headline::{self, Tone},
-    notes, subject,
-};
+use crate::{blocks, grid, headline, notes, subject};
 
 pub fn html(report: &Report) -> String {
     let mut templates = Environment::new();
@@ -24,23 +19,6 @@ pub fn html(report: &Report) -> String {
 }
 
 fn content(report: &Report) -> Value {
-    let answer = |(tone, text): (Tone, String)| {
-        let tone = match tone {
-            Tone::Good => "good",
-            Tone::Doubtful => "doubtful",
-            Tone::Bad => "bad",
-            Tone::Plain => "plain",
-        };
-        context! { tone, text }
-    };
-    let block = |block: Block| match block {
-        Block::Heading(heading) => context! { heading },
-        Block::Paragraph(paragraph) => context! { paragraph },
-        Block::Table(table) => {
-            let blocks::Table { title, alignment, head, rows, bars } = table;
-            context! { title, alignment, head, rows, bars }
-        }
-    };
     let shown = blocks::worst(report)
         .or(report.runs.first())
         .filter(|run| run.gpu.is_none() || run.serving.is_none())
@@ -50,11 +28,11 @@ fn content(report: &Report) -> Value {
     context! {
         style => trusted(&[include_str!("../../page/uplot/uPlot.min.css"), include_str!("../../page/report.css")]),
         script => trusted(&[include_str!("../../page/uplot/uPlot.iife.min.js"), include_str!("../../page/report.js")]),
-        answers => headline::answers(report).into_iter().map(answer).collect::<Vec<_>>(),
+        answers => headline::answers(report),
         subject => subject::lines(report),
         charts => charts::all(report, shown),
         sweep => blocks::is_sweep(report).then(|| sweep(report)),
-        blocks => blocks::body(report).into_iter().map(block).collect::<Vec<_>>(),
+        blocks => blocks::body(report),
         flame => device.map(|device| pictures::flame(&device.detail.flame)),
         segments => device.map(pictures::segments),
         caveats => notes::caveats(report),
@@ -64,6 +42,5 @@ fn content(report: &Report) -> Value {
 }
 
 fn sweep(report: &Report) -> Value {
-    let (head, alignment, rows) = grid::whole(report);
-    context! { head, rows, alignment, fit => pictures::fit_grid(report), footnote => grid::footnote(report) }
+    context! { table => grid::whole(report), fit => pictures::fit_grid(report), footnote => grid::footnote(report) }
 }

@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
+use itertools::Itertools;
 use minijinja::{Value, context};
 use vramscope_report::{Bytes, Device, Flame, Report, Run};
 
@@ -15,11 +16,8 @@ pub fn flame(root: &Flame) -> Vec<Value> {
     let mut boxes = Vec::new();
     let mut waiting = vec![(root, Bytes::ZERO, 0, None)];
     while let Some((node, mut start, depth, purpose)) = waiting.pop() {
-        let mut children: Vec<_> = node.children.iter().collect();
-        children.sort_by_key(|(_, child)| Reverse(child.bytes));
-        for (name, child) in
-            children.into_iter().filter(|(_, child)| child.bytes.share_of(root.bytes) >= THINNEST)
-        {
+        let visible = node.children.iter().filter(|(_, child)| child.bytes.share_of(root.bytes) >= THINNEST);
+        for (name, child) in visible.sorted_by_key(|(_, child)| Reverse(child.bytes)) {
             let (purpose, size) = (purpose.unwrap_or(name), child.bytes.to_string());
             let (left, width) = (start.share_of(root.bytes), child.bytes.share_of(root.bytes));
             let (lead, place) = label(name);

@@ -9,14 +9,6 @@ use crate::model::{Action, DeviceRecord};
 /// Ranges with further names are left out.
 const MAX_NAMES: usize = 100;
 
-/// All the ranges that have one name.
-#[derive(Default)]
-struct Ranges {
-    open: u64,
-    calls: u64,
-    peak: u64,
-}
-
 /// The highest peak first.
 pub fn peaks(record: &DeviceRecord, initially_live: u64) -> Vec<Annotated> {
     let began = record.events.first().map_or(0, |event| event.time);
@@ -25,7 +17,8 @@ pub fn peaks(record: &DeviceRecord, initially_live: u64) -> Vec<Annotated> {
         record.annotations.iter().filter(|mark| began > 0 && mark.time >= began).collect();
     marks.sort_by_key(|mark| mark.time);
 
-    let mut by_name = BTreeMap::<&str, Ranges>::new();
+    // With each name, how many of its ranges are open.
+    let mut by_name = BTreeMap::<&str, (u64, Annotated)>::new();
     let mut events = record.events.iter().peekable();
     let mut live = initially_live;
     for mark in marks {
@@ -38,29 +31,23 @@ pub fn peaks(record: &DeviceRecord, initially_live: u64) -> Vec<Annotated> {
             }
             highest = highest.max(live);
         }
-        for ranges in by_name.values_mut().filter(|ranges| ranges.open > 0) {
-            ranges.peak = ranges.peak.max(highest);
+        for (_, ranges) in by_name.values_mut().filter(|(open, _)| *open > 0) {
+            ranges.peak_requested = ranges.peak_requested.max(Bytes(highest));
         }
         if mark.is_start && by_name.len() < MAX_NAMES {
-            by_name.entry(&mark.name).or_default();
+            let unseen = || Annotated { name: mark.name.clone(), calls: 0, peak_requested: Bytes::ZERO };
+            by_name.entry(&mark.name).or_insert_with(|| (0, unseen()));
         }
-        let Some(ranges) = by_name.get_mut(mark.name.as_str()) else { continue };
+        let Some((open, ranges)) = by_name.get_mut(mark.name.as_str()) else { continue };
         if mark.is_start {
-            ranges.open += 1;
+            *open += 1;
             ranges.calls += 1;
-            ranges.peak = ranges.peak.max(live);
+            ranges.peak_requested = ranges.peak_requested.max(Bytes(live));
         } else {
-            ranges.open = ranges.open.saturating_sub(1);
+            *open = open.saturating_sub(1);
         }
     }
-    let mut found: Vec<_> = by_name
-        .into_iter()
-        .map(|(name, ranges)| Annotated {
-            name: name.into(),
-            calls: ranges.calls,
-            peak_requested: Bytes(ranges.peak),
-        })
-        .collect();
+    let mut found: Vec<_> = by_name.into_values().map(|(_, ranges)| ranges).collect();
     found.sort_by_key(|each| Reverse(each.peak_requested));
     found
 }

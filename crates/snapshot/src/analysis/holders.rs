@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Snapshot,
-    model::{Action, DeviceRecord, Frame, State},
+    model::{Action, DeviceRecord, Frame},
 };
 
 /// Bytes by category and stack.
@@ -21,12 +21,7 @@ pub struct Holders(BTreeMap<(Category, u32), Bytes>);
 impl Holders {
     pub fn at_end(record: &DeviceRecord, stacks: &Stacks) -> Self {
         let mut holders = Self::default();
-        for block in record
-            .segments
-            .iter()
-            .flat_map(|segment| &segment.blocks)
-            .filter(|block| block.state != State::Free)
-        {
+        for block in record.live_blocks() {
             holders.add(category_by_stack(block.stack, stacks), block.stack, block.size);
         }
         holders
@@ -63,11 +58,7 @@ impl Holders {
     }
 
     fn total(&self, wanted: impl Fn(Category, u32) -> bool) -> Bytes {
-        self.0
-            .iter()
-            .filter(|((category, stack), _)| wanted(*category, *stack))
-            .map(|(_, bytes)| *bytes)
-            .sum()
+        self.0.iter().filter(|(key, _)| wanted(key.0, key.1)).map(|(_, bytes)| *bytes).sum()
     }
 
     pub fn have_stacks(&self) -> bool {

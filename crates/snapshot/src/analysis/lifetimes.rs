@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Action, DeviceRecord, State};
+use crate::model::{Action, DeviceRecord, Event, State};
 
 /// In place of the index of an event that is not in the trace.
 pub const NEVER: u32 = u32::MAX;
@@ -40,14 +40,9 @@ impl Lifetimes {
                         partners[index as usize] = start;
                     }
                     None => {
-                        let (address, size, stream) = (event.address, event.size, event.stream);
-                        earlier_blocks.push(EarlierBlock {
-                            address,
-                            size,
-                            stream,
-                            stack: 0,
-                            freed_at: index,
-                        });
+                        let Event { address, size, stream, .. } = *event;
+                        let earlier = EarlierBlock { address, size, stream, stack: 0, freed_at: index };
+                        earlier_blocks.push(earlier);
                     }
                 },
                 Action::Reserve => growth += event.size as i64,
@@ -59,10 +54,8 @@ impl Lifetimes {
             }
         }
         for segment in &record.segments {
-            let untouched = segment
-                .blocks
-                .iter()
-                .filter(|block| block.state != State::Free && !latest.contains_key(&block.address));
+            let live = segment.blocks.iter().filter(|block| block.state != State::Free);
+            let untouched = live.filter(|block| !latest.contains_key(&block.address));
             earlier_blocks.extend(untouched.map(|block| EarlierBlock {
                 address: block.address,
                 size: block.requested,

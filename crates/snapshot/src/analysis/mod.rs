@@ -1,18 +1,17 @@
 //! What a snapshot shows: its final state, the peak and who held it, fragmentation and leaks.
 
 mod annotations;
+mod growth;
 mod holders;
-mod leaks;
 mod lifetimes;
-mod piles;
 mod stacks;
 mod state;
 
 use vramscope_diagnose::{fragmentation, growth::pile_warning};
-use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Oom, Run, Site, Source, Timeline, Verdict};
+use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Oom, Run, Source, Timeline, Verdict};
 
 pub use self::lifetimes::Lifetimes;
-use self::{holders::Holders, piles::Piles, stacks::Stacks};
+use self::{growth::Growth, holders::Holders, stacks::Stacks};
 use crate::{
     MAX_OOMS, MAX_POINTS, Snapshot,
     model::{Action, DeviceRecord},
@@ -45,48 +44,49 @@ impl Snapshot {
         device.detail.segments = state::map(record, stacks);
         figures.end_sites = device.detail.end_sites.iter().take(Device::MAX_SITES).cloned().collect();
 
-        let has_trace = record.events.iter().any(|event| event.action == Action::Allocate);
+        let (has_trace, lifetimes) = (record.has_trace(), Lifetimes::of(record));
+        let mut growth = Growth::new(record, stacks);
+        let peaks = self.walk_trace(record, &lifetimes, stacks, &mut growth, run);
         let holders = if has_trace {
-            let lifetimes = Lifetimes::of(record);
-            let peaks = self.walk_trace(record, &lifetimes, stacks, run);
             figures.peak_requested = Some(peaks.requested);
             device.peak_reserved = Some(peaks.reserved);
             figures.from_before_recording = Some(Bytes(lifetimes.initially_live()));
-            figures.leaks = leaks::find(record, &lifetimes, stacks);
+            figures.leaks = growth.leaks();
             figures.annotations = annotations::peaks(record, lifetimes.initially_live());
             figures.fragmentation.reserved_beyond_peak = Some(peaks.reserved.saturating_sub(peaks.requested));
             device.detail.timeline = peaks.timeline;
-            device.detail.piled = peaks.piled;
+            device.detail.piled = growth.largest();
             let holders = Holders::at(peaks.event, record, &lifetimes, stacks);
             if holders.have_stacks() {
                 device.split_peak(peaks.requested, |category| holders.held_by(category));
             }
             holders
         } else {
-            let peaks = self.walk_trace(record, &Lifetimes::of(record), stacks, run);
             device.peak_reserved = record.lacks_frees.then_some(peaks.reserved);
             add_caveat(run, CaveatKind::Unmeasured, if record.lacks_frees { NO_FREES } else { NO_HISTORY });
             at_end
         };
         if device.at_peak.is_some() {
-            add_caveat(
-                run,
-                CaveatKind::Estimated,
-                "What each block was for is inferred from its stack and its lifetime.",
-            );
+            let message = "What each block was for is inferred from its stack and its lifetime.";
+            add_caveat(run, CaveatKind::Estimated, message);
         }
         if has_trace && holders.share_without_stacks() > 0.1 {
             let message = "Much of the peak has no stack. It was allocated before recording began, or in a backward \
                            pass, or stacks were not recorded.";
             add_caveat(run, CaveatKind::Unmeasured, message);
         }
-        figures.fragmentation.is_serious =
-            fragmentation::is_serious(&figures.fragmentation, figures.reserved, device.peak_reserved);
+        figures.fragmentation.is_serious = match has_trace {
+            true => fragmentation::is_serious(peaks.requested, peaks.reserved),
+            false => fragmentation::is_serious(
+                figures.reserved.saturating_sub(figures.fragmentation.unusable),
+                figures.reserved,
+            ),
+        };
         device.detail.sites = holders.sites(stacks);
         device.detail.flame = holders.flame(self);
         device.top_sites = device.detail.sites.iter().take(Device::MAX_SITES).cloned().collect();
         device.snapshot = Some(figures);
-        add_piles(&mut device, run);
+        add_cycles(&mut device, run);
         device
     }
 
@@ -96,6 +96,7 @@ impl Snapshot {
         record: &DeviceRecord,
         lifetimes: &Lifetimes,
         stacks: &Stacks,
+        growth: &mut Growth,
         run: &mut Run,
     ) -> Peaks {
         let (mut live, mut reserved) = (lifetimes.initially_live(), lifetimes.initially_reserved);
@@ -104,18 +105,17 @@ impl Snapshot {
             event: None,
             reserved: Bytes(reserved),
             timeline: Timeline::new(record.events.len().div_ceil(MAX_POINTS) as u64),
-            piled: Vec::new(),
         };
-        let mut piles = Piles::new(record, stacks);
         for (index, event) in record.events.iter().enumerate() {
             match event.action {
-                Action::Allocate => piles.allocate(event),
-                Action::Free => piles.free(event),
-                _ => {}
-            }
-            match event.action {
-                Action::Allocate => live += event.size,
-                Action::Free => live = live.saturating_sub(event.size),
+                Action::Allocate => {
+                    growth.allocate(index, event);
+                    live += event.size;
+                }
+                Action::Free => {
+                    growth.free(event);
+                    live = live.saturating_sub(event.size);
+                }
                 Action::Reserve => reserved += event.size,
                 Action::Release => reserved = reserved.saturating_sub(event.size),
                 Action::OutOfMemory if run.ooms.len() < MAX_OOMS => {
@@ -133,7 +133,7 @@ impl Snapshot {
                         line,
                         ..Oom::default()
                     };
-                    run.ooms.push(self.explain(oom, &piles));
+                    run.ooms.push(self.explain(oom, growth));
                 }
                 Action::OutOfMemory | Action::RequestFree | Action::Other => {}
             }
@@ -143,10 +143,10 @@ impl Snapshot {
             peaks.reserved = peaks.reserved.max(Bytes(reserved));
             peaks.timeline.add(live, reserved);
         }
-        Peaks { piled: piles.largest(), ..peaks }
+        peaks
     }
 
-    fn explain(&self, oom: Oom, piles: &Piles) -> Oom {
+    fn explain(&self, oom: Oom, growth: &Growth) -> Oom {
         // The run that saved the snapshot may have explained this error already. It recorded the size of the
         // segment that was refused, which is at least that of the tensor in the trace.
         let is_same = |known: &&Oom| {
@@ -156,7 +156,7 @@ impl Snapshot {
             Some(Oom { requested, capacity, limit, process, cause, growth, .. }) => {
                 Oom { requested, capacity, limit, process, cause, growth, ..oom }
             }
-            None => vramscope_diagnose::explain(oom, &piles.current()),
+            None => vramscope_diagnose::explain(oom, &growth.current()),
         }
     }
 }
@@ -168,13 +168,11 @@ struct Peaks {
     event: Option<usize>,
     reserved: Bytes,
     timeline: Timeline,
-    /// The lines whose memory piled up at some time, largest first.
-    piled: Vec<Site>,
 }
 
 /// What a cycle holds falls back whenever the collector runs, so the rule for leaks misses it. It counts as a leak
 /// if it made much of the peak.
-fn add_piles(device: &mut Device, run: &mut Run) {
+fn add_cycles(device: &mut Device, run: &mut Run) {
     let warning = pile_warning(device, &device.detail.piled);
     if let Some((warning, figures)) = warning.zip(device.snapshot.as_mut())
         && figures.leaks.is_empty()

@@ -21,10 +21,10 @@ fn active(segment: &Segment) -> u64 {
 pub fn describe(record: &DeviceRecord, stacks: &Stacks) -> SnapshotFigures {
     let segments = &record.segments;
     let sum = |bytes: &dyn Fn(&Segment) -> u64| Bytes(segments.iter().map(bytes).sum());
-    let free = segments.iter().flat_map(|segment| &segment.blocks).filter(|block| block.state == State::Free);
+    let free = record.blocks().filter(|block| block.state == State::Free);
     let reserved = sum(&|segment| segment.size);
     // An expandable segment can give back its free pages, and an empty one can be given back whole.
-    let is_stuck = |segment: &Segment| !segment.is_expandable && active(segment) > 0;
+    let stuck = segments.iter().filter(|segment| !segment.is_expandable && active(segment) > 0);
     SnapshotFigures {
         segments: segments.len() as u64,
         reserved,
@@ -33,10 +33,8 @@ pub fn describe(record: &DeviceRecord, stacks: &Stacks) -> SnapshotFigures {
         active_ratio: (reserved > Bytes::ZERO).then(|| sum(&active).share_of(reserved)),
         events: record.events.len() as u64,
         fragmentation: Fragmentation {
-            unusable: sum(&|segment| {
-                if is_stuck(segment) { segment.bytes(|state| state == State::Free) } else { 0 }
-            }),
-            pins: pins(segments.iter().filter(|segment| is_stuck(segment)), stacks),
+            unusable: Bytes(stuck.clone().map(|segment| segment.bytes(|state| state == State::Free)).sum()),
+            pins: pins(stuck, stacks),
             ..Fragmentation::default()
         },
         streams: shares(segments, |segment| Some(format!("{:#x}", segment.stream))),
@@ -86,19 +84,14 @@ pub fn map(record: &DeviceRecord, stacks: &Stacks) -> Vec<SegmentMap> {
     let draw = |segment: &Segment| {
         let mut spans = Vec::<Span>::new();
         for block in &segment.blocks {
-            let (is_free, is_small) =
-                (block.state == State::Free, block.size < segment.size / MAP_RESOLUTION);
-            match spans.last_mut() {
-                Some(last)
-                    if is_small
-                        && (last.is_free == is_free || last.bytes.0 < segment.size / MAP_RESOLUTION) =>
-                {
-                    last.bytes += Bytes(block.size);
-                }
-                _ => {
-                    let holder = stacks.line(block.stack).filter(|_| !is_free).map(ToString::to_string);
-                    spans.push(Span { bytes: Bytes(block.size), is_free, holder });
-                }
+            let (is_free, finest) = (block.state == State::Free, segment.size / MAP_RESOLUTION);
+            let merges =
+                |last: &&mut Span| block.size < finest && (last.is_free == is_free || last.bytes.0 < finest);
+            if let Some(last) = spans.last_mut().filter(merges) {
+                last.bytes += Bytes(block.size);
+            } else {
+                let holder = stacks.line(block.stack).filter(|_| !is_free).map(ToString::to_string);
+                spans.push(Span { bytes: Bytes(block.size), is_free, holder });
             }
         }
         SegmentMap { size: Bytes(segment.size), spans }

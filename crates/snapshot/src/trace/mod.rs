@@ -4,10 +4,8 @@ mod scan;
 
 use std::{cmp::Reverse, collections::BTreeMap, io::Read};
 
-use vramscope_diagnose::{
-    fragmentation::are_far_apart,
-    growth::{Climb, climb_warning},
-};
+use vramscope_diagnose::{fragmentation, growth::climb_warning};
+use vramscope_protocol::growth::Growth;
 use vramscope_report::{
     Bytes, Caveat, CaveatKind, Device, Oom, Phase, Run, Source, Statistics, Timeline, Verdict,
 };
@@ -83,7 +81,7 @@ pub fn read(source: impl Read) -> Result<Run> {
     if trace.devices.is_empty() && trace.failures.is_empty() {
         return Err(if trace.has_host_events { Error::HostOnlyTrace } else { Error::TraceWithoutMemory });
     }
-    trace.devices.values_mut().for_each(Record::settle);
+    trace.devices.values_mut().for_each(Record::put_in_order);
     trace.ranges.values_mut().for_each(|ranges| ranges.sort_by(|a, b| a.start.total_cmp(&b.start)));
     Ok(trace.run())
 }
@@ -101,8 +99,8 @@ impl Trace {
         }
         if let Some(fullest) = run.fullest() {
             let record = &self.devices[&fullest.index];
-            let climb = self.ranges.get(STEP).and_then(|steps| record.climb(steps));
-            let warning = climb_warning(fullest, climb.as_slice(), &[], false);
+            let growth = self.ranges.get(STEP).and_then(|steps| record.growth(steps));
+            let warning = climb_warning(fullest, growth.as_slice(), &[], false);
             run.caveats.extend(warning);
             run.phases = self.phases(record);
         }
@@ -153,7 +151,7 @@ impl Trace {
 impl Record {
     /// Puts the events of all threads in order, works out the totals if they are missing, and adds the state before
     /// the first event as an event of its own.
-    fn settle(&mut self) {
+    fn put_in_order(&mut self) {
         self.changes.sort_by(|a, b| a.time.total_cmp(&b.time));
         if self.lacks_allocated {
             self.lacks_reserved = true;
@@ -191,7 +189,7 @@ impl Record {
             statistics: Some(Statistics {
                 allocated: Some(Bytes(last.allocated)),
                 reserved: reserved(Bytes(last.reserved)),
-                is_fragmented: has_reserved_more && are_far_apart(peak_allocated, peak_reserved),
+                is_fragmented: has_reserved_more && fragmentation::is_serious(peak_allocated, peak_reserved),
                 ..Statistics::default()
             }),
             ..device
@@ -218,10 +216,10 @@ impl Record {
     }
 
     /// What was gained over the steps, if each ended with more than the one before.
-    fn climb(&self, steps: &[Range]) -> Option<Climb> {
+    fn growth(&self, steps: &[Range]) -> Option<Growth> {
         let ends: Vec<_> = steps.iter().map(|step| self.changes[self.at(step.end)].allocated).collect();
         let rises = ends.len() >= MIN_STEPS && ends.is_sorted_by(|earlier, later| earlier < later);
-        rises.then(|| Climb { line: 0, bytes: ends[ends.len() - 1] - ends[0], steps: ends.len() as u32 - 1 })
+        rises.then(|| Growth { line: 0, bytes: ends[ends.len() - 1] - ends[0], steps: ends.len() as u32 - 1 })
     }
 }
 

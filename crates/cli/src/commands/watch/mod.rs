@@ -20,7 +20,7 @@ use vramscope_monitor::{Card, Driver, Error, host};
 
 use self::screen::Screen;
 use crate::{
-    flags,
+    flags, outputs,
     status::{Status, bad_input},
 };
 
@@ -62,18 +62,15 @@ impl Arguments {
         for signal in [SIGINT, SIGTERM, SIGHUP] {
             signal_hook::flag::register(signal, Arc::clone(&stop))?;
         }
+        let is_broken_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
         match self.watch(&driver, &stop) {
-            Err(error)
-                if error
-                    .downcast_ref()
-                    .is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {}
-            outcome => outcome?,
+            Err(error) if !error.downcast_ref().is_some_and(is_broken_pipe) => Err(error),
+            _ => Ok(Status::Done),
         }
-        Ok(Status::Done)
     }
 
     fn watch(&self, driver: &Driver, stop: &AtomicBool) -> Result<()> {
-        let json_on_stdout = self.json.as_ref().is_some_and(|path| path.as_os_str() == "-");
+        let json_on_stdout = self.json.as_deref().is_some_and(outputs::is_stdout);
         let mut json: Option<Box<dyn Write>> = match &self.json {
             None => None,
             Some(_) if json_on_stdout => Some(Box::new(io::stdout())),
@@ -105,12 +102,12 @@ impl Arguments {
                 })?,
             }
             while let Some(left) = due.checked_duration_since(Instant::now()).filter(|_| !is_over()) {
-                match &mut screen {
-                    Some(screen) => match screen.wants_to_quit(left.min(TICK))? {
-                        true => return Ok(()),
-                        false => continue,
-                    },
-                    None => thread::sleep(left.min(TICK)),
+                let Some(screen) = &mut screen else {
+                    thread::sleep(left.min(TICK));
+                    continue;
+                };
+                if screen.wants_to_quit(left.min(TICK))? {
+                    return Ok(());
                 }
             }
             if is_over() || (!self.pid.is_empty() && self.pid.iter().all(|pid| host::command(*pid).is_none()))

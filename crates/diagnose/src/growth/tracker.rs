@@ -1,4 +1,4 @@
-//! Finds the lines whose memory piles up, from one device's allocations as they come.
+//! Finds the lines whose memory grows, from one device's allocations: in a live run, or in a snapshot's trace.
 //!
 //! A forward pass also grows, layer by layer. A loop differs in that its call starts again, so a new iteration
 //! is counted whenever a call's first allocation is repeated. A healthy line holds as much at the start of one
@@ -7,9 +7,7 @@
 use std::mem;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-
-use super::Held;
+use vramscope_protocol::growth::{Accumulation, Growth};
 
 /// A line is growing once it has held more blocks at the start of this many iterations.
 const MIN_MORE_BLOCKS: u32 = 4;
@@ -20,6 +18,8 @@ const MIN_REPEATS: u32 = 4;
 /// How many ends of optimizer steps are compared.
 const MIN_STEPS: usize = 3;
 const MAX_STEPS: usize = 4;
+/// A call whose first place has allocated this many times is in a loop.
+const MIN_CALLS: u32 = 4;
 /// A line that asks for less in an iteration says nothing about the size of the inputs.
 const SMALL: u64 = 64 << 10;
 /// One batch is seldom this many times as large as the next.
@@ -39,29 +39,6 @@ pub struct Allocation {
 /// To be kept with a block, and given back when it is freed.
 #[derive(Clone, Copy)]
 pub struct BlockTag(usize);
-
-/// The memory that a line has piled up over the iterations of a loop.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pile {
-    pub line: u32,
-    pub bytes: u64,
-    /// The iterations in which it grew.
-    pub iterations: u32,
-    /// Whether the loop freed almost nothing, like one that only loads data.
-    pub is_loading: bool,
-    /// Whether no other call was repeated meanwhile, as in a loop over layers.
-    pub is_only_loop: bool,
-    /// Whether its iterations asked for very different amounts, as in a loop over weights and biases.
-    pub is_uneven: bool,
-}
-
-/// What a line has gained over the last optimizer steps, in each of which it grew.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Climb {
-    pub line: u32,
-    pub bytes: u64,
-    pub steps: u32,
-}
 
 #[derive(Default)]
 pub struct GrowthTracker {
@@ -90,27 +67,39 @@ struct Call {
     /// The place at which it last resumed after other calls.
     resumed_at: u64,
     iteration: u64,
+    /// How many allocations `first_place` has made.
+    starts: u32,
+}
+
+/// What a line holds.
+#[derive(Clone, Copy, Default)]
+struct Held {
+    bytes: u64,
+    blocks: u64,
 }
 
 /// One line within one call.
 #[derive(Default)]
 struct LineState {
     line: u32,
+    call: u64,
     iteration: Option<u64>,
     live: Held,
+    /// The least that it has held in this quarter of a trace.
+    lowest: Held,
     at_iteration_start: Held,
     more_blocks: Streak,
     larger_blocks: Streak,
-    /// The largest pile that `more_blocks` has reached.
-    largest_pile: Pile,
+    /// The largest accumulation that `more_blocks` has reached.
+    largest: Accumulation,
     /// The bytes that it has asked for in this iteration, and in the one before.
     requested: u64,
     requested_before: u64,
     /// How many times that has risen since it last fell.
     request_rises: u32,
-    /// What it held at the ends of the latest steps, oldest first.
+    /// What it held at the ends of the latest steps, or at least in the quarters of a trace, oldest first.
     step_ends: [Held; MAX_STEPS],
-    /// Whether a backward pass has freed its pile, which shows that the pile was activations.
+    /// Whether a backward pass has freed its accumulation, which shows that the accumulation was activations.
     is_activations: bool,
 }
 
@@ -120,10 +109,10 @@ struct Streak {
     held_at_start: Held,
     started: Clock,
     first_iteration: u64,
-    /// The number of allocations on the clock when it last grew, and the pile then.
+    /// The number of allocations on the clock when it last grew, and the accumulation then.
     last_rise: u64,
     is_uneven: bool,
-    pile: Pile,
+    gained: Accumulation,
 }
 
 impl GrowthTracker {
@@ -133,14 +122,15 @@ impl GrowthTracker {
         self.clock.allocations += 1;
 
         let tag = *self.tags.entry((line, call)).or_insert_with(|| {
-            self.lines.push(LineState { line, ..LineState::default() });
+            let lowest = Held { bytes: size, blocks: 1 };
+            self.lines.push(LineState { line, call, lowest, ..LineState::default() });
             BlockTag(self.lines.len() - 1)
         });
         let state = &mut self.lines[tag.0];
         if state.iteration != Some(iteration) {
             state.start_iteration(iteration, self.clock);
         }
-        state.live.add_block(size);
+        state.live = Held { bytes: state.live.bytes + size, blocks: state.live.blocks + 1 };
         state.requested += size;
         tag
     }
@@ -152,8 +142,8 @@ impl GrowthTracker {
         let is_same_place = previous.call == call && previous.place == place;
         self.repeats = if is_same_place && previous.size == size { self.repeats + 1 } else { 1 };
 
-        let state =
-            self.calls.entry(call).or_insert(Call { first_place: place, resumed_at: place, iteration: 0 });
+        let new_call = Call { first_place: place, resumed_at: place, iteration: 0, starts: 0 };
+        let state = self.calls.entry(call).or_insert(new_call);
         if previous.call != call {
             // The first iteration may have begun with work that is done only once, such as filling a cache. So
             // a place at which the call resumes twice in a row becomes its start.
@@ -162,6 +152,7 @@ impl GrowthTracker {
             }
             state.resumed_at = place;
         }
+        state.starts = state.starts.saturating_add((place == state.first_place).into());
         if place == state.first_place && (!is_same_place || self.repeats >= MIN_REPEATS) {
             state.iteration += 1;
             self.clock.iterations += 1;
@@ -170,70 +161,86 @@ impl GrowthTracker {
     }
 
     /// `is_autograd` says whether a backward pass is freeing the block. It is called only for the block that takes
-    /// a pile below half of its size.
+    /// an accumulation below half of its size.
     pub fn free(&mut self, tag: BlockTag, size: u64, is_autograd: impl FnOnce() -> bool) {
         let state = &mut self.lines[tag.0];
-        let Streak { held_at_start, pile, .. } = state.more_blocks;
-        let half = held_at_start.bytes + pile.bytes / 2;
-        let halves_pile = pile.iterations > 1 && (half..half + size).contains(&state.live.bytes);
-        state.is_activations |= halves_pile && is_autograd();
-        state.live.remove_block(size);
+        let Streak { held_at_start, gained, .. } = state.more_blocks;
+        let half = held_at_start.bytes + gained.bytes / 2;
+        let halves_it = gained.iterations > 1 && (half..half + size).contains(&state.live.bytes);
+        state.is_activations |= halves_it && is_autograd();
+        state.remove_block(size);
         self.clock.frees += 1;
     }
 
     /// Stops counting a block that is meant to stay, such as a parameter.
     pub fn exempt(&mut self, tag: BlockTag, size: u64) {
         let state = &mut self.lines[tag.0];
-        state.live.remove_block(size);
-        for pile in [&mut state.largest_pile, &mut state.more_blocks.pile, &mut state.larger_blocks.pile] {
-            pile.bytes = pile.bytes.saturating_sub(size);
+        state.remove_block(size);
+        for gained in [&mut state.largest, &mut state.more_blocks.gained, &mut state.larger_blocks.gained] {
+            gained.bytes = gained.bytes.saturating_sub(size);
         }
     }
 
     pub fn end_step(&mut self) {
         self.steps += 1;
-        for state in &mut self.lines {
-            state.step_ends.rotate_left(1);
-            state.step_ends[MAX_STEPS - 1] = state.live;
-        }
+        self.lines.iter_mut().for_each(|state| state.end_step(state.live));
     }
 
-    /// The piles that are there now, and still growing.
-    pub fn current_piles(&self) -> Vec<Pile> {
+    /// Ends a quarter of the interval in which a line allocates, and returns what it holds. A trace does not show
+    /// its steps, so the least that the line held in each quarter stands for the end of one.
+    pub fn end_quarter(&mut self, tag: BlockTag) -> u64 {
+        let state = &mut self.lines[tag.0];
+        let lowest = mem::replace(&mut state.lowest, state.live);
+        state.end_step(lowest);
+        state.live.bytes
+    }
+
+    /// The accumulations that are there now, and still growing.
+    pub fn current_accumulations(&self) -> Vec<Accumulation> {
         let current = |state: &LineState| {
             let streak = self.long_streaks(state).find(|streak| streak.is_ongoing(self.clock))?;
-            Some(Pile { bytes: state.live.bytes.saturating_sub(streak.held_at_start.bytes), ..streak.pile })
+            Some(Accumulation {
+                bytes: state.live.bytes.saturating_sub(streak.held_at_start.bytes),
+                ..streak.gained
+            })
         };
-        self.suspects().filter_map(current).filter(|pile| pile.bytes > 0).collect()
+        self.suspects().filter_map(current).filter(|each| each.bytes > 0).collect()
     }
 
-    /// The largest pile that each line has had at any time.
-    pub fn largest_piles(&self) -> Vec<Pile> {
+    /// The largest accumulation that each line has had at any time.
+    pub fn largest_accumulations(&self) -> Vec<Accumulation> {
         let largest = |state: &LineState| {
-            let piles = self.long_streaks(state).map(|streak| streak.pile);
-            piles.chain([state.largest_pile]).max_by_key(|pile| pile.bytes)
+            let all = self.long_streaks(state).map(|streak| streak.gained);
+            all.chain([state.largest]).max_by_key(|each| each.bytes)
         };
-        self.suspects().filter_map(largest).filter(|pile| pile.bytes > 0).collect()
+        self.suspects().filter_map(largest).filter(|each| each.bytes > 0).collect()
     }
 
     /// The lines that grew in each of the last steps. A few steps are enough, because healthy steps all end alike.
-    pub fn climbs(&self) -> Vec<Climb> {
+    pub fn growth(&self) -> Vec<Growth> {
         let compared = self.steps.min(MAX_STEPS);
         if compared < MIN_STEPS {
             return Vec::new();
         }
         let inputs_grow = self.inputs_grow(1);
-        let mut climbs = Vec::new();
-        for state in &self.lines {
-            let ends = &state.step_ends[MAX_STEPS - compared..];
-            let blocks_rise = ends.is_sorted_by(|earlier, later| earlier.blocks < later.blocks);
-            let bytes_rise = ends.is_sorted_by(|earlier, later| earlier.bytes < later.bytes);
-            if blocks_rise || (bytes_rise && !inputs_grow) {
-                let bytes = ends[compared - 1].bytes.saturating_sub(ends[0].bytes);
-                climbs.push(Climb { line: state.line, bytes, steps: compared as u32 - 1 });
-            }
-        }
-        climbs
+        let growth = |state: &LineState| {
+            Some(Growth {
+                line: state.line,
+                bytes: state.gain(compared, inputs_grow)?,
+                steps: compared as u32 - 1,
+            })
+        };
+        self.lines.iter().filter_map(growth).collect()
+    }
+
+    /// Whether a line is in a call that is made again and again.
+    pub fn is_in_loop(&self, tag: BlockTag) -> bool {
+        self.calls[&self.lines[tag.0].call].starts >= MIN_CALLS
+    }
+
+    /// Whether a line of a trace grew in each of its quarters.
+    pub fn has_grown(&self, tag: BlockTag, inputs_grow: bool) -> bool {
+        self.lines[tag.0].gain(MAX_STEPS, inputs_grow) > Some(0)
     }
 
     fn suspects(&self) -> impl Iterator<Item = &LineState> {
@@ -242,9 +249,9 @@ impl GrowthTracker {
 
     /// The streaks of a line that are long enough to show growth.
     fn long_streaks<'a>(&self, state: &'a LineState) -> impl Iterator<Item = &'a Streak> {
-        let has_more = state.more_blocks.pile.iterations >= MIN_MORE_BLOCKS;
+        let has_more = state.more_blocks.gained.iterations >= MIN_MORE_BLOCKS;
         let has_larger =
-            state.larger_blocks.pile.iterations >= MIN_LARGER_BLOCKS && !self.inputs_grow(MIN_MORE_BLOCKS);
+            state.larger_blocks.gained.iterations >= MIN_LARGER_BLOCKS && !self.inputs_grow(MIN_MORE_BLOCKS);
         [has_more.then_some(&state.more_blocks), has_larger.then_some(&state.larger_blocks)]
             .into_iter()
             .flatten()
@@ -258,6 +265,27 @@ impl GrowthTracker {
 }
 
 impl LineState {
+    fn remove_block(&mut self, size: u64) {
+        let (bytes, blocks) = (self.live.bytes.saturating_sub(size), self.live.blocks.saturating_sub(1));
+        self.live = Held { bytes, blocks };
+        self.lowest = Held { bytes: bytes.min(self.lowest.bytes), blocks: blocks.min(self.lowest.blocks) };
+    }
+
+    fn end_step(&mut self, held: Held) {
+        self.step_ends.rotate_left(1);
+        self.step_ends[MAX_STEPS - 1] = held;
+    }
+
+    /// The bytes gained over the last `steps` ends, if each had more blocks than the one before. Larger blocks count
+    /// too, unless the inputs grow.
+    fn gain(&self, steps: usize, inputs_grow: bool) -> Option<u64> {
+        let ends = &self.step_ends[MAX_STEPS - steps..];
+        let blocks_rise = ends.is_sorted_by(|earlier, later| earlier.blocks < later.blocks);
+        let bytes_rise = ends.is_sorted_by(|earlier, later| earlier.bytes < later.bytes);
+        (blocks_rise || (bytes_rise && !inputs_grow))
+            .then(|| ends[steps - 1].bytes.saturating_sub(ends[0].bytes))
+    }
+
     fn start_iteration(&mut self, iteration: u64, clock: Clock) {
         let now = self.live;
         let before = mem::replace(&mut self.at_iteration_start, now);
@@ -275,9 +303,9 @@ impl LineState {
             self.more_blocks = new_streak;
         } else if now.blocks > before.blocks {
             self.more_blocks.rise(self.line, now, iteration, clock);
-            let pile = self.more_blocks.pile;
-            if pile.iterations >= MIN_MORE_BLOCKS && pile.bytes > self.largest_pile.bytes {
-                self.largest_pile = pile;
+            let gained = self.more_blocks.gained;
+            if gained.iterations >= MIN_MORE_BLOCKS && gained.bytes > self.largest.bytes {
+                self.largest = gained;
             }
         }
 
@@ -298,9 +326,9 @@ impl LineState {
 
 impl Streak {
     fn rise(&mut self, line: u32, held: Held, iteration: u64, clock: Clock) {
-        let iterations = self.pile.iterations + 1;
+        let iterations = self.gained.iterations + 1;
         self.last_rise = clock.allocations;
-        self.pile = Pile {
+        self.gained = Accumulation {
             line,
             bytes: held.bytes.saturating_sub(self.held_at_start.bytes),
             iterations,
@@ -312,7 +340,7 @@ impl Streak {
 
     /// Whether it last grew within three times its usual interval.
     fn is_ongoing(&self, clock: Clock) -> bool {
-        let interval = (self.last_rise - self.started.allocations).div_ceil(self.pile.iterations.into());
+        let interval = (self.last_rise - self.started.allocations).div_ceil(self.gained.iterations.into());
         clock.allocations - self.last_rise <= 3 * interval
     }
 }
@@ -358,8 +386,8 @@ mod tests {
             }
         }
 
-        fn current_piles(&self) -> Vec<(u32, u64)> {
-            self.0.current_piles().iter().map(|pile| (pile.line, pile.bytes / MIB)).collect()
+        fn current_accumulations(&self) -> Vec<(u32, u64)> {
+            self.0.current_accumulations().iter().map(|each| (each.line, each.bytes / MIB)).collect()
         }
     }
 
@@ -370,7 +398,7 @@ mod tests {
             program.train(sizes.iter().map(|size| size * MIB));
             program.forward(50 * MIB);
             assert_eq!(
-                (program.current_piles(), program.0.largest_piles(), program.0.climbs()),
+                (program.current_accumulations(), program.0.largest_accumulations(), program.0.growth()),
                 Default::default(),
                 "{sizes:?}"
             );
@@ -378,11 +406,11 @@ mod tests {
     }
 
     #[test]
-    fn graphs_that_are_kept_pile_up_however_long_the_line_was_healthy() {
+    fn graphs_that_are_kept_accumulate_however_long_the_line_was_healthy() {
         let mut program = Program::default();
         program.train([MIB; 500]);
         (0..10).for_each(|_| drop(program.forward(MIB)));
-        assert_eq!(program.current_piles(), [(INPUT, 10), (LAYER, 81)]);
+        assert_eq!(program.current_accumulations(), [(INPUT, 10), (LAYER, 81)]);
     }
 
     #[test]
@@ -390,7 +418,7 @@ mod tests {
         let mut program = Program::default();
         program.0.allocate(Allocation { line: GATHER, call: 99, place: 77, size: MIB });
         (0..10).for_each(|_| drop(program.forward(MIB)));
-        assert_eq!(program.current_piles(), [(INPUT, 10), (LAYER, 80)]);
+        assert_eq!(program.current_accumulations(), [(INPUT, 10), (LAYER, 80)]);
     }
 
     #[test]
@@ -401,16 +429,16 @@ mod tests {
             let old = gathered.replace(program.line(GATHER, iteration * MIB));
             program.free(blocks.into_iter().chain(old), false);
         }
-        assert_eq!(program.current_piles(), [(GATHER, 19)]);
+        assert_eq!(program.current_accumulations(), [(GATHER, 19)]);
     }
 
     #[test]
-    fn a_pile_that_the_collector_takes_was_one_and_a_pile_that_autograd_takes_was_not() {
+    fn what_the_collector_frees_was_an_accumulation_and_what_autograd_frees_was_not() {
         for by_autograd in [false, true] {
             let mut program = Program::default();
             let blocks: Vec<_> = (0..10).flat_map(|_| program.forward(MIB)).collect();
             program.free(blocks, by_autograd);
-            assert_eq!(program.0.largest_piles().is_empty(), by_autograd);
+            assert_eq!(program.0.largest_accumulations().is_empty(), by_autograd);
         }
     }
 
@@ -418,20 +446,20 @@ mod tests {
     fn data_that_was_loaded_long_ago_is_not_growing() {
         let mut program = Program::default();
         (0..50).for_each(|_| _ = program.line(GATHER, MIB));
-        assert_eq!(program.current_piles(), [(GATHER, 50)]);
+        assert_eq!(program.current_accumulations(), [(GATHER, 50)]);
         program.train([MIB; 3]);
-        assert_eq!((program.current_piles(), program.0.climbs()), Default::default());
-        assert!(program.0.largest_piles().iter().all(|pile| pile.is_loading));
+        assert_eq!((program.current_accumulations(), program.0.growth()), Default::default());
+        assert!(program.0.largest_accumulations().iter().all(|each| each.is_loading));
     }
 
     #[test]
-    fn three_steps_show_a_climb() {
+    fn three_steps_show_growth() {
         let mut program = Program::default();
         for _ in 0..3 {
             let blocks = program.forward(MIB);
             program.free(blocks.into_iter().take(8), true);
             program.0.end_step();
         }
-        assert_eq!(program.0.climbs(), [Climb { line: LAYER, bytes: 2 * MIB, steps: 2 }]);
+        assert_eq!(program.0.growth(), [Growth { line: LAYER, bytes: 2 * MIB, steps: 2 }]);
     }
 }

@@ -3,7 +3,7 @@
 use vramscope_protocol::job::Resolved;
 use vramscope_report::{Estimate, Run};
 
-use super::server::Cell;
+use super::pool::Cell;
 
 /// In one step, on all ranks together.
 fn sequences(cell: &Cell) -> f64 {

@@ -1,13 +1,12 @@
-//! A worker that has built the model, and forks to run cells.
+//! The worker pool: one worker builds the model, and forks to run each cell.
 //!
 //! Callers decide from the runs that they ask for, and from nothing else. What is started early on a free core
 //! therefore changes how long an answer takes, and never the answer.
 
-use std::{path::PathBuf, thread};
+use std::path::PathBuf;
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_launch::{Ending, Error, Findings, Progress, Result, Stage, Worker, allocator_variables};
-use vramscope_monitor::cgroup;
 use vramscope_protocol::{
     job::Job,
     variables,
@@ -15,7 +14,7 @@ use vramscope_protocol::{
 };
 use vramscope_report::{Bytes, CaveatKind, Report, Run, Verdict};
 
-use crate::sizes::Shape;
+use crate::{parallel, sizes::Shape};
 
 /// What a cell may add to the RAM that it shares with the worker.
 const RAM_OF_A_CELL: Bytes = Bytes::gib(1);
@@ -57,10 +56,10 @@ impl Order {
 struct Process {
     cell: Cell,
     records: PathBuf,
-    /// The tokens from which earlier processes for the cell skipped in vain.
+    /// The tokens at which earlier processes for the cell mispredicted the steps that they skipped.
     mistakes: Vec<u64>,
-    /// Whether this one has too.
-    is_void: bool,
+    /// Whether this one has mispredicted too, so that the cell must run again.
+    mispredicted: bool,
     tokens: u64,
     exit_code: Option<i32>,
 }
@@ -88,7 +87,7 @@ impl Process {
     }
 }
 
-pub struct Server<'a> {
+pub struct WorkerPool<'a> {
     pub worker: Worker<'a>,
     stage: &'a Stage,
     progress: &'a mut dyn FnMut(Progress),
@@ -101,16 +100,14 @@ pub struct Server<'a> {
     processes: Vec<Process>,
 }
 
-impl<'a> Server<'a> {
+impl<'a> WorkerPool<'a> {
     pub fn new(
         worker: Worker<'a>,
         stage: &'a Stage,
         progress: &'a mut dyn FnMut(Progress),
         new_tokens: u64,
     ) -> Self {
-        // This heeds the process's affinity, and its cgroup's quota.
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let slots = cores.min((cgroup::available_ram().0 / RAM_OF_A_CELL.0) as usize).max(1);
+        let slots = parallel::slots(RAM_OF_A_CELL);
         log::info!("running up to {slots} cells at a time");
         Self { worker, stage, progress, setup: Report::default(), new_tokens, slots, processes: Vec::new() }
     }
@@ -164,13 +161,19 @@ impl<'a> Server<'a> {
             }
             let mistakes = match self.latest(cell) {
                 None => Vec::new(),
-                Some(process) if process.is_void => process.mistakes.clone(),
+                Some(process) if process.mispredicted => process.mistakes.clone(),
                 Some(_) => continue,
             };
             let id = self.processes.len();
             let records = self.stage.folder(&format!("cell{id}"))?;
-            let process =
-                Process { cell: cell.clone(), records, mistakes, is_void: false, tokens: 0, exit_code: None };
+            let process = Process {
+                cell: cell.clone(),
+                records,
+                mistakes,
+                mispredicted: false,
+                tokens: 0,
+                exit_code: None,
+            };
             cells.push(process.message(id));
             self.processes.push(process);
             running += 1;
@@ -193,7 +196,7 @@ impl<'a> Server<'a> {
                         "the steps from token {token} were not as predicted, so the cell starts again"
                     );
                     self.processes[id].mistakes.push(token);
-                    self.processes[id].is_void = true;
+                    self.processes[id].mispredicted = true;
                 }
                 Reply::Done { id, exit_code } => {
                     let process = &mut self.processes[id];
@@ -211,7 +214,8 @@ impl<'a> Server<'a> {
 
     /// The cell's run, if it has ended.
     fn judge(&mut self, cell: &Cell) -> Result<Option<Run>> {
-        let Some(Process { records, exit_code: Some(exit_code), is_void: false, .. }) = self.latest(cell)
+        let Some(Process { records, exit_code: Some(exit_code), mispredicted: false, .. }) =
+            self.latest(cell)
         else {
             return Ok(None);
         };

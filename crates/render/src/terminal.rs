@@ -1,16 +1,20 @@
 //! The report for a person: the answer first, and then the reasons.
 
-mod sweep;
-
 use console::Style;
+use itertools::Itertools;
 use vramscope_report::Report;
 
 use crate::{
-    blocks::{self, Block, Table},
+    blocks::{self, Block},
+    grid,
     headline::{self, Tone},
     notes, subject,
+    table::Table,
     text::{bar, columns, paragraph, plain},
 };
+
+/// A sweep whose figures would make a table wider than this goes into several tables.
+const WIDTH: usize = 120;
 
 /// Text is bold and coloured only if `colour` is set.
 pub fn terminal(report: &Report, colour: bool) -> String {
@@ -25,28 +29,37 @@ pub fn terminal(report: &Report, colour: bool) -> String {
         style.apply_to(paragraph("", &plain(text))).to_string()
     };
     let mut sections = vec![
-        lines(headline::answers(report).iter().map(answer)),
-        lines(subject::lines(report).iter().map(|line| format!("  {}", plain(line)))),
+        headline::answers(report).iter().map(answer).join("\n"),
+        subject::lines(report).iter().map(|line| format!("  {}", plain(line))).join("\n"),
     ];
     if blocks::is_sweep(report) {
-        sections.extend(sweep::sections(report));
+        sections.extend(sweep(report));
     }
     sections.extend(blocks::body(report).iter().map(|block| match block {
         Block::Heading(text) => bold.apply_to(plain(text)).to_string(),
         Block::Paragraph(text) => paragraph("", &plain(text)),
         Block::Table(content) => table(content),
     }));
-    let caveats = lines(notes::caveats(report).iter().map(|text| paragraph("  - ", &plain(text))));
-    let assumed =
-        notes::assumptions(report).into_iter().map(|row| row.iter().map(|cell| plain(cell)).collect());
-    sections.extend([titled("Caveats", caveats), titled("Assumed", columns("ll", assumed))]);
+    let caveats = notes::caveats(report).iter().map(|text| paragraph("  - ", &plain(text))).join("\n");
+    let assumed = Table::new("Assumed", "ll", &[], notes::assumptions(report));
+    sections.extend([titled("Caveats", caveats), table(&assumed)]);
     sections.push(paragraph("", &plain(&notes::setup(report))));
     sections.retain(|section| !section.is_empty());
     sections.join("\n\n") + "\n"
 }
 
-fn lines(lines: impl Iterator<Item = String>) -> String {
-    lines.collect::<Vec<_>>().join("\n")
+fn sweep(report: &Report) -> Vec<String> {
+    let (keys, mut groups) = (grid::keys(&report.runs), grid::groups(report));
+    let with_keys = |title, columns: &[_]| table(&Table::of_columns(title, &[&keys, columns].concat(), "-"));
+    let figures: Vec<_> = groups.iter().flat_map(|(_, columns)| columns.clone()).collect();
+    if with_keys("", &figures).lines().all(|line| line.chars().count() <= WIDTH) {
+        groups = vec![("", figures)];
+    }
+    if let Some((_, last)) = groups.last_mut() {
+        last.extend(grid::remarks(report));
+    }
+    let footnote = paragraph("  ", &grid::footnote(report)).trim_end().into();
+    groups.iter().map(|(title, columns)| with_keys(title, columns)).chain([footnote]).collect()
 }
 
 fn titled(title: &str, body: String) -> String {
