@@ -3,9 +3,9 @@
 use vramscope_protocol::worker::Sample;
 use vramscope_report::{Latency, Method};
 
-/// A median rests on no fewer, whatever the budget.
+/// The fewest calls that are timed, whatever the budget.
 const FEWEST: usize = 3;
-/// Fewer than this say too little about their own noise.
+/// The fewest calls from which the noise can be judged.
 const ENOUGH: usize = 10;
 const MOST: usize = 10_000;
 /// A median is stable when its 95% confidence interval is within this share of it.
@@ -13,7 +13,7 @@ const STABLE: f64 = 0.01;
 /// Times are noisy when their interquartile range is above this share of the median.
 const NOISY: f64 = 0.1;
 
-/// What one call gets through.
+/// The work of one call.
 #[derive(Clone, Copy)]
 pub struct Work {
     pub batch: u64,

@@ -138,7 +138,7 @@ fn from_figures(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
     }
 }
 
-/// The allocator's request failed because of what was held outside it.
+/// The advice for when memory outside the allocator left no room for its request.
 fn crowded_out(oom: &Oom, run: &Run) -> String {
     let held = size(held_outside(oom));
     if oom.process.is_none() {
@@ -177,7 +177,7 @@ fn crowded_out(oom: &Oom, run: &Run) -> String {
     )
 }
 
-/// A request that did not go through the allocator failed.
+/// The advice for a failed request that did not go through the allocator.
 fn refused(oom: &Oom, by: Outsider) -> String {
     let who = match by {
         Outsider::Nccl => "That is an estimate of NCCL's buffers, which lie",

@@ -79,27 +79,23 @@ impl Arguments {
                 size - 1
             )));
         }
-        let for_dry_runs = [
-            (
-                self.guard.is_some(),
+        if gpu.is_none() && self.guard.is_some() {
+            return Err(bad_input(
                 "a run on the real device has no file guard. Add --gpu NAME, or drop --guard",
-            ),
-            (
-                !self.limits.network().allowed.is_empty(),
+            ));
+        }
+        if gpu.is_none() && !self.limits.network().allowed.is_empty() {
+            return Err(bad_input(
                 "a run on the real device may send anything. Add --gpu NAME, or drop --allow-host",
-            ),
-            (
-                self.world_size.is_some() || self.no_weights,
-                "--world-size and --no-weights are for dry runs. Add --gpu NAME",
-            ),
-            (
-                self.time.wants_trace(),
+            ));
+        }
+        if gpu.is_none() && (self.world_size.is_some() || self.no_weights) {
+            return Err(bad_input("--world-size and --no-weights are for dry runs. Add --gpu NAME"));
+        }
+        if gpu.is_none() && self.time.wants_trace() {
+            return Err(bad_input(
                 "--trace is the virtual GPU's timeline. Add --gpu NAME, or use torch.profiler",
-            ),
-        ];
-        if let Some((_, message)) = for_dry_runs.into_iter().find(|(is_given, _)| *is_given && gpu.is_none())
-        {
-            return Err(bad_input(message));
+            ));
         }
         let prices = self.time.price.resolve(gpu.as_slice())?;
         if self.outputs.use_stdout() || self.snapshot.as_deref().is_some_and(outputs::is_stdout) {

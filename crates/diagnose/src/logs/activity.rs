@@ -35,8 +35,8 @@ const SIGNS: [(Activity, &str); 6] = [
 
 const HEADING: &str = "Traceback(mostrecentcalllast)";
 
-/// `before` and `after` are the compact text on each side of the error's start. Some programs log an error, and
-/// then its traceback.
+/// The activity in a traceback. `before` and `after` are the compact text on each side of the error's start.
+/// Some programs log an error, and then its traceback.
 pub fn of(before: &str, after: &str) -> Option<Activity> {
     let near = &before[before.len().saturating_sub(TRACEBACK)..];
     let own = near.rsplit(HEADING).next()?;

@@ -77,7 +77,8 @@ impl Fit {
         let cells = self.cells(&prepared, report)?;
         prepared.describe(report);
         if let Some(workload) = &mut report.workload {
-            workload.media = self.axes(true).fold(workload.media, sizes::without);
+            let varying = Axis::ALL.iter().copied().filter(|axis| self.varies(*axis));
+            workload.media = varying.fold(workload.media, sizes::without);
         }
 
         let mut pool = WorkerPool::new(worker, &stage, progress, prepared.resolved.new_tokens.unwrap_or(0));
@@ -117,17 +118,13 @@ impl Fit {
         Cell { job: Job { media, lacks_bfloat16: !gpu.card.has_bfloat16(), ..self.job.clone() }, shape, gpu }
     }
 
-    /// The axes along which the cells differ, or else those along which they do not.
-    fn axes(&self, differ: bool) -> impl Iterator<Item = Axis> {
-        Axis::ALL
-            .iter()
-            .copied()
-            .filter(move |axis| differ == (self.sizes.given(*axis) > 1 || Some(*axis) == self.max))
+    fn varies(&self, axis: Axis) -> bool {
+        self.sizes.given(axis) > 1 || Some(axis) == self.max
     }
 
     /// The sizes of a cell that are not the same in every cell.
     fn own_sizes(&self, media: Media) -> Media {
-        self.axes(false).fold(media, sizes::without)
+        Axis::ALL.iter().copied().filter(|axis| !self.varies(*axis)).fold(media, sizes::without)
     }
 
     fn describe(&self, gpu: VirtualGpu) -> Gpu {

@@ -58,8 +58,8 @@ struct Process {
     records: PathBuf,
     /// The tokens at which earlier processes for the cell mispredicted the steps that they skipped.
     mistakes: Vec<u64>,
-    /// Whether this one has mispredicted too, so that the cell must run again.
-    mispredicted: bool,
+    /// Whether this one has mispredicted too, so that its run does not count.
+    is_void: bool,
     tokens: u64,
     exit_code: Option<i32>,
 }
@@ -141,7 +141,7 @@ impl<'a> WorkerPool<'a> {
         }
     }
 
-    /// Starts what is wanted, then what is sure to be wanted next, and then what may be.
+    /// Starts cells on the free cores: those that were ordered, then those that will be next, then those that may be.
     fn fill_slots(&mut self, orders: &[Order], runs: &[Option<Run>]) -> Result<()> {
         let next = |verdict: Option<Verdict>| {
             let orders = orders.iter().zip(runs);
@@ -149,7 +149,7 @@ impl<'a> WorkerPool<'a> {
             matching.filter_map(|(order, _)| order.if_out_of_memory.as_ref())
         };
         let sure = orders.iter().map(|order| &order.cell).chain(next(Some(Verdict::Oom)));
-        // Two cores are often two threads of one, on which a guess would slow what is wanted.
+        // Two cores are often two threads of one, on which a guess would slow the ordered cells.
         let (slots, for_guesses) = (self.slots, self.slots / 2);
         let queue = sure.map(|cell| (cell, slots)).chain(next(None).map(|cell| (cell, for_guesses)));
 
@@ -161,19 +161,13 @@ impl<'a> WorkerPool<'a> {
             }
             let mistakes = match self.latest(cell) {
                 None => Vec::new(),
-                Some(process) if process.mispredicted => process.mistakes.clone(),
+                Some(process) if process.is_void => process.mistakes.clone(),
                 Some(_) => continue,
             };
             let id = self.processes.len();
             let records = self.stage.folder(&format!("cell{id}"))?;
-            let process = Process {
-                cell: cell.clone(),
-                records,
-                mistakes,
-                mispredicted: false,
-                tokens: 0,
-                exit_code: None,
-            };
+            let process =
+                Process { cell: cell.clone(), records, mistakes, is_void: false, tokens: 0, exit_code: None };
             cells.push(process.message(id));
             self.processes.push(process);
             running += 1;
@@ -196,7 +190,7 @@ impl<'a> WorkerPool<'a> {
                         "the steps from token {token} were not as predicted, so the cell starts again"
                     );
                     self.processes[id].mistakes.push(token);
-                    self.processes[id].mispredicted = true;
+                    self.processes[id].is_void = true;
                 }
                 Reply::Done { id, exit_code } => {
                     let process = &mut self.processes[id];
@@ -214,8 +208,7 @@ impl<'a> WorkerPool<'a> {
 
     /// The cell's run, if it has ended.
     fn judge(&mut self, cell: &Cell) -> Result<Option<Run>> {
-        let Some(Process { records, exit_code: Some(exit_code), mispredicted: false, .. }) =
-            self.latest(cell)
+        let Some(Process { records, exit_code: Some(exit_code), is_void: false, .. }) = self.latest(cell)
         else {
             return Ok(None);
         };

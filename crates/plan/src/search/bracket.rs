@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 /// No guess is more than this many times the largest value that has fitted.
 const GROWTH: u64 = 16;
-/// If memory has stopped growing by this value, it is not what limits it.
+/// If the peak has stopped growing by this value, memory sets no limit, and the search ends.
 const FLAT_BEYOND: u64 = 1 << 15;
 
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ pub enum Outcome {
 pub struct Bracket {
     start: [u64; 2],
     limit: u64,
-    /// The bytes that tensors could have, were nothing lost.
+    /// The bytes that tensors could have with no fragmentation.
     room: u64,
     seen: BTreeMap<u64, Outcome>,
     /// How wide it was before the last guess.
@@ -58,7 +58,7 @@ impl Bracket {
         self.successes().next().map_or(0, |(value, _)| value)
     }
 
-    /// The bytes that one more costs, just below the largest value. Close neighbours differ mostly by rounding.
+    /// How many bytes the peak gains for each unit, just below the largest value. Close neighbours differ mostly by rounding.
     pub fn slope(&self) -> Option<f64> {
         let (high, high_peak) = self.successes().next()?;
         let (low, low_peak) = self.successes().find(|(value, _)| *value < high - high / 32)?;
@@ -90,7 +90,7 @@ impl Bracket {
         values
     }
 
-    /// Nothing has failed yet. Some memory is always lost, so the answer is likely a little under the guess.
+    /// Two larger values, for when nothing has failed yet. Some memory is always lost, so the answer is likely a little under the guess.
     fn reach(&self, low: u64) -> [u64; 2] {
         let far = (low * GROWTH).min(self.limit);
         match self.guess(self.room).filter(|guess| *guess < far) {

@@ -97,8 +97,8 @@ impl Search {
         std::iter::successors(first, lower).map(|(value, _)| value)
     }
 
-    /// Whether a value leaves the margin, if that is known. A run that never came
-    /// within the margin of its limit would be the same on the smaller card.
+    /// Whether a value leaves the margin, if that is known. A run that never came within the margin of its limit
+    /// would be the same on the smaller card.
     fn leaves_margin(&self, value: u64) -> Option<bool> {
         let is_clear = |run: &Run| {
             let taken = run.devices.iter().filter_map(Device::taken).max();

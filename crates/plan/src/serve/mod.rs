@@ -149,7 +149,8 @@ fn as_run(result: Result<Run>) -> Result<Option<Run>> {
     }
 }
 
-/// vLLM may refuse a model on some cards only, as it does FP8 on old ones. If it refuses all, that is the error.
+/// Gives a run for each card. vLLM may refuse a model on some only, as it does FP8 on old ones. If it
+/// refuses all, that is the error.
 fn one_row_each(mut results: Vec<Result<Run>>) -> Result<Vec<Run>> {
     if results.iter().all(Result::is_err) {
         results.truncate(1);

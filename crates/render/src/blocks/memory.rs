@@ -61,7 +61,7 @@ pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
 fn errors(run: &Run) -> Table {
     let row = |oom: &Oom| {
         let sizes = [oom.requested, oom.allocated, oom.cached(), oom.free, oom.capacity].map(known);
-        [&[oom.rank, oom.device].map(known)[..], &sizes, &row![advice::cause_in_words(oom)]].concat()
+        [&[oom.rank, oom.device].map(known)[..], &sizes, &[advice::cause_in_words(oom).into()]].concat()
     };
     let has_figures = run.ooms.len() > 1 || run.ooms.iter().any(|oom| oom.allocated.is_some());
     let shown = run.ooms.iter().filter(|_| run.source == Source::Log && has_figures).take(MAX_OOMS);

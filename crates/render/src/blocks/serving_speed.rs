@@ -10,7 +10,8 @@ use crate::{
 
 /// A row for each load on one kind of card. Several kinds get two each: one user, and the most that run at once.
 pub fn blocks(runs: &[Run]) -> Option<[Block; 2]> {
-    let speeds = runs.iter().filter_map(|run| Some((run, run.server()?.speed.as_ref()?)));
+    let comparable = runs.iter().filter(|run| runs.len() == 1 || run.gpu.is_some());
+    let speeds = comparable.filter_map(|run| Some((run, run.server()?.speed.as_ref()?)));
     let (run, least_sure) = speeds.clone().max_by_key(|(_, speed)| speed.scaled)?;
     let rows = speeds.flat_map(|(run, speed)| {
         let is_shown =

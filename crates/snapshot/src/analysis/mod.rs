@@ -170,8 +170,8 @@ struct Peaks {
     timeline: Timeline,
 }
 
-/// What a cycle holds falls back whenever the collector runs, so the rule for leaks misses it. It counts as a leak
-/// if it made much of the peak.
+/// Counts what accumulated as a leak, if it made much of the peak. The memory of a reference cycle falls back
+/// whenever the collector runs, so the rule for leaks misses it.
 fn add_cycles(device: &mut Device, run: &mut Run) {
     let warning = pile_warning(device, &device.detail.piled);
     if let Some((warning, figures)) = warning.zip(device.snapshot.as_mut())

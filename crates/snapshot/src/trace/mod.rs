@@ -27,7 +27,8 @@ struct Trace {
     rank: Option<u32>,
     devices: BTreeMap<u32, Record>,
     capacities: BTreeMap<u32, u64>,
-    failures: Vec<Failure>,
+    /// With only the figures that their events have.
+    failures: Vec<Oom>,
     /// What the program marked with `record_function`, by name.
     ranges: BTreeMap<String, Vec<Range>>,
     unread_ranges: u64,
@@ -50,13 +51,6 @@ struct Change {
     bytes: i64,
     allocated: u64,
     reserved: u64,
-}
-
-struct Failure {
-    device: u32,
-    requested: u64,
-    allocated: Option<u64>,
-    reserved: Option<u64>,
 }
 
 /// In microseconds.
@@ -122,20 +116,13 @@ impl Trace {
         self.capacities.get(&device).copied().filter(|bytes| *bytes > 0).map(Bytes)
     }
 
-    fn oom(&self, failure: &Failure) -> Oom {
-        let oom = Oom {
-            rank: self.rank,
-            device: Some(failure.device),
-            requested: Some(Bytes(failure.requested)),
-            capacity: self.capacity(failure.device),
-            allocated: failure.allocated.map(Bytes),
-            reserved: failure.reserved.map(Bytes),
-            ..Oom::default()
-        };
+    fn oom(&self, failure: &Oom) -> Oom {
+        let capacity = failure.device.and_then(|device| self.capacity(device));
+        let oom = Oom { rank: self.rank, capacity, ..failure.clone() };
         // A trace does not say what was free. If the allocator had nearly all of the card, little can have been.
         let left =
             oom.capacity.zip(oom.reserved).map(|(all, reserved)| all.saturating_sub(reserved + OVERHEAD));
-        let free = left.filter(|left| left.0 < failure.requested);
+        let free = left.filter(|left| Some(*left) < oom.requested);
         Oom { free: None, ..vramscope_diagnose::explain(Oom { free, ..oom }, &[]) }
     }
 

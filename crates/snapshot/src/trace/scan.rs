@@ -8,8 +8,9 @@ use std::{borrow::Cow, io::Read, sync::LazyLock};
 
 use regex::bytes::Regex;
 use serde::{Deserialize, de::IgnoredAny};
+use vramscope_report::{Bytes, Oom};
 
-use super::{Change, Failure, Range, Trace};
+use super::{Change, Range, Trace};
 use crate::{
     MAX_DEVICES, MAX_SIZE,
     error::{Error, Result},
@@ -145,7 +146,15 @@ impl Trace {
         }
         let device = device.max(0) as u32;
         if has_failed {
-            self.failures.push(Failure { device, requested: bytes.unsigned_abs(), allocated, reserved });
+            let [requested, allocated, reserved] =
+                [Some(bytes.unsigned_abs()), allocated, reserved].map(|it| it.map(Bytes));
+            self.failures.push(Oom {
+                device: Some(device),
+                requested,
+                allocated,
+                reserved,
+                ..Oom::default()
+            });
             return Ok(());
         }
         if bytes.unsigned_abs().max(allocated.max(reserved).unwrap_or(0)) >= MAX_SIZE {
