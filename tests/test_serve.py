@@ -88,7 +88,7 @@ def test_bad_flags_are_refused_before_anything_starts(cli, flags, words):
 
 
 def test_a_dry_run_keeps_vllm_quiet_and_its_caches_in_scratch(cli):
-    names = "VLLM_NO_USAGE_STATS FLASHINFER_NO_DOWNLOAD VLLM_HOST_IP VLLM_CACHE_ROOT VRAMSCOPE_STAGE"
+    names = "VLLM_NO_USAGE_STATS FLASHINFER_NO_DOWNLOAD VLLM_HOST_IP VLLM_CACHE_ROOT VRAMSCOPE_SCRATCH"
     *switches, address, cache, stage = cli.shell(f"printenv {names}").stdout.split()
     assert (switches, address) == (["1", "1"], "127.0.0.1")
     assert cache.startswith(stage)

@@ -1,7 +1,8 @@
 //! Measures one batch and length, eager and as a CUDA graph.
 
-use vramscope_diagnose::{Pressure, logs::message, set_verdict};
+use vramscope_diagnose::logs::message;
 use vramscope_gpus::VirtualGpu;
+use vramscope_judge::{Pressure, set_verdict};
 use vramscope_launch::{Result, Worker};
 use vramscope_monitor::Driver;
 use vramscope_plan::Shape;

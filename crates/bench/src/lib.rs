@@ -7,9 +7,10 @@ mod trial;
 
 use std::path::PathBuf;
 
-use vramscope_diagnose::tidy_caveats;
 use vramscope_gpus::VirtualGpu;
-use vramscope_launch::{Error, Progress, Result, Stage, Worker, guard::Policy};
+use vramscope_guard::Policy;
+use vramscope_judge::tidy_caveats;
+use vramscope_launch::{Error, Progress, Result, Scratch, Worker};
 use vramscope_monitor::{Driver, host};
 use vramscope_plan::{Fit, Prepared, Shape, Sizes};
 use vramscope_protocol::{
@@ -38,9 +39,9 @@ impl Bench {
         keep: &mut dyn FnMut(&Report),
     ) -> Result<()> {
         progress(Progress::Starting);
-        let mut stage = Stage::new(None)?;
-        stage.set_allocator(self.job.alloc_conf.as_deref());
-        let mut worker = Worker::start_bare(&self.python, Role::Bench, &stage)?;
+        let mut scratch = Scratch::new(None)?;
+        scratch.set_allocator(self.job.alloc_conf.as_deref());
+        let mut worker = Worker::start_bare(&self.python, Role::Bench, &scratch)?;
         let (job, method) = (self.job.clone(), self.method.clone());
         let load = Request::Load { packages: job.packages(), job, method };
         let prepared = Prepared { job: &self.job, resolved: worker.set_up(&load)? };

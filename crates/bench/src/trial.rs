@@ -1,6 +1,7 @@
 //! Has the worker run one cell in one way, and decides how many calls it times.
 
-use vramscope_launch::{Result, Worker, describe_exit};
+use vramscope_judge::describe_exit;
+use vramscope_launch::{Result, Worker};
 use vramscope_protocol::{
     journal::Failure,
     worker::{Hardware, Reply, Request, Sample, Settled, Trial, TrialFailed},

@@ -15,7 +15,7 @@ mod status;
 use std::{env, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
-use vramscope_launch::{guard, keeper};
+use vramscope_launch::keeper;
 
 /// GPU memory for PyTorch: will it fit, why did it run out, how fast will it be, and how many can it serve.
 #[derive(Parser)]
@@ -46,7 +46,7 @@ enum Command {
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
     match arguments.next().unwrap_or_default().to_str() {
-        Some(guard::HELPER_ARGUMENT) => return guard::enter(arguments),
+        Some(vramscope_guard::HELPER_ARGUMENT) => return vramscope_guard::enter(arguments),
         Some(keeper::ARGUMENT) => return keeper::main(arguments),
         _ => {}
     }

@@ -95,7 +95,7 @@ pub fn weigh_outside(oom: &Oom, whole: &Device) -> Cause {
     }
 }
 
-/// Fills in the cause of a failed allocation. `growing` has the lines whose memory was piling up at that
+/// Fills in the cause of a failed allocation. `growing` has the lines whose memory was accumulating at that
 /// moment, largest first.
 pub fn explain(oom: Oom, growing: &[Site]) -> Oom {
     let cause = cause(&oom);
@@ -170,12 +170,12 @@ mod tests {
     }
 
     #[test]
-    fn a_pile_is_the_cause_only_if_the_request_would_have_fitted_without_it() {
-        let cause_with = |requested, piled| {
+    fn an_accumulation_is_the_cause_only_if_the_request_would_have_fitted_without_it() {
+        let cause_with = |requested, accumulated| {
             let [requested, allocated, reserved, free] =
                 [requested, 10_000, 11_500, 50].map(Bytes::mib).map(Some);
             let oom = Oom { requested, allocated, reserved, free, ..Oom::default() };
-            explain(oom, &[Site::new(&Line { file: "a.py".into(), line: 1 }, Bytes::mib(piled))]).cause
+            explain(oom, &[Site::new(&Line { file: "a.py".into(), line: 1 }, Bytes::mib(accumulated))]).cause
         };
         assert_eq!(cause_with(100, 9000), Cause::Growth);
         assert_eq!(cause_with(100, 60), Cause::Fragmentation);

@@ -4,11 +4,11 @@ use vramscope_diagnose::logs::message;
 use vramscope_report::{Caveat, CaveatKind, NoVerdict, Oom, Run, Source};
 
 use crate::{
+    caveats::tidy_caveats,
     facts,
     findings::Findings,
     outcome::{self, Ending, Outcome, Stop, describe_exit},
     process::{End, Process},
-    caveats::tidy_caveats,
     verdict::{Pressure, set_verdict},
 };
 

@@ -49,9 +49,12 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
             (Estimated, WithOtherPackages(Bytes(growth.0 / u64::from(cards.max(1)))))
         }
         Fp8KernelsAbsent => (Estimated, Uncounted(FP8_SCRATCH)),
-        FormatKernelsAbsent { largest_matrix: bytes, .. } | ExpertsStacked { bytes } => (Estimated, Uncounted(bytes)),
+        FormatKernelsAbsent { largest_matrix: bytes, .. } | ExpertsStacked { bytes } => {
+            (Estimated, Uncounted(bytes))
+        }
         CheckpointDiffers { stored, counted } if stored <= counted => (Model, Nothing),
-        CheckpointDiffers { stored: whole, counted } | CheckpointPartlyLoaded { expected: whole, loaded: counted } => {
+        CheckpointDiffers { stored: whole, counted }
+        | CheckpointPartlyLoaded { expected: whole, loaded: counted } => {
             (Estimated, Uncounted(whole.saturating_sub(counted)))
         }
 
@@ -60,13 +63,19 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         UntraceableFloat | FloatUsedElsewhere | PlaceholderSetPeak => (UnknownValue, Nothing),
         PlaceholderUsed(value) if !could_matter(value) => (UnknownValue, Nothing),
         PlaceholderUsed(value) => (UnknownValue, if value.is_upper_bound { Less } else { Anything }),
-        PlaceholderRanOut { bytes } | PlaceholderTooSmall { missing: bytes } => (UnknownValue, Multiple(bytes)),
+        PlaceholderRanOut { bytes } | PlaceholderTooSmall { missing: bytes } => {
+            (UnknownValue, Multiple(bytes))
+        }
         LoopEnded { was_growing: false, had_more_items: false } => (UnknownValue, Nothing),
         LoopEnded { .. } | BroadcastSkipped { .. } => (UnknownValue, Anything),
 
         LibraryThreadFailed { .. } | RetriesEnded { .. } | LookedAhead { .. } => (Incomplete, Nothing),
-        NoOptimizer { .. } | IdleOptimizer | GrowingOptimizerState | WeightsWithoutState { .. } => (Incomplete, Anything),
-        TooManyRanks { .. } | BatchesMayVary { .. } | LastBatchesChanged | LoaderFailed { .. } => (Incomplete, Anything),
+        NoOptimizer { .. } | IdleOptimizer | GrowingOptimizerState | WeightsWithoutState { .. } => {
+            (Incomplete, Anything)
+        }
+        TooManyRanks { .. } | BatchesMayVary { .. } | LastBatchesChanged | LoaderFailed { .. } => {
+            (Incomplete, Anything)
+        }
 
         LanguageModelOnly => (Model, Anything),
         StaleCache { .. } | WeightsFromConfig { .. } | RemoteCodeUnused { .. } => (Model, Nothing),
@@ -98,23 +107,31 @@ pub fn caveat_of(fact: &Fact) -> Caveat {
 /// was running. The run has its devices, its failed allocations and its server already.
 pub fn weigh(facts: &[(Fact, Option<Line>)], run: &mut Run, ran_out: bool) {
     // On a card with no limit, work can finish that is too large.
-    let spare = run.spare().filter(|_| !ran_out && run.devices.iter().all(|device| device.excess().is_none()));
+    let spare =
+        run.spare().filter(|_| !ran_out && run.devices.iter().all(|device| device.excess().is_none()));
     let exceeds_spare = |bytes| spare.is_some_and(|spare| bytes > spare);
     let capacity = run.fullest().and_then(|device| device.capacity).unwrap_or_default();
 
     let mut caveats = Vec::new();
     for (fact, line) in facts {
         let (kind, stake) = stake(fact);
-        let names_a_line = matches!(kind, CaveatKind::UnknownValue | CaveatKind::UnknownFloat | CaveatKind::UncoveredCall);
+        let names_a_line =
+            matches!(kind, CaveatKind::UnknownValue | CaveatKind::UnknownFloat | CaveatKind::UncoveredCall);
         let mut caveat = caveat_of(fact).at(line.clone().filter(|_| names_a_line));
         match stake {
             // vLLM catches such a failure, and goes on without what it was making.
             Stake::Nothing => caveat.decisive = kind == CaveatKind::UncoveredCall && run.serving.is_some(),
             Stake::Less if !run.ooms.is_empty() => {
-                caveats.push(Caveat { message: words::after_running_out(fact), decisive: true, ..caveat.clone() });
+                caveats.push(Caveat {
+                    message: words::after_running_out(fact),
+                    decisive: true,
+                    ..caveat.clone()
+                });
             }
             Stake::Less | Stake::Anything => {}
-            Stake::Uncounted(bytes) => (caveat.decisive, caveat.uncounted) = (exceeds_spare(bytes), Some(bytes)),
+            Stake::Uncounted(bytes) => {
+                (caveat.decisive, caveat.uncounted) = (exceeds_spare(bytes), Some(bytes))
+            }
             Stake::WithOtherPackages(bytes) => caveat.decisive = exceeds_spare(bytes),
             Stake::Multiple(bytes) => caveat.decisive = bytes.share_of(capacity) > DECISIVE_SHARE,
         }
@@ -133,12 +150,17 @@ pub fn weigh(facts: &[(Fact, Option<Line>)], run: &mut Run, ran_out: bool) {
 /// Whether a fact that cannot change the verdict is shown.
 fn is_worth_a_note(fact: &Fact, kind: CaveatKind, run: &Run) -> bool {
     match (fact, kind) {
-        (Fact::FlashStubScratch { .. } | Fact::PlaceholderRanOut { .. } | Fact::PlaceholderTooSmall { .. }, _) => false,
+        (
+            Fact::FlashStubScratch { .. } | Fact::PlaceholderRanOut { .. } | Fact::PlaceholderTooSmall { .. },
+            _,
+        ) => false,
         (Fact::HookMissing { on_miss: OnMiss::Speed, .. }, _) => false,
         // A read of an integer has a note of its own.
         (Fact::PlaceholderUsed(value), _) if !value.is_float && !could_matter(*value) => false,
         // No user's request was served, so what the engine computed and timed is of no interest.
-        (_, CaveatKind::UnknownFloat | CaveatKind::UnknownValue | CaveatKind::VirtualTime) => run.server().is_none(),
+        (_, CaveatKind::UnknownFloat | CaveatKind::UnknownValue | CaveatKind::VirtualTime) => {
+            run.server().is_none()
+        }
         _ => true,
     }
 }
@@ -162,7 +184,9 @@ mod tests {
 
     #[test]
     fn uncounted_bytes_widen_the_margin_and_can_turn_the_verdict() {
-        for (gib, verdict, decisive) in [(2, Verdict::Fits, false), (4, Verdict::Tight, false), (5, Verdict::Tight, true)] {
+        for (gib, verdict, decisive) in
+            [(2, Verdict::Fits, false), (4, Verdict::Tight, false), (5, Verdict::Tight, true)]
+        {
             let fact = Fact::ExpertsStacked { bytes: Bytes::gib(gib) };
             let run = judged(&[fact.clone(), fact], Vec::new());
             assert_eq!(run.devices[0].margin, Some(Bytes::gib(1 + gib)));
@@ -172,7 +196,9 @@ mod tests {
 
     #[test]
     fn an_overestimate_is_decisive_only_if_memory_runs_out() {
-        let is_decisive = |ooms| judged(&[Fact::WentWithoutFlash { version: 2 }], ooms).caveats.iter().any(|it| it.decisive);
+        let is_decisive = |ooms| {
+            judged(&[Fact::WentWithoutFlash { version: 2 }], ooms).caveats.iter().any(|it| it.decisive)
+        };
         assert_eq!([is_decisive(Vec::new()), is_decisive(vec![Oom::default()])], [false, true]);
     }
 }

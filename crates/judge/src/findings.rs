@@ -4,13 +4,15 @@ use std::{collections::BTreeMap, path::Path};
 
 use vramscope_diagnose::growth::cache_warning;
 use vramscope_gpus::VirtualGpu;
-use vramscope_protocol::{fact::{Fact, OnMiss}, journal::{Entry, Origin}};
+use vramscope_protocol::{
+    fact::{Fact, OnMiss},
+    journal::{Entry, Origin},
+};
 use vramscope_record::Record;
 use vramscope_report::{Bytes, Caveat, CaveatKind, Gpu, Line, Oom, Report, Run, Source};
 
 use crate::{
-    device, estimates,
-    growth,
+    device, estimates, growth,
     host::{self, HostUser},
     managed, measured,
     paths::Paths,
@@ -78,7 +80,12 @@ impl Findings {
         report.gpu = report.gpu.take().or(self.card.clone());
     }
 
-    fn take(&mut self, record: &Record, gpu: Option<VirtualGpu>, paths: &Paths) -> Result<Vec<CardUser>, Unusable> {
+    fn take(
+        &mut self,
+        record: &Record,
+        gpu: Option<VirtualGpu>,
+        paths: &Paths,
+    ) -> Result<Vec<CardUser>, Unusable> {
         let (mut process, origins) = (Process::of(record), paths.origins(record));
         let mut devices = device::with_allocations(record);
         let (was_probed, mut has_agent) = (!devices.is_empty(), false);
@@ -110,12 +117,15 @@ impl Findings {
                     let given = given.as_ref().and_then(|line| paths.shorten(line));
                     self.facts.push((fact.clone(), given.or_else(|| line(origin).cloned())));
                 }
-                Entry::Oom { allocation, origin, piles } => {
+                Entry::Oom { allocation, origin, accumulations } => {
                     let ((file, line), rank) = (place(origin), process.rank);
-                    let piling = growth::sites(piles.iter().map(|pile| (pile.line, pile.bytes)), &origins);
+                    let accumulating = growth::sites(
+                        accumulations.iter().map(|accumulation| (accumulation.line, accumulation.bytes)),
+                        &origins,
+                    );
                     self.run.ooms.push(vramscope_diagnose::explain(
                         Oom { rank, file, line, ..Oom::from(*allocation) },
-                        &piling,
+                        &accumulating,
                     ));
                     // Its very first allocation may have failed.
                     device::mark_used(devices.entry(allocation.device).or_default());
@@ -148,7 +158,9 @@ impl Findings {
                     self.run.ooms.push(vramscope_diagnose::explain(oom, &[]));
                     device::mark_used(devices.entry(index).or_default());
                 }
-                Entry::Growth { index, piles, climbs } => grown.push((*index, piles, climbs)),
+                Entry::Growth { index, accumulations, growths } => {
+                    grown.push((*index, accumulations, growths))
+                }
                 Entry::Peaks { index, allocated, reserved } if !was_probed && allocated.0 > 0 => {
                     let device = devices.entry(*index).or_default();
                     (device.peak_allocated, device.peak_reserved) = (Some(*allocated), Some(*reserved));
@@ -192,11 +204,13 @@ impl Findings {
             if was_probed && device.peak_allocated.is_some() {
                 device::explain_peak(device, record, &origins);
             }
-            if let Some((_, piles, climbs)) = grown.iter().find(|grown| grown.0 == index) {
-                device.detail.piled =
-                    growth::sites(piles.iter().map(|pile| (pile.line, pile.bytes)), &origins);
-                let warning = growth::climbed(device, climbs, &origins, process.stopped)
-                    .or_else(|| growth::piled(device, piles, &origins))
+            if let Some((_, accumulations, growths)) = grown.iter().find(|grown| grown.0 == index) {
+                device.detail.accumulated = growth::sites(
+                    accumulations.iter().map(|accumulation| (accumulation.line, accumulation.bytes)),
+                    &origins,
+                );
+                let warning = growth::grew(device, growths, &origins, process.stopped)
+                    .or_else(|| growth::accumulated(device, accumulations, &origins))
                     .or_else(|| {
                         record.summary.devices[index as usize].cache_growth().map(Bytes).map(cache_warning)
                     });
@@ -248,4 +262,3 @@ impl Findings {
         self.run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
     }
 }
-

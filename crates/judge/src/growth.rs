@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 
 use vramscope_diagnose::{
-    growth::{Climb, Pile, climb_warning, pile_warning},
+    growth::{accumulation_warning, growth_warning},
     rank_sites,
 };
-use vramscope_protocol::journal::Origin;
+use vramscope_protocol::{
+    growth::{Accumulation, Growth},
+    journal::Origin,
+};
 use vramscope_report::{Bytes, Caveat, Device, Site};
 
 /// Adds bytes up by source line, largest first.
@@ -14,18 +17,25 @@ pub fn sites(held: impl Iterator<Item = (u32, u64)>, origins: &HashMap<u32, Orig
     rank_sites(held.filter_map(|(id, bytes)| Some((origins.get(&id)?.line()?, None, Bytes(bytes)))))
 }
 
-pub fn climbed(
+pub fn grew(
     device: &Device,
-    climbs: &[Climb],
+    growths: &[Growth],
     origins: &HashMap<u32, Origin>,
     stopped: bool,
 ) -> Option<Caveat> {
-    let sites = sites(climbs.iter().map(|climb| (climb.line, climb.bytes)), origins);
-    climb_warning(device, climbs, &sites, stopped)
+    let sites = sites(growths.iter().map(|growth| (growth.line, growth.bytes)), origins);
+    growth_warning(device, growths, &sites, stopped)
 }
 
 /// A loop that only loads data is meant to grow, and is left out.
-pub fn piled(device: &Device, piles: &[Pile], origins: &HashMap<u32, Origin>) -> Option<Caveat> {
-    let piles = piles.iter().filter(|pile| !pile.is_loading);
-    pile_warning(device, &sites(piles.map(|pile| (pile.line, pile.bytes)), origins))
+pub fn accumulated(
+    device: &Device,
+    accumulations: &[Accumulation],
+    origins: &HashMap<u32, Origin>,
+) -> Option<Caveat> {
+    let accumulations = accumulations.iter().filter(|accumulation| !accumulation.is_loading);
+    accumulation_warning(
+        device,
+        &sites(accumulations.map(|accumulation| (accumulation.line, accumulation.bytes)), origins),
+    )
 }

@@ -49,9 +49,13 @@ fn add_need(run: &mut Run, unlimited: Option<Run>) {
 
 /// What looked like growth was activations, if a backward pass freed it in the run that finished.
 fn drop_disproved_growth(run: &mut Run, finished: &Run) {
-    let piled = || finished.devices.iter().flat_map(|device| &device.detail.piled);
+    let accumulated = || finished.devices.iter().flat_map(|device| &device.detail.accumulated);
     for oom in &mut run.ooms {
-        if oom.growth.as_ref().is_some_and(|site| piled().all(|pile| pile.place() != site.place())) {
+        if oom
+            .growth
+            .as_ref()
+            .is_some_and(|site| accumulated().all(|accumulation| accumulation.place() != site.place()))
+        {
             *oom = Oom { cause: cause(oom), growth: None, ..oom.clone() };
             run.caveats.retain(|caveat| caveat.kind != CaveatKind::Climbing);
         }

@@ -1,12 +1,6 @@
 //! Chooses a guard, and puts a command under it.
 
-use std::{
-    env,
-    ffi::OsStr,
-    path::Path,
-    process::Command,
-    sync::LazyLock,
-};
+use std::{env, ffi::OsStr, path::Path, process::Command, sync::LazyLock};
 
 use vramscope_guard::{FileGuard, Policy, Rules, Trial};
 use vramscope_judge::{Closure, Contacts};
@@ -71,13 +65,15 @@ impl Guarded {
     pub fn new(guard: Guard, scratch: &Scratch, program: &OsStr) -> Result<Self> {
         let mut guarded = Self::not(Command::new(program));
         if guard != Guard::None {
-            let (files, helper) = FileGuard::new(guard, scratch.root()).to("set up the file guard in TMPDIR")?;
+            let (files, helper) =
+                FileGuard::new(guard, scratch.root()).to("set up the file guard in TMPDIR")?;
             (guarded.files, guarded.command) = (Some(files), helper);
             guarded.command.arg(program);
         }
         scratch.equip(&mut guarded.command)?;
         let writable = guarded.files.as_ref().and_then(|files| files.writable.clone());
-        guarded.rules = close_network(scratch, &mut guarded.command)?.map(|rules| Rules { writable, ..rules });
+        guarded.rules =
+            close_network(scratch, &mut guarded.command)?.map(|rules| Rules { writable, ..rules });
         Ok(guarded)
     }
 

@@ -21,7 +21,7 @@ const NOISE: Bytes = Bytes::mib(32);
 pub struct Measured {
     pub card: Card,
     /// Reasons to trust its figures less.
-    pub doubts: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 pub fn measure_card(python: &Path) -> Result<Measured> {
@@ -29,15 +29,15 @@ pub fn measure_card(python: &Path) -> Result<Measured> {
     let mut first = Worker::start_bare(python, Role::Card, &scratches[0])?;
     let mut second = Worker::start_bare(python, Role::Card, &scratches[1])?;
     let alone = read(&mut first)?;
-    let (context, doubt) = match read(&mut second) {
+    let (context, warning) = match read(&mut second) {
         Ok(together) => context(&alone, &together),
         // In exclusive mode a card takes only one process.
         Err(Error::Setup(why)) => {
-            let doubt = format!(
+            let warning = format!(
                 "The context includes whatever other processes hold on the card, because a second process of \
                  vramscope's own failed: {why}"
             );
-            (Some(alone.used.saturating_sub(alone.reserved)), Some(doubt))
+            (Some(alone.used.saturating_sub(alone.reserved)), Some(warning))
         }
         Err(error) => return Err(error),
     };
@@ -52,9 +52,9 @@ pub fn measure_card(python: &Path) -> Result<Measured> {
     first.close()?;
     let shares_ram = "This card shares the host's RAM, so a program has less than its capacity. Lower `capacity` \
                       to what the system leaves free.";
-    let doubts =
-        doubt.into_iter().chain(no_rates).chain(alone.is_integrated.then(|| shares_ram.into())).collect();
-    Ok(Measured { card: Card { rates, ..describe(alone, context) }, doubts })
+    let warnings =
+        warning.into_iter().chain(no_rates).chain(alone.is_integrated.then(|| shares_ram.into())).collect();
+    Ok(Measured { card: Card { rates, ..describe(alone, context) }, warnings })
 }
 
 fn read(worker: &mut Worker) -> Result<CardReading> {
@@ -75,21 +75,21 @@ fn read_rates(worker: &mut Worker) -> Result<Rates> {
     }
 }
 
-/// The context if the readings give one, and the reason for any doubt.
+/// The context if the readings give one, and any warning.
 fn context(alone: &CardReading, together: &CardReading) -> (Option<Bytes>, Option<String>) {
     let with_others = alone.used.saturating_sub(alone.reserved);
     let context = together.used.saturating_sub(alone.used + together.reserved);
     if context < NOISE || context > with_others + NOISE {
-        let doubt = "The context could not be read, so it is left to be estimated. Other processes may have taken \
+        let warning = "The context could not be read, so it is left to be estimated. Other processes may have taken \
                      or freed memory meanwhile: measure again when the card is idle.";
-        return (None, Some(doubt.into()));
+        return (None, Some(warning.into()));
     }
     let others = with_others.saturating_sub(context);
-    let doubt = format!(
+    let warning = format!(
         "Something else holds {others} of the card. That is not taken off the capacity, and the context is right \
          only if it held steady."
     );
-    (Some(context), (others > NOISE).then_some(doubt))
+    (Some(context), (others > NOISE).then_some(warning))
 }
 
 fn describe(reading: CardReading, context: Option<Bytes>) -> Card {
@@ -124,16 +124,16 @@ mod tests {
     #[test]
     fn the_context_is_what_the_second_process_adds() {
         assert_eq!(context_from(523, 1043), (Some(Bytes::mib(500)), None));
-        let (context, doubt) = context_from(820, 1340);
+        let (context, warning) = context_from(820, 1340);
         assert_eq!(context, Some(Bytes::mib(500)));
-        assert!(doubt.unwrap().contains("300.0 MiB"));
+        assert!(warning.unwrap().contains("300.0 MiB"));
     }
 
     #[test]
     fn readings_that_no_steady_card_gives_leave_the_context_out() {
         for (alone, together) in [(520, 520), (3000, 1040), (520, 3000)] {
-            let (context, doubt) = context_from(alone, together);
-            assert!(context.is_none() && doubt.is_some());
+            let (context, warning) = context_from(alone, together);
+            assert!(context.is_none() && warning.is_some());
         }
     }
 }

@@ -20,8 +20,9 @@ use crate::{
     error::{Error, Result},
     guard::{self, Guarded},
     interrupts::Interrupts,
-    python, snapshots,
+    python,
     scratch::Scratch,
+    snapshots,
     supervise::{Allowance, Supervisor},
 };
 
@@ -61,7 +62,9 @@ impl Program {
         let (findings, ending) = runner.launch(self, runner.guard, Output::Shown, None, progress)?;
         findings.describe_setup(report);
         let mut run = runner.complete(self, findings.judge(ending), progress)?;
-        if let Err(error) = runner.snapshots.iter().try_for_each(|path| snapshots::add_causes(path, &run.ooms)) {
+        if let Err(error) =
+            runner.snapshots.iter().try_for_each(|path| snapshots::add_causes(path, &run.ooms))
+        {
             let message = format!("The causes could not be added to the snapshot: {error}.");
             run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
         }

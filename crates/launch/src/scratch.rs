@@ -136,7 +136,12 @@ impl Scratch {
 
     /// Gathers the records in one of its folders. `mirror` is the folder under which the program saw the user's
     /// files, if it was not `/`.
-    pub fn findings(&self, folder: &Path, gpu: Option<VirtualGpu>, mirror: Option<&Path>) -> Result<Findings> {
+    pub fn findings(
+        &self,
+        folder: &Path,
+        gpu: Option<VirtualGpu>,
+        mirror: Option<&Path>,
+    ) -> Result<Findings> {
         let was_full = self.has_been_full();
         let records = read_records(folder).map_err(|error| if was_full { self.full() } else { error })?;
         let mut findings = Findings::of(&records, gpu, mirror).map_err(|problem| Error::Setup(problem.0))?;
@@ -173,7 +178,7 @@ impl Scratch {
         command
             .env_remove(variables::REAL_CARDS)
             .envs(gpu.to_env())
-            .env(variables::STAGE, &self.root)
+            .env(variables::SCRATCH, &self.root)
             .env("LD_LIBRARY_PATH", in_front_of("LD_LIBRARY_PATH", [libraries.clone()]))
             .env("TRITON_LIBCUDA_PATH", libraries);
         vramscope_guard::quiet_libraries(command, &self.root).to("make a scratch folder in TMPDIR")?;

@@ -131,8 +131,12 @@ impl<'a> Worker<'a> {
     /// stalled. Gives its reply if it made one, what they recorded, and what they sent.
     pub fn run_to_end(mut self, request: &Request) -> Result<(Option<Reply>, Findings, Ending, Contacts)> {
         self.send(request)?;
-        let supervisor =
-            Supervisor { scratch: self.scratch, exit_file: PathBuf::new(), has_terminal: false, allowance: None };
+        let supervisor = Supervisor {
+            scratch: self.scratch,
+            exit_file: PathBuf::new(),
+            has_terminal: false,
+            allowance: None,
+        };
         let ending = supervisor.wait(&mut self.child, &mut self.interrupts, &mut |_| ())?;
         if self.interrupts.has_any() {
             return Err(Error::Interrupted);

@@ -1,6 +1,8 @@
 //! Which jobs can be run, at which sizes, and how they are written in a report.
 
+use itertools::{Itertools, iproduct};
 use vramscope_gpus::VirtualGpu;
+use vramscope_judge::caveat_of;
 use vramscope_launch::{Error, Result};
 use vramscope_protocol::job::{Axis, Choice, Job, Optimizer, Quantization, Resolved};
 use vramscope_report::{Assumption, Caveat, CaveatKind, Model, Report, Strategy, Techniques, Workload};
@@ -89,10 +91,9 @@ impl Prepared<'_> {
         if self.resolved.scale(axis).is_some() {
             return Ok(());
         }
-        let flags: Vec<_> = scales.iter().map(|scale| scale.axis.flag()).chain(["--batch".into()]).collect();
+        let flags = scales.iter().map(|scale| scale.axis.flag()).chain(["--batch".into()]).join(" and ");
         Err(Error::Input(format!(
-            "{flag} does not apply to {class_name}. The size of its input is set by {}",
-            flags.join(" and ")
+            "{flag} does not apply to {class_name}. The size of its input is set by {flags}"
         )))
     }
 
@@ -106,8 +107,7 @@ impl Prepared<'_> {
                 return given.to_vec();
             }
             default.dedup();
-            let list: Vec<_> = default.iter().map(u64::to_string).collect();
-            report.assumed.push(Assumption::new(flag, list.join(","), "the default"));
+            report.assumed.push(Assumption::new(flag, default.iter().join(","), "the default"));
             default
         };
         let batches = choose("--batch", &given.batches, defaults.batches);
@@ -118,20 +118,17 @@ impl Prepared<'_> {
             }
             None => vec![None],
         };
-        Ok(lengths
-            .into_iter()
-            .flat_map(|length| batches.iter().map(move |&batch| Shape { batch, length }))
-            .collect())
+        Ok(iproduct!(lengths, batches).map(|(length, batch)| Shape { batch, length }).collect())
     }
 
     /// The caveats about the model, for a cell of this length.
     pub fn caveats(&self, length: Option<u64>) -> impl Iterator<Item = Caveat> {
-        let Resolved { added_tokens, positions, caveats, .. } = &self.resolved;
+        let Resolved { added_tokens, positions, facts, .. } = &self.resolved;
         let tokens = length.map_or(0, |length| length + added_tokens);
         let made_for = positions.and_then(|positions| u64::try_from(positions).ok());
         let too_long = made_for.filter(|positions| (1..tokens).contains(positions)).map(|positions| {
             format!("The model was made for {positions} tokens, and this is {tokens}. A real run may fail.")
         });
-        caveats.iter().cloned().chain(too_long).map(|message| Caveat::new(CaveatKind::Model, message))
+        facts.iter().map(caveat_of).chain(too_long.map(|message| Caveat::new(CaveatKind::Model, message)))
     }
 }

@@ -1,9 +1,10 @@
 //! Replays a snapshot's trace through PyTorch's own allocator, on the virtual GPU.
 
-use std::{fs, path::PathBuf};
+use std::{fs, mem, path::PathBuf};
 
 use vramscope_gpus::{CARDS, VirtualGpu};
-use vramscope_launch::{Context, Ending, Findings, Result, Stage, Worker, find_needs};
+use vramscope_judge::{Ending, find_needs};
+use vramscope_launch::{Context, Result, Scratch, Worker};
 use vramscope_protocol::{
     files::{REPLAY_ALLOCATE, REPLAY_EMPTY_CACHE, REPLAY_FREE},
     variables,
@@ -37,40 +38,32 @@ impl WhatIf {
             (None, Some(room)) => format!("{settings}, in the {room} that it had"),
             (None, None) => settings.into(),
         });
-        // The replay has no purposes or lines of its own.
+        // The replay has no categories or lines of its own.
         for device in run.devices.iter_mut().chain(&mut run.boundless) {
             let Device { peak_allocated, peak_reserved, capacity, context, .. } = *device;
             let (capacity, context) = known.and(capacity.zip(context)).unzip();
-            let detail =
-                vramscope_report::Detail { timeline: device.detail.timeline.clone(), ..Default::default() };
-            *device = Device {
-                index: script.device,
-                peak_allocated,
-                peak_reserved,
-                capacity,
-                context,
-                detail,
-                ..Device::default()
-            };
+            let (index, timeline) = (script.device, mem::take(&mut device.detail.timeline));
+            *device = Device { index, peak_allocated, peak_reserved, capacity, context, ..Device::default() };
+            device.detail.timeline = timeline;
         }
         run.caveats.extend(caveats(script));
         Ok(run)
     }
 
     fn replay(&self, script: &Script, gpu: VirtualGpu, report: &mut Report) -> Result<Run> {
-        let mut stage = Stage::new(Some(gpu))?;
-        stage.set_allocator(Some(&self.settings));
-        stage.set(variables::VALUES, "off");
+        let mut scratch = Scratch::new(Some(gpu))?;
+        scratch.set_allocator(Some(&self.settings));
+        scratch.set(variables::VALUES, "off");
         let words = script.steps.iter().flat_map(|step| match *step {
             Step::Allocate { size, stream } => [REPLAY_ALLOCATE, size, stream],
             Step::Free { block } => [REPLAY_FREE, block, 0],
             Step::EmptyCache => [REPLAY_EMPTY_CACHE, 0, 0],
         });
-        let path = stage.root().join("script");
+        let path = scratch.root().join("script");
         fs::write(&path, words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())
             .to("write the trace to TMPDIR")?;
 
-        let mut worker = Worker::start(&self.python, Role::Replay, &stage, Guard::None)?;
+        let mut worker = Worker::start(&self.python, Role::Replay, &scratch, Guard::None)?;
         worker.send(&Request::Replay { path })?;
         let exit_code = match worker.receive()? {
             Reply::Done { exit_code, .. } => exit_code,
@@ -78,7 +71,7 @@ impl WhatIf {
         };
         // Its record is whole once it has ended.
         worker.try_receive()?;
-        let findings = Findings::gather(&stage, &stage.records_folder(), Some(gpu), None)?;
+        let findings = scratch.findings(&scratch.records_folder(), Some(gpu), None)?;
         let mut setup = Report::default();
         findings.describe_setup(&mut setup);
         report.versions.extend(setup.versions);

@@ -5,11 +5,12 @@ use std::{
     slice,
 };
 
+use vramscope_diagnose::Owner;
 use vramscope_record::CardUsage;
 use vramscope_report::Category;
 
 use crate::{
-    files::Files,
+    files::{self, Files},
     frames::{Build, Interpreter},
     origins::Origins,
     probe,
@@ -52,6 +53,16 @@ pub unsafe extern "C" fn vramscope_probe_add_source(
             origins.files.add_source(file.to_string_lossy().into(), first_line, &traceback.to_string_lossy());
         }
     });
+}
+
+/// Whether a file holds the user's own code. It does not start the probe.
+///
+/// # Safety
+/// `file` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramscope_probe_is_users(file: *const c_char) -> bool {
+    // SAFETY: the caller's promise.
+    files::owner_of(&unsafe { CStr::from_ptr(file) }.to_string_lossy()) == Owner::User
 }
 
 /// Adds an entry, given as JSON, to the journal. Returns false if it is not one.

@@ -93,13 +93,20 @@ impl Files {
     }
 
     fn owner(&self, name: &str) -> Owner {
-        match Owner::of(name) {
+        match owner_of(name) {
             Owner::User if self.internal_folders.iter().any(|folder| name.starts_with(folder)) => {
                 Owner::Internal
             }
-            Owner::User if holds_console_script(Path::new(name)) => Owner::Library,
             owner => owner,
         }
+    }
+}
+
+/// Whose code a file of this machine holds.
+pub fn owner_of(name: &str) -> Owner {
+    match Owner::of(name) {
+        Owner::User if holds_console_script(Path::new(name)) => Owner::Library,
+        owner => owner,
     }
 }
 

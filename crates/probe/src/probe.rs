@@ -225,8 +225,9 @@ impl Probe {
                 seen.extend(is_new.then(|| fact.clone()));
                 is_new
             }
-            Entry::Oom { allocation, origin, piles } => {
-                (*origin, *piles) = (self.origin(), self.growth.current_piles(allocation.device as u16));
+            Entry::Oom { allocation, origin, accumulations } => {
+                (*origin, *accumulations) =
+                    (self.origin(), self.growth.current_accumulations(allocation.device as u16));
                 self.ooms += 1;
                 self.ooms <= MAX_REPEATS
             }

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use vramscope_diagnose::growth::{Climb, Pile};
-use vramscope_report::{Bytes, EngineSettings, Line, Oom, Outsider};
+use vramscope_report::{Bytes, EngineSettings, Line, Oom, Requester};
 
-use crate::{clock::Reading, fact::Fact};
+use crate::{
+    clock::Reading,
+    fact::Fact,
+    growth::{Accumulation, Growth},
+};
 
 /// Where in Python something happened.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -171,13 +174,13 @@ pub enum Entry {
         /// What was piling up at that moment. Lines are given by their origins.
         #[serde(default)]
         #[schemars(skip)]
-        piles: Vec<Pile>,
+        accumulations: Vec<Accumulation>,
     },
     /// A virtual card had no room for something other than PyTorch's allocator.
     #[schemars(skip)]
     Refused {
         index: u32,
-        by: Outsider,
+        by: Requester,
         requested: Bytes,
         free: Bytes,
         reserved: Bytes,
@@ -191,8 +194,8 @@ pub enum Entry {
     #[schemars(skip)]
     Growth {
         index: u32,
-        piles: Vec<Pile>,
-        climbs: Vec<Climb>,
+        accumulations: Vec<Accumulation>,
+        growths: Vec<Growth>,
     },
     /// The allocator was refused memory, and gave its cache back to try again.
     CacheFreed,

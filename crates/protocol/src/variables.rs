@@ -35,7 +35,7 @@ variables! {
     REAL_CARDS;
 
     /// The run's scratch folder, which every guard lets the program write to.
-    STAGE;
+    SCRATCH;
     /// The name of the file guard, if there is one.
     GUARD;
     /// The folder with the `sitecustomize` that starts the agent.

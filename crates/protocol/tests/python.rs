@@ -46,7 +46,8 @@ fn annotation(schema: &Value) -> String {
 
 /// The strings that a schema allows. There are none unless it is of a plain enum.
 fn choices(schema: &Value) -> String {
-    let own = schema.get("const").map_or_else(|| each(&schema["enum"], Value::to_string, ", "), Value::to_string);
+    let own =
+        schema.get("const").map_or_else(|| each(&schema["enum"], Value::to_string, ", "), Value::to_string);
     own + each(&schema["oneOf"], choices, ", ").trim_matches([',', ' '])
 }
 
@@ -55,7 +56,8 @@ fn fields(schema: &Value) -> Vec<String> {
     let (mut fields, mut is_optional) = (Vec::new(), true);
     let all = schema["properties"].as_object().into_iter().flatten();
     for (name, field) in all.filter(|(name, _)| *name != "type").rev() {
-        is_optional &= !schema["required"].as_array().is_some_and(|names| names.contains(&name.as_str().into()));
+        is_optional &=
+            !schema["required"].as_array().is_some_and(|names| names.contains(&name.as_str().into()));
         let default = match &field["default"] {
             _ if !is_optional => String::new(),
             Value::Null => " = None".into(),
@@ -140,7 +142,11 @@ fn variables() -> String {
 /// The constants of `files.rs`, whose literals are Python's too.
 fn file_names() -> String {
     let constant = Regex::new(r"pub const (\w+): .+ = (.+);").unwrap();
-    String::from_iter(constant.captures_iter(include_str!("../src/files.rs")).map(|it| format!("{} = {}\n", &it[1], &it[2])))
+    String::from_iter(
+        constant
+            .captures_iter(include_str!("../src/files.rs"))
+            .map(|it| format!("{} = {}\n", &it[1], &it[2])),
+    )
 }
 
 fn c_type(rust: &str) -> String {
@@ -150,22 +156,30 @@ fn c_type(rust: &str) -> String {
         "usize" => "c.c_size_t".into(),
         "f64" => "c.c_double".into(),
         "Text" | "*const c_char" => "c.c_char_p".into(),
-        _ if rust == "Handle" || rust.starts_with(['&', '*']) || rust.starts_with("Out<") => "c.c_void_p".into(),
+        _ if rust == "Handle" || rust.starts_with(['&', '*']) || rust.starts_with("Out<") => {
+            "c.c_void_p".into()
+        }
         _ if rust.starts_with('u') => format!("c.c_uint{}", &rust[1..]),
         _ if rust.starts_with('i') => format!("c.c_int{}", &rust[1..]),
-        _ => panic!("{rust} has no type in ctypes. Add it here, or drop `pub` if Python does not call the function"),
+        _ => panic!(
+            "{rust} has no type in ctypes. Add it here, or drop `pub` if Python does not call the function"
+        ),
     }
 }
 
 /// A binding for each `pub extern "C" fn vramscope_*` in a folder.
 fn calls(folder: &Path) -> String {
-    let function = Regex::new(r#"pub (?:unsafe )?extern "C" fn vramscope_(\w+)\(([^)]*)\)(?: -> (\w+))?"#).unwrap();
+    let function =
+        Regex::new(r#"pub (?:unsafe )?extern "C" fn vramscope_(\w+)\(([^)]*)\)(?: -> (\w+))?"#).unwrap();
     let mut files = Vec::from_iter(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()));
     files.sort();
     let source = String::from_iter(files.iter().filter_map(|file| fs::read_to_string(file).ok()));
     let bind = |found: regex::Captures| {
-        let parameters = found[2].split(',').filter_map(|parameter| Some(parameter.split_once(": ")?.1.trim()));
-        let types = Vec::from_iter([found.get(3).map_or("", |it| it.as_str())].into_iter().chain(parameters).map(c_type));
+        let parameters =
+            found[2].split(',').filter_map(|parameter| Some(parameter.split_once(": ")?.1.trim()));
+        let types = Vec::from_iter(
+            [found.get(3).map_or("", |it| it.as_str())].into_iter().chain(parameters).map(c_type),
+        );
         format!("{0} = _bind({0:?}, {1})\n", &found[1], types.join(", "))
     };
     function.captures_iter(&source).map(bind).collect()
@@ -181,7 +195,10 @@ fn pythons_side_is_up_to_date() {
         ("_protocol/clock.py", types.module(&[schema::<clock::Mark>()])),
         ("_protocol/work.py", types.module(&[schema::<work::Work>()])),
         ("_protocol/login.py", types.module(&[schema::<files::LoginChange>()])),
-        ("_protocol/worker.py", types.module(&[schema::<worker::Role>(), schema::<worker::Request>(), schema::<worker::Reply>()])),
+        (
+            "_protocol/worker.py",
+            types.module(&[schema::<worker::Role>(), schema::<worker::Request>(), schema::<worker::Reply>()]),
+        ),
         ("_protocol/variables.py", variables()),
         ("_protocol/files.py", file_names()),
         ("_agent/native.py", calls("../probe/src".as_ref()) + &calls("../vgpu/src/api".as_ref())),

@@ -10,7 +10,7 @@ mod _core {
         exceptions::{PyOSError, PyValueError},
         prelude::*,
     };
-    use vramscope_diagnose::{Pressure, set_verdict};
+    use vramscope_judge::{Pressure, set_verdict, weigh};
     use vramscope_monitor::{Driver, Holding, allocator};
     use vramscope_render::text;
     use vramscope_report::{Bytes, Report};
@@ -85,11 +85,18 @@ mod _core {
         }
     }
 
-    /// Gives a run, as JSON, its verdict.
+    /// Gives a run its verdict, and the caveats of some pairs of a fact and a line. All three are JSON.
     #[pyfunction]
-    fn with_verdict(run: &str, ran_out: bool, caught_error: bool, cache_freed: bool) -> PyResult<String> {
+    fn judge(
+        run: &str,
+        facts: &str,
+        ran_out: bool,
+        caught_error: bool,
+        cache_freed: bool,
+    ) -> PyResult<String> {
         let invalid = |error: serde_json::Error| PyValueError::new_err(error.to_string());
         let mut run = serde_json::from_str(run).map_err(invalid)?;
+        weigh(&serde_json::from_str::<Vec<_>>(facts).map_err(invalid)?, &mut run, ran_out);
         set_verdict(&mut run, Pressure { ran_out, caught_error, cache_freed });
         serde_json::to_string(&run).map_err(invalid)
     }

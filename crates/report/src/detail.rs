@@ -13,7 +13,7 @@ pub struct Detail {
     pub sites: Vec<Site>,
     pub end_sites: Vec<Site>,
     /// The lines whose memory piled up at some time.
-    pub piled: Vec<Site>,
+    pub accumulated: Vec<Site>,
 }
 
 /// Memory against the number of events. Each point has the highest totals of the events that it covers,

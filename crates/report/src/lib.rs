@@ -40,7 +40,7 @@ pub use host::{Host, HostPeaks, RankOnHost};
 pub use lines::{Line, Site};
 pub use media::Media;
 pub use planning::{Bound, Maximum, Suggestion};
-pub use run::{Activity, Cause, NoVerdict, Oom, Outsider, Phase, Run, Source, Verdict};
+pub use run::{Activity, Cause, NoVerdict, Oom, Phase, Requester, Run, Source, Verdict};
 pub use serving::{EngineSettings, Load, Serving, Speed};
 pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Strategy, Techniques, Workload};
 pub use snapshot::{Annotated, Fragmentation, Pin, Share, SnapshotFigures};

@@ -211,7 +211,7 @@ pub struct Oom {
     pub requested: Option<Bytes>,
     /// Who asked, if it was not PyTorch's allocator.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub requested_by: Option<Outsider>,
+    pub requested_by: Option<Requester>,
     pub capacity: Option<Bytes>,
     pub allocated: Option<Bytes>,
     pub reserved: Option<Bytes>,
@@ -280,7 +280,7 @@ pub enum Activity {
 /// What takes memory from a card without going through PyTorch's allocator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outsider {
+pub enum Requester {
     Nccl,
     CudaGraphs,
     /// An extension or a library that calls CUDA itself.

@@ -8,7 +8,7 @@ use std::{
     sync::OnceLock,
 };
 
-use vramscope_report::Outsider;
+use vramscope_report::Requester;
 
 use crate::ledger::Holder;
 
@@ -40,7 +40,7 @@ pub fn holder() -> Holder {
         Some(ALLOCATOR.get_or_init(|| found))
     });
     let is_allocator = code.is_some_and(|code| frames::<16>().any(|frame| code.contains(&(frame as usize))));
-    (!is_allocator).then_some(Outsider::OtherCode)
+    (!is_allocator).then_some(Requester::OtherCode)
 }
 
 /// Where `libc10_cuda` is mapped, if it is. [`locate`] searches a library's symbols, which is too slow here.

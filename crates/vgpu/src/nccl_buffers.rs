@@ -8,7 +8,7 @@ use std::{
 };
 
 use vramscope_gpus::overheads::{CARDS_IN_A_MACHINE, Direction, NcclVersion};
-use vramscope_report::{Bytes, Outsider};
+use vramscope_report::{Bytes, Requester};
 
 use crate::{
     abi::{Handle, new_handle},
@@ -106,7 +106,7 @@ impl Buffers {
 
     fn book(&self, size: Bytes) -> Result<Handle> {
         let handle = new_handle();
-        machine::lock()?.create(handle, Some(Outsider::Nccl), self.card, size.0 as usize)?;
+        machine::lock()?.create(handle, Some(Requester::Nccl), self.card, size.0 as usize)?;
         Ok(handle)
     }
 }

@@ -7,7 +7,10 @@ use std::{
     sync::{LazyLock, Once},
 };
 
-use vramscope_protocol::{fact::Fact, journal::{Entry, Failure}};
+use vramscope_protocol::{
+    fact::Fact,
+    journal::{Entry, Failure},
+};
 use vramscope_record::{CardUsage, Totals};
 use vramscope_report::{Bytes, Category};
 
@@ -131,7 +134,8 @@ pub fn label_workspace(address: usize) {
 pub fn unsupported(name: &str) -> Result {
     let fact = Fact::UncoveredCall { function: name.into() };
     if is_new(&fact) {
-        let _ = writeln!(io::stderr(), "vramscope: The virtual GPU does not cover {name}, so the call failed.");
+        let _ =
+            writeln!(io::stderr(), "vramscope: The virtual GPU does not cover {name}, so the call failed.");
     }
     report(fact);
     Err(Error::NotSupported)

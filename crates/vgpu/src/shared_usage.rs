@@ -9,9 +9,9 @@ use std::{
     process,
 };
 
+use vramscope_protocol::fact::Fact;
 use vramscope_protocol::journal::Entry;
 use vramscope_record::MAX_DEVICES;
-use vramscope_protocol::fact::Fact;
 
 use crate::{
     config,

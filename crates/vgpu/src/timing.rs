@@ -10,13 +10,13 @@ use std::{
 };
 
 use vramscope_cost::{Kernel, Model, Times};
+use vramscope_protocol::fact::Fact;
 use vramscope_protocol::{
     clock::Mark,
     journal::Entry,
     variables,
     work::{Pattern, Traffic, Work},
 };
-use vramscope_protocol::fact::Fact;
 
 use crate::{
     abi::Handle,

@@ -19,14 +19,14 @@ from typing import Any
 from .._protocol import variables
 from .._protocol.files import DOWNLOAD_FINISHED, MIRROR_FOLDER
 from .hooks import Call
-from .scratch import STAGE, takes_files, written_whole
+from .scratch import SCRATCH, takes_files, written_whole
 
 _INBOXES: dict[str, str] = json.loads(os.environ[variables.INBOXES])
 #: How a user namespace shows the users and groups that it does not know.
 _UNKNOWN_ID = 65534
-_MIRROR = STAGE / "caches"
+_MIRROR = SCRATCH / "caches"
 #: Where else a cache is seen: in that mirror, or in the one that Landlock has of the working directory.
-_ROOTS = (Path("/"), _MIRROR, STAGE / MIRROR_FOLDER)
+_ROOTS = (Path("/"), _MIRROR, SCRATCH / MIRROR_FOLDER)
 
 
 def keep_checkpoint(call: Call) -> None:
@@ -132,7 +132,7 @@ def _mirror_file(real: Path, place: Path, copy: bool) -> None:
     """Link to a file, unless another rank has. A ref needs a `copy`, as older clients rewrite it in place."""
     with contextlib.suppress(FileExistsError):
         if copy:
-            os.link(shutil.copyfile(real, STAGE / uuid.uuid4().hex), place)
+            os.link(shutil.copyfile(real, SCRATCH / uuid.uuid4().hex), place)
         else:
             place.symlink_to(real)
 

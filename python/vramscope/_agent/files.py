@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from enum import Enum, auto
@@ -14,7 +15,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 class Owner(Enum):
     USER = auto()
     TORCH = auto()
-    #: The standard library, or an installed package other than torch.
+    #: The standard library, an installed package other than torch, or generated code.
     LIBRARY = auto()
     #: vramscope's agent or worker.
     AGENT = auto()
@@ -27,6 +28,12 @@ def owner_of(file: str) -> Owner:
     torch_folders = getattr(sys.modules.get("torch"), "__path__", ())
     if any(file.startswith(folder + os.sep) for folder in torch_folders):
         return Owner.TORCH
-    if "site-packages" in file or "dist-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen ")):
-        return Owner.LIBRARY
-    return Owner.USER
+    return Owner.USER if not file.startswith(_STANDARD_LIBRARY) and _is_users(file) else Owner.LIBRARY
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    # It imports ctypes, which most processes of a run do without.
+    from . import native
+
+    return bool(native.probe_is_users(os.fsencode(file)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .._protocol import variables
 
-STAGE = Path(os.environ[variables.STAGE])
+SCRATCH = Path(os.environ[variables.SCRATCH])
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ def _open_aim_in_scratch(call: Call) -> Any:
     if not str(call["path"]).startswith(("aim://", "ssh://")):
         return call()
     note("aim")
-    return call(path=os.path.join(os.environ[variables.STAGE], "aim"), init=True)
+    return call(path=os.path.join(os.environ[variables.SCRATCH], "aim"), init=True)
 
 
 def _start_trackio_alone(call: Call) -> Any:

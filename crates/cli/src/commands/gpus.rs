@@ -68,23 +68,21 @@ fn measure(file: &Path, python: &Path) -> Result<()> {
     let name = file.display();
     outputs::check_free(file, &[])?;
     // Only an earlier description of the same card is replaced.
-    let is_taken = !outputs::is_stdout(file)
-        && !outputs::is_stream(file)
-        && file.metadata().is_ok_and(|it| it.len() > 0);
+    let is_taken = !outputs::is_stream(file) && file.metadata().is_ok_and(|it| it.len() > 0);
     let taken = |what: &str| bad_input(format!("{name} exists, and {what}. Pick another name, or delete it"));
     let earlier = is_taken.then(|| Card::read(file)).transpose().map_err(|_| taken("is no card file"))?;
 
-    let Measured { card, doubts } = measure_card(python)?;
+    let Measured { card, warnings } = measure_card(python)?;
     if let Some(other) = earlier.filter(|earlier| earlier.name != card.name) {
         return Err(taken(&format!("describes the {}", other.name)));
     }
     outputs::save(file, &(serde_json::to_string_pretty(&card)? + "\n"))?;
 
     let mut text = summary(&card);
-    for doubt in doubts {
-        text += &format!("\n{}\n", paragraph("", &plain(&doubt)));
+    for warning in warnings {
+        text += &format!("\n{}\n", paragraph("", &plain(&warning)));
     }
-    if outputs::is_stdout(file) || outputs::is_stream(file) {
+    if outputs::is_stream(file) {
         // There is nowhere to say that standard error is closed.
         let _ = write!(io::stderr(), "{text}");
         return Ok(());

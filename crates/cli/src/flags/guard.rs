@@ -1,5 +1,5 @@
 use clap::Args;
-use vramscope_launch::guard::{Host, Policy};
+use vramscope_guard::{Host, Policy};
 use vramscope_report::Guard;
 
 #[derive(Args)]

@@ -35,8 +35,8 @@ const SIGNS: [(Activity, &str); 6] = [
 
 const HEADING: &str = "Traceback(mostrecentcalllast)";
 
-/// `before` and `after` are the compact text on each side of the error's start. Some programs log an error, and
-/// then its traceback.
+/// The activity in a traceback. `before` and `after` are the compact text on each side of the error's start.
+/// Some programs log an error, and then its traceback.
 pub fn of(before: &str, after: &str) -> Option<Activity> {
     let near = &before[before.len().saturating_sub(TRACEBACK)..];
     let own = near.rsplit(HEADING).next()?;
@@ -45,9 +45,8 @@ pub fn of(before: &str, after: &str) -> Option<Activity> {
 }
 
 fn innermost(traceback: &str) -> Option<Activity> {
-    static PATTERNS: LazyLock<[(Activity, Regex); 6]> = LazyLock::new(|| {
-        SIGNS.map(|(activity, sign)| (activity, Regex::new(sign).expect("the pattern is valid")))
-    });
+    static PATTERNS: LazyLock<[(Activity, Regex); 6]> =
+        LazyLock::new(|| SIGNS.map(|(activity, sign)| (activity, super::regex(sign))));
     let last =
         |(activity, sign): &(Activity, Regex)| Some((sign.find_iter(traceback).last()?.start(), *activity));
     PATTERNS.iter().filter_map(last).max_by_key(|(offset, _)| *offset).map(|(_, activity)| activity)

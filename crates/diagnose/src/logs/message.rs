@@ -6,18 +6,18 @@
 use std::sync::LazyLock;
 
 use regex::Regex;
-use vramscope_report::{Activity, Bytes, Cause, Oom, Outsider};
+use vramscope_report::{Activity, Bytes, Cause, Oom, Requester};
 
-use super::wordings::{self, Wording};
+pub use super::wordings::{Message, find};
+use super::{regex, wordings::Wording};
 use crate::cause::{LARGEST_CONTEXT, cause_in_log};
+
+const SIZE: &str = r"([0-9]+(?:,[0-9]{3})*(?:\.[0-9]*)?(?:bytes|[KMGT]i?B))";
 
 /// In a pattern, `<size>` captures a size.
 macro_rules! patterns {
     ($($name:ident = $pattern:expr;)*) => {$(
-        static $name: LazyLock<Regex> = LazyLock::new(|| {
-            let pattern = $pattern.replace("<size>", r"([0-9]+(?:,[0-9]{3})*(?:\.[0-9]*)?(?:bytes|[KMGT]i?B))");
-            Regex::new(&pattern).expect("the pattern is valid")
-        });
+        static $name: LazyLock<Regex> = LazyLock::new(|| regex(&$pattern.replace("<size>", SIZE)));
     )*};
 }
 
@@ -44,16 +44,6 @@ pub fn compact(text: &str) -> String {
     text.split(r"\n").flat_map(str::chars).filter(char::is_ascii_graphic).collect()
 }
 
-/// One error in compact text.
-pub struct Message {
-    pub start: usize,
-    wording: &'static Wording,
-}
-
-pub fn find(compact: &str) -> Vec<Message> {
-    wordings::find(compact).into_iter().map(|(start, wording)| Message { start, wording }).collect()
-}
-
 /// The first error in text as it was printed.
 pub fn parse(text: &str) -> Option<Oom> {
     let compact = compact(text);
@@ -66,7 +56,7 @@ impl Message {
         let Wording { id, cause, probable, .. } = self.wording;
         let oom = Oom {
             reported_by: Some(id.clone()),
-            requested_by: (id == "nccl").then_some(Outsider::Nccl),
+            requested_by: (id == "nccl").then_some(Requester::Nccl),
             probable: *probable,
             during,
             ..figures(compact)

@@ -108,9 +108,7 @@ fn walk(mut waiting: VecDeque<PathBuf>, skipped: &[&str], mut visit: impl FnMut(
         if !seen.insert(folder.clone()) {
             continue;
         }
-        for entry in
-            entries(&folder).take(left.min(MAX_ENTRIES_IN_FOLDER))
-        {
+        for entry in entries(&folder).take(left.min(MAX_ENTRIES_IN_FOLDER)) {
             left -= 1;
             visit(&entry);
             if is_folder(&entry) {

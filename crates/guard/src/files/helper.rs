@@ -64,7 +64,8 @@ pub fn enter(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let arguments: Vec<_> = arguments.collect();
     let known =
         |name: &OsString| [Guard::Overlay, Guard::Landlock].into_iter().find(|guard| name == guard.name());
-    let (Some(guard), [_, scratch, command @ ..]) = (arguments.first().and_then(known), &arguments[..]) else {
+    let (Some(guard), [_, scratch, command @ ..]) = (arguments.first().and_then(known), &arguments[..])
+    else {
         eprintln!("vramscope: {HELPER_ARGUMENT} is for its own use");
         return ExitCode::from(2);
     };

@@ -26,8 +26,8 @@ use libc::{SYS_bind, SYS_connect, SYS_io_uring_setup, SYS_listen, SYS_sendmmsg, 
 use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 use vramscope_protocol::files::{LINES_FOLDER, NAMES_FOLDER, TRUSTED_FOLDER, UNLIMITED_FOLDER};
-use vramscope_report::Line;
 use vramscope_protocol::network::{Attempt, Event};
+use vramscope_report::Line;
 
 use self::{
     log::Log,

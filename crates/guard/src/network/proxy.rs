@@ -29,8 +29,8 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::LazyConfigAcceptor;
-use vramscope_report::Line;
 use vramscope_protocol::network::{Attempt, Event};
+use vramscope_report::Line;
 
 use super::{
     certificates::Authority,

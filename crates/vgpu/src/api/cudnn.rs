@@ -5,8 +5,8 @@
 
 use std::ffi::c_int;
 
-use vramscope_report::Bytes;
 use vramscope_protocol::fact::Fact;
+use vramscope_report::Bytes;
 
 use crate::{
     abi::{Handle, Out, new_handle},

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use vramscope_record::CardUsage;
-use vramscope_report::Outsider;
+use vramscope_report::Requester;
 
 use super::{
     residency::{Migration, Residency},
@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 const SMALL_ALIGNMENT: usize = 512;
 
 /// Who holds memory. `None` is PyTorch's allocator.
-pub type Holder = Option<Outsider>;
+pub type Holder = Option<Requester>;
 
 /// Bytes of one card that are in use.
 #[derive(Clone, Copy)]
@@ -232,9 +232,9 @@ impl Memory {
 fn change(usage: &mut CardUsage, holder: Holder, change: impl Fn(&mut u64)) {
     change(&mut usage.total);
     match holder {
-        Some(Outsider::Nccl) => change(&mut usage.nccl),
-        Some(Outsider::CudaGraphs) => change(&mut usage.cuda_graphs),
-        Some(Outsider::OtherCode) => change(&mut usage.other_code),
+        Some(Requester::Nccl) => change(&mut usage.nccl),
+        Some(Requester::CudaGraphs) => change(&mut usage.cuda_graphs),
+        Some(Requester::OtherCode) => change(&mut usage.other_code),
         None => {}
     }
 }
@@ -265,9 +265,9 @@ mod tests {
     fn every_holder_fills_the_same_card_and_is_counted_apart() {
         let mut memory = cards_with_four_pages_free(false);
         memory.allocate(None, 0, GRANULARITY).unwrap();
-        let direct = memory.allocate(Some(Outsider::OtherCode), 0, GRANULARITY).unwrap();
-        memory.create(7, Some(Outsider::Nccl), 0, 2 * GRANULARITY).unwrap();
-        assert_eq!(memory.create(8, Some(Outsider::CudaGraphs), 0, 1), Err(Error::OutOfMemory));
+        let direct = memory.allocate(Some(Requester::OtherCode), 0, GRANULARITY).unwrap();
+        memory.create(7, Some(Requester::Nccl), 0, 2 * GRANULARITY).unwrap();
+        assert_eq!(memory.create(8, Some(Requester::CudaGraphs), 0, 1), Err(Error::OutOfMemory));
 
         memory.free(direct).unwrap();
         let page = GRANULARITY as u64;

@@ -13,7 +13,7 @@ from ..._protocol.files import MLFLOW_FOLDER
 from .. import trackers
 from ..hooks import SPEED, Call, Patch
 
-_FOLDER = Path(os.environ.get(variables.STAGE, os.sep), MLFLOW_FOLDER)
+_FOLDER = Path(os.environ.get(variables.SCRATCH, os.sep), MLFLOW_FOLDER)
 _STORE = _FOLDER.as_uri()
 
 

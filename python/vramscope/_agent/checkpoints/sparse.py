@@ -39,7 +39,7 @@ Tensors = Mapping[str, torch.Tensor]
 @contextmanager
 def checkpoint(tensors: Tensors, stem: str = "model") -> Iterator[Path]:
     """A folder of safetensors files with an index. Tensors on `meta` are left unwritten."""
-    with tempfile.TemporaryDirectory(dir=os.environ.get(variables.STAGE)) as scratch:
+    with tempfile.TemporaryDirectory(dir=os.environ.get(variables.SCRATCH)) as scratch:
         folder, files = Path(scratch), {}
         for number, shard in enumerate(_shards(tensors)):
             name = f"{stem}-{number:05}.safetensors"

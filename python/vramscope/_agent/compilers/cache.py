@@ -16,9 +16,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..._protocol import files, variables
-from ..scratch import STAGE, written_whole
+from ..scratch import SCRATCH, written_whole
 
-_OUTBOX = STAGE / files.COMPILED_FOLDER
+_OUTBOX = SCRATCH / files.COMPILED_FOLDER
 #: What reading a missing or damaged ZIP file can raise.
 _UNREADABLE = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
 

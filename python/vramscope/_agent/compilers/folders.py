@@ -13,13 +13,13 @@ from typing import Any
 
 from ..._protocol import variables
 from ..hooks import Call
-from ..scratch import STAGE
+from ..scratch import SCRATCH
 
 
 def of_run(name: str) -> Path:
     """A folder that the processes of one run share. Each cell of `fit` is a run of its own."""
     run = hashlib.sha256(os.fsencode(os.environ[variables.RECORD])).hexdigest()[:16]
-    folder = STAGE / "compilers" / run / name
+    folder = SCRATCH / "compilers" / run / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..hooks import Call
-from ..scratch import STAGE
+from ..scratch import SCRATCH
 from . import cache, folders
 
 #: Any compiling makes a few tensors of one element. More than this many bytes could decide a peak.
@@ -49,7 +49,7 @@ class _Compiler:
     def extend_key(self, call: Call, graph: Any, may_keep: bool) -> tuple[str, list[str]]:
         """Add to PyTorch's key where the code is, and the sizes that a dynamic graph was tuned for."""
         key, explanation = call()
-        places = [(node.stack_trace or "").replace(str(STAGE), "") for node in _nodes(graph)]
+        places = [(node.stack_trace or "").replace(str(SCRATCH), "") for node in _nodes(graph)]
         sizes = [each.node.hint for each in call["example_inputs"] if isinstance(each, torch.SymInt)]
         key = key[0] + hashlib.sha256(repr((key, places, sizes)).encode()).hexdigest()
         if may_keep and self._starts:

@@ -24,7 +24,7 @@ from ..._protocol import facts
 from ..._protocol.work import AllReduce, Attention, Matmul, Spin, Traffic, Work
 from .. import probe
 from ..hooks import Call
-from ..scratch import STAGE
+from ..scratch import SCRATCH
 from ..timing import observer
 from ..timing.call import Call as Operator
 from ..timing.call import stored_bytes
@@ -155,7 +155,7 @@ class Compiler:
 
 def provide_nvcc(_deep_gemm: ModuleType) -> None:
     """DeepGEMM allocates in its native code, so that runs, and only its compiler is replaced."""
-    nvcc = STAGE / f"cuda-{os.getpid()}" / "bin" / "nvcc"
+    nvcc = SCRATCH / f"cuda-{os.getpid()}" / "bin" / "nvcc"
     nvcc.parent.mkdir(parents=True, exist_ok=True)
     nvcc.write_text(_NVCC.format(version=torch.version.cuda))
     nvcc.chmod(0o700)

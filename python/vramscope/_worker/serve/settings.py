@@ -46,7 +46,7 @@ def _home(model: source.Source) -> str:
     if model.repository:
         return model.home
     if model.is_lone_config:
-        folder = Path(os.environ[variables.STAGE], "model")
+        folder = Path(os.environ[variables.SCRATCH], "model")
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(model.config))
         return str(folder)

@@ -1,7 +1,7 @@
 use std::{cell::Cell, ffi::c_int};
 
 use vramscope_gpus::overheads;
-use vramscope_report::Outsider;
+use vramscope_report::Requester;
 
 use super::status;
 use crate::{
@@ -73,7 +73,7 @@ exports! { status;
     fn cudaGraphInstantiate | cudaGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle) {
         let (handle, mut machine) = (new_handle(), machine::lock()?);
         let size = overheads::cuda_graph(machine.streams.graph(graph)?.kernels);
-        machine.create(handle, Some(Outsider::CudaGraphs), machine::current_card()?, size.0 as usize)?;
+        machine.create(handle, Some(Requester::CudaGraphs), machine::current_card()?, size.0 as usize)?;
         machine.streams.instantiate(graph, handle)?;
         executable.set(handle)
     }

@@ -6,10 +6,10 @@
 
 use std::{collections::BTreeMap, ffi::c_int};
 
+use vramscope_protocol::fact::Fact;
 use vramscope_protocol::journal::{Entry, FailedAllocation};
 use vramscope_record::Totals;
 use vramscope_report::Bytes;
-use vramscope_protocol::fact::Fact;
 
 use super::status;
 use crate::{
@@ -74,7 +74,7 @@ impl Pool {
             limit: None,
             process: None,
         };
-        probe::record(&Entry::Oom { allocation, origin: 0, piles: Vec::new() });
+        probe::record(&Entry::Oom { allocation, origin: 0, accumulations: Vec::new() });
         Ok(())
     }
 }

@@ -1,6 +1,5 @@
 //! Memory and events that one process lends to another. The memory stays booked to its owner.
 
-
 use vramscope_protocol::fact::Fact;
 
 use super::status;

@@ -15,10 +15,10 @@ from ...._protocol.files import LOGIN_FOLDER
 from ...._protocol.login import LoginChange
 from ...contexts import setting
 from ...hooks import Call
-from ...scratch import STAGE, takes_files, written_whole
+from ...scratch import SCRATCH, takes_files, written_whole
 
 #: Only its owner can enter it.
-_FOLDER = STAGE / LOGIN_FOLDER
+_FOLDER = SCRATCH / LOGIN_FOLDER
 #: A login or a logout of the program's own is thrown away like any other write.
 _refreshing = ContextVar("refreshing", default=False)
 #: The file that each copy stands for.

@@ -27,4 +27,4 @@ def map_lines(call: Call) -> Any:
 
 
 def _in_this_run(traceback: str) -> str:
-    return _SCRATCH_OF_MIRROR.sub(lambda found: os.environ.get(variables.STAGE, found[0]), traceback)
+    return _SCRATCH_OF_MIRROR.sub(lambda found: os.environ.get(variables.SCRATCH, found[0]), traceback)

@@ -1,13 +1,13 @@
-//! A worker that has built the model, and forks to run cells.
+//! The worker pool: one worker builds the model, and forks to run each cell.
 //!
 //! Callers decide from the runs that they ask for, and from nothing else. What is started early on a free core
 //! therefore changes how long an answer takes, and never the answer.
 
-use std::{path::PathBuf, thread};
+use std::path::PathBuf;
 
 use vramscope_gpus::VirtualGpu;
-use vramscope_launch::{Ending, Error, Findings, Progress, Result, Stage, Worker, allocator_variables};
-use vramscope_monitor::cgroup;
+use vramscope_judge::Ending;
+use vramscope_launch::{Error, Progress, Result, Scratch, Worker, allocator_variables};
 use vramscope_protocol::{
     job::Job,
     variables,
@@ -15,7 +15,7 @@ use vramscope_protocol::{
 };
 use vramscope_report::{Bytes, CaveatKind, Report, Run, Verdict};
 
-use crate::sizes::Shape;
+use crate::{parallel, sizes::Shape};
 
 /// What a cell may add to the RAM that it shares with the worker.
 const RAM_OF_A_CELL: Bytes = Bytes::gib(1);
@@ -57,9 +57,9 @@ impl Order {
 struct Process {
     cell: Cell,
     records: PathBuf,
-    /// The tokens from which earlier processes for the cell skipped in vain.
+    /// The tokens at which earlier processes for the cell mispredicted the steps that they skipped.
     mistakes: Vec<u64>,
-    /// Whether this one has too.
+    /// Whether this one has mispredicted too, so that its run does not count.
     is_void: bool,
     tokens: u64,
     exit_code: Option<i32>,
@@ -88,9 +88,9 @@ impl Process {
     }
 }
 
-pub struct Server<'a> {
+pub struct WorkerPool<'a> {
     pub worker: Worker<'a>,
-    stage: &'a Stage,
+    scratch: &'a Scratch,
     progress: &'a mut dyn FnMut(Progress),
     /// The versions and settings that the cells have recorded.
     pub setup: Report,
@@ -101,18 +101,16 @@ pub struct Server<'a> {
     processes: Vec<Process>,
 }
 
-impl<'a> Server<'a> {
+impl<'a> WorkerPool<'a> {
     pub fn new(
         worker: Worker<'a>,
-        stage: &'a Stage,
+        scratch: &'a Scratch,
         progress: &'a mut dyn FnMut(Progress),
         new_tokens: u64,
     ) -> Self {
-        // This heeds the process's affinity, and its cgroup's quota.
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let slots = cores.min((cgroup::available_ram().0 / RAM_OF_A_CELL.0) as usize).max(1);
+        let slots = parallel::slots(RAM_OF_A_CELL);
         log::info!("running up to {slots} cells at a time");
-        Self { worker, stage, progress, setup: Report::default(), new_tokens, slots, processes: Vec::new() }
+        Self { worker, scratch, progress, setup: Report::default(), new_tokens, slots, processes: Vec::new() }
     }
 
     pub fn is_interrupted(&mut self) -> bool {
@@ -144,7 +142,7 @@ impl<'a> Server<'a> {
         }
     }
 
-    /// Starts what is wanted, then what is sure to be wanted next, and then what may be.
+    /// Starts cells on the free cores: those that were ordered, then those that will be next, then those that may be.
     fn fill_slots(&mut self, orders: &[Order], runs: &[Option<Run>]) -> Result<()> {
         let next = |verdict: Option<Verdict>| {
             let orders = orders.iter().zip(runs);
@@ -152,7 +150,7 @@ impl<'a> Server<'a> {
             matching.filter_map(|(order, _)| order.if_out_of_memory.as_ref())
         };
         let sure = orders.iter().map(|order| &order.cell).chain(next(Some(Verdict::Oom)));
-        // Two cores are often two threads of one, on which a guess would slow what is wanted.
+        // Two cores are often two threads of one, on which a guess would slow the ordered cells.
         let (slots, for_guesses) = (self.slots, self.slots / 2);
         let queue = sure.map(|cell| (cell, slots)).chain(next(None).map(|cell| (cell, for_guesses)));
 
@@ -168,7 +166,7 @@ impl<'a> Server<'a> {
                 Some(_) => continue,
             };
             let id = self.processes.len();
-            let records = self.stage.folder(&format!("cell{id}"))?;
+            let records = self.scratch.folder(&format!("cell{id}"))?;
             let process =
                 Process { cell: cell.clone(), records, mistakes, is_void: false, tokens: 0, exit_code: None };
             cells.push(process.message(id));
@@ -216,8 +214,7 @@ impl<'a> Server<'a> {
             return Ok(None);
         };
         let ending = Ending::by_itself(*exit_code);
-        let mut findings = Findings::gather(self.stage, records, Some(cell.machine()), None)?;
-        findings.keep_own_traceback(self.stage);
+        let findings = self.scratch.findings(records, Some(cell.machine()), None)?;
         if self.setup.versions.is_empty() {
             findings.describe_setup(&mut self.setup);
         }
