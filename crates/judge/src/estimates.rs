@@ -5,17 +5,6 @@ use std::collections::BTreeSet;
 use vramscope_gpus::overheads::CARDS_IN_A_MACHINE;
 use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Run};
 
-pub fn workspace_caveat(largest: Bytes) -> Caveat {
-    let message = match largest {
-        Bytes::ZERO => "cuDNN's workspaces for these convolutions are estimated to be empty.".into(),
-        _ => format!(
-            "cuDNN's workspaces for convolutions are estimated, at up to {largest}, and are part of the peaks. \
-             Where one does not fit, PyTorch catches the error and takes a slower engine."
-        ),
-    };
-    Caveat::new(CaveatKind::Estimated, message)
-}
-
 pub fn nccl_caveat(devices: &[Device]) -> Option<Caveat> {
     let most = devices.iter().filter_map(|device| device.nccl).max().filter(|most| *most > Bytes::ZERO)?;
     let message = format!(

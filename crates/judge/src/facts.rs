@@ -42,6 +42,7 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         TimerRead => (VirtualTime, Nothing),
 
         EmptyCudnnWorkspaces | EmptySolverWorkspaces | RecurrentScratch | AsyncPool => (Estimated, Nothing),
+        ConvolutionWorkspace { .. } => (Estimated, Nothing),
         BlocksHeldForStreams | CpuAdamInFloat32 | FlashStub { .. } => (Estimated, Nothing),
         FlashInferWorkspace { .. } => (Estimated, Anything),
         FlashStubScratch { bytes, .. } => (Estimated, WithOtherPackages(bytes)),
@@ -113,7 +114,9 @@ pub fn weigh(facts: &[(Fact, Option<Line>)], run: &mut Run, ran_out: bool) {
     let capacity = run.fullest().and_then(|device| device.capacity).unwrap_or_default();
 
     let mut caveats = Vec::new();
-    for (fact, line) in facts {
+    for (fact, line) in
+        facts.iter().filter(|(fact, _)| !facts.iter().any(|(other, _)| supersedes(other, fact)))
+    {
         let (kind, stake) = stake(fact);
         let names_a_line =
             matches!(kind, CaveatKind::UnknownValue | CaveatKind::UnknownFloat | CaveatKind::UncoveredCall);
@@ -145,6 +148,11 @@ pub fn weigh(facts: &[(Fact, Option<Line>)], run: &mut Run, ran_out: bool) {
         *margin = margin.map(|margin| margin + uncounted);
     }
     run.caveats.splice(0..0, caveats);
+}
+
+/// Of the workspaces that were estimated, only the largest is named.
+fn supersedes(one: &Fact, other: &Fact) -> bool {
+    matches!((one, other), (Fact::ConvolutionWorkspace { bytes: a }, Fact::ConvolutionWorkspace { bytes: b }) if a > b)
 }
 
 /// Whether a fact that cannot change the verdict is shown.

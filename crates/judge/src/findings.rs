@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use vramscope_diagnose::growth::cache_warning;
+use vramscope_diagnose::explain;
 use vramscope_gpus::VirtualGpu;
 use vramscope_protocol::{
     fact::{Fact, OnMiss},
     journal::{Entry, Origin},
 };
 use vramscope_record::Record;
-use vramscope_report::{Bytes, Caveat, CaveatKind, Gpu, Line, Oom, Report, Run, Source};
+use vramscope_report::{Caveat, CaveatKind, Gpu, Line, Oom, Report, Run, Source};
 
 use crate::{
     device, estimates, growth,
@@ -42,8 +42,6 @@ pub struct Findings {
     allocator_settings: Option<String>,
     card: Option<Gpu>,
     on_host: Vec<HostUser>,
-    /// The largest that was estimated.
-    convolution_workspace: Option<Bytes>,
 }
 
 impl Findings {
@@ -61,7 +59,6 @@ impl Findings {
         if let Some(gpu) = gpu {
             engines.describe(&mut findings.run, gpu);
         }
-        findings.run.caveats.extend(findings.convolution_workspace.map(estimates::workspace_caveat));
         findings.run.caveats.extend(estimates::nccl_caveat(&findings.run.devices));
         findings.run.caveats.extend(gpu.and_then(|gpu| gpu.card.caveat()));
         findings.run.host = gpu.and_then(|_| host::sum_up(&findings.on_host));
@@ -90,8 +87,7 @@ impl Findings {
         let mut devices = device::with_allocations(record);
         let (was_probed, mut has_agent) = (!devices.is_empty(), false);
         let line = |id: &u32| origins.get(id).and_then(Origin::line);
-        let place = |id: &u32| line(id).map(|line| (line.file.clone(), line.line)).unzip();
-        let (mut cards, mut grown) = (Vec::new(), Vec::new());
+        let mut cards = Vec::new();
         for entry in &record.entries {
             match entry {
                 Entry::Process { versions, allocator_settings, .. } if process.used_gpu => {
@@ -118,48 +114,11 @@ impl Findings {
                     self.facts.push((fact.clone(), given.or_else(|| line(origin).cloned())));
                 }
                 Entry::Oom { allocation, origin, accumulations } => {
-                    let ((file, line), rank) = (place(origin), process.rank);
-                    let accumulating = growth::sites(
-                        accumulations.iter().map(|accumulation| (accumulation.line, accumulation.bytes)),
-                        &origins,
-                    );
-                    self.run.ooms.push(vramscope_diagnose::explain(
-                        Oom { rank, file, line, ..Oom::from(*allocation) },
-                        &accumulating,
-                    ));
+                    let (file, line) = line(origin).map(|line| (line.file.clone(), line.line)).unzip();
+                    let oom = Oom { rank: process.rank, file, line, ..Oom::from(*allocation) };
+                    self.run.ooms.push(explain(oom, &growth::accumulated(accumulations, &origins)));
                     // Its very first allocation may have failed.
                     device::mark_used(devices.entry(allocation.device).or_default());
-                }
-                &Entry::Refused {
-                    index,
-                    by,
-                    requested,
-                    free,
-                    reserved,
-                    process: held,
-                    allocated,
-                    origin,
-                } => {
-                    let (file, line) = place(&origin);
-                    let oom = Oom {
-                        rank: process.rank,
-                        device: Some(index),
-                        requested: Some(requested),
-                        requested_by: Some(by),
-                        capacity: gpu.map(|gpu| gpu.capacity),
-                        allocated: Some(allocated),
-                        reserved: Some(reserved),
-                        free: Some(free),
-                        process: Some(held),
-                        file,
-                        line,
-                        ..Oom::default()
-                    };
-                    self.run.ooms.push(vramscope_diagnose::explain(oom, &[]));
-                    device::mark_used(devices.entry(index).or_default());
-                }
-                Entry::Growth { index, accumulations, growths } => {
-                    grown.push((*index, accumulations, growths))
                 }
                 Entry::Peaks { index, allocated, reserved } if !was_probed && allocated.0 > 0 => {
                     let device = devices.entry(*index).or_default();
@@ -173,9 +132,6 @@ impl Findings {
                     time::add(&mut self.run, process.rank.unwrap_or(0), reading, &origins)
                 }
                 Entry::CacheFreed => self.cache_freed = true,
-                &Entry::ConvolutionWorkspace { bytes } => {
-                    self.convolution_workspace = self.convolution_workspace.max(Some(bytes))
-                }
                 Entry::Unusable { message } => return Err(Unusable(message.clone())),
                 _ => {}
             }
@@ -204,18 +160,7 @@ impl Findings {
             if was_probed && device.peak_allocated.is_some() {
                 device::explain_peak(device, record, &origins);
             }
-            if let Some((_, accumulations, growths)) = grown.iter().find(|grown| grown.0 == index) {
-                device.detail.accumulated = growth::sites(
-                    accumulations.iter().map(|accumulation| (accumulation.line, accumulation.bytes)),
-                    &origins,
-                );
-                let warning = growth::grew(device, growths, &origins, process.stopped)
-                    .or_else(|| growth::accumulated(device, accumulations, &origins))
-                    .or_else(|| {
-                        record.summary.devices[index as usize].cache_growth().map(Bytes).map(cache_warning)
-                    });
-                self.run.caveats.extend(warning);
-            }
+            self.run.caveats.extend(growth::describe(device, record, &origins, process.stopped));
         }
         self.run.steps = self.run.steps.max(Some(record.summary.steps).filter(|steps| *steps > 0));
         let user = |device| CardUser {

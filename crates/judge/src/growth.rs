@@ -3,39 +3,41 @@
 use std::collections::HashMap;
 
 use vramscope_diagnose::{
-    growth::{accumulation_warning, growth_warning},
+    growth::{accumulation_warning, cache_warning, growth_warning},
     rank_sites,
 };
 use vramscope_protocol::{
-    growth::{Accumulation, Growth},
-    journal::Origin,
+    growth::Accumulation,
+    journal::{Entry, Origin},
 };
+use vramscope_record::Record;
 use vramscope_report::{Bytes, Caveat, Device, Site};
 
+type Origins = HashMap<u32, Origin>;
+
 /// Adds bytes up by source line, largest first.
-pub fn sites(held: impl Iterator<Item = (u32, u64)>, origins: &HashMap<u32, Origin>) -> Vec<Site> {
+fn sites(held: impl Iterator<Item = (u32, u64)>, origins: &Origins) -> Vec<Site> {
     rank_sites(held.filter_map(|(id, bytes)| Some((origins.get(&id)?.line()?, None, Bytes(bytes)))))
 }
 
-pub fn grew(
-    device: &Device,
-    growths: &[Growth],
-    origins: &HashMap<u32, Origin>,
-    stopped: bool,
-) -> Option<Caveat> {
-    let sites = sites(growths.iter().map(|growth| (growth.line, growth.bytes)), origins);
-    growth_warning(device, growths, &sites, stopped)
+pub fn accumulated<'a>(all: impl IntoIterator<Item = &'a Accumulation>, origins: &Origins) -> Vec<Site> {
+    sites(all.into_iter().map(|each| (each.line, each.bytes)), origins)
 }
 
-/// A loop that only loads data is meant to grow, and is left out.
-pub fn accumulated(
-    device: &Device,
-    accumulations: &[Accumulation],
-    origins: &HashMap<u32, Origin>,
-) -> Option<Caveat> {
-    let accumulations = accumulations.iter().filter(|accumulation| !accumulation.is_loading);
-    accumulation_warning(
-        device,
-        &sites(accumulations.map(|accumulation| (accumulation.line, accumulation.bytes)), origins),
-    )
+/// Notes on a device what accumulated there, and gives the gravest warning about it.
+pub fn describe(device: &mut Device, record: &Record, origins: &Origins, stopped: bool) -> Option<Caveat> {
+    let (accumulations, growths) = record.entries.iter().find_map(|entry| match entry {
+        Entry::Growth { index, accumulations, growths } if *index == device.index => {
+            Some((accumulations, growths))
+        }
+        _ => None,
+    })?;
+    device.detail.accumulated = accumulated(accumulations, origins);
+    let growing = sites(growths.iter().map(|growth| (growth.line, growth.bytes)), origins);
+    // A loop that only loads data is meant to grow.
+    let unintended = accumulated(accumulations.iter().filter(|each| !each.is_loading), origins);
+    let cache_growth = record.summary.devices[device.index as usize].cache_growth();
+    growth_warning(device, growths, &growing, stopped)
+        .or_else(|| accumulation_warning(device, &unintended))
+        .or_else(|| cache_growth.map(Bytes).map(cache_warning))
 }

@@ -63,7 +63,7 @@ impl Process {
                 }
                 Entry::Card { .. } => process.used_gpu = true,
                 Entry::Engine(_) => process.is_engine = true,
-                Entry::Oom { .. } | Entry::Refused { .. } => process.ran_out = true,
+                Entry::Oom { .. } => process.ran_out = true,
                 Entry::Stopped => process.stopped = true,
                 Entry::Undone { has_optimizer } => {
                     process.undone = Some(crate::words::undone(has_optimizer).into())

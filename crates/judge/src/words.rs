@@ -4,6 +4,7 @@ use vramscope_protocol::{
     fact::{Fact, Fact::*, OnMiss, Placeholder, Use},
     variables::FLASH_ATTN,
 };
+use vramscope_report::Bytes;
 
 use crate::facts::could_matter;
 
@@ -44,6 +45,11 @@ pub fn of(fact: &Fact) -> String {
             "The program timed the GPU, and read estimates with no range. An autotuner may choose differently on \
              a real card.",
 
+        ConvolutionWorkspace { bytes: Bytes::ZERO } =>
+            "cuDNN's workspaces for these convolutions are estimated to be empty.",
+        ConvolutionWorkspace { bytes } =>
+            "cuDNN's workspaces for convolutions are estimated, at up to {bytes}, and are part of the peaks. Where \
+             one does not fit, PyTorch catches the error and takes a slower engine.",
         EmptyCudnnWorkspaces => "cuDNN's workspaces for attention and batch normalisation are taken as empty.",
         EmptySolverWorkspaces =>
             "The workspaces of cuSOLVER and cuFFT are taken as empty. Each can be as large as its input.",

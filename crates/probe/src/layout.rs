@@ -66,18 +66,7 @@ const PYTHON_3_12: Layout = Layout {
     first_local: 72,                       // _PyInterpreterFrame.localsplus
 };
 
-const PYTHON_3_13: Layout = Layout {
-    to_frame: &[72],                       // PyThreadState.current_frame
-    previous: 8,                           // _PyInterpreterFrame.previous
-    code: 0,                               // _PyInterpreterFrame.f_executable
-    instruction: Instruction::Pointer(56), // _PyInterpreterFrame.instr_ptr
-    first_local: 72,                       // _PyInterpreterFrame.localsplus
-};
+/// `PyThreadState` has `current_frame` itself. `f_code` is now `f_executable`, and `prev_instr` is `instr_ptr`.
+const PYTHON_3_13: Layout = Layout { to_frame: &[72], ..PYTHON_3_12 };
 
-const PYTHON_3_14: Layout = Layout {
-    to_frame: &[72],                       // PyThreadState.current_frame
-    previous: 8,                           // _PyInterpreterFrame.previous
-    code: 0,                               // _PyInterpreterFrame.f_executable
-    instruction: Instruction::Pointer(56), // _PyInterpreterFrame.instr_ptr
-    first_local: 80,                       // _PyInterpreterFrame.localsplus
-};
+const PYTHON_3_14: Layout = Layout { first_local: 80, ..PYTHON_3_13 };

@@ -226,16 +226,14 @@ impl Probe {
                 is_new
             }
             Entry::Oom { allocation, origin, accumulations } => {
-                (*origin, *accumulations) =
-                    (self.origin(), self.growth.current_accumulations(allocation.device as u16));
-                self.ooms += 1;
-                self.ooms <= MAX_REPEATS
-            }
-            Entry::Refused { index, allocated, origin, .. } => {
-                let device = self.writer.counters().summary.devices.get(*index as usize);
-                *allocated = Bytes(device.map_or(0, |device| device.allocated));
-                (*origin, self.was_refused) = (self.origin(), true);
-                self.ooms += 1;
+                if allocation.requested_by.is_some() {
+                    let device = self.writer.counters().summary.devices.get(allocation.device as usize);
+                    (allocation.allocated, self.was_refused) =
+                        (Bytes(device.map_or(0, |it| it.allocated)), true);
+                } else {
+                    *accumulations = self.growth.current_accumulations(allocation.device as u16);
+                }
+                (*origin, self.ooms) = (self.origin(), self.ooms + 1);
                 self.ooms <= MAX_REPEATS
             }
             Entry::Failed(Failure { origin, out_of_memory, .. }) => {

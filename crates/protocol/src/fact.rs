@@ -27,6 +27,7 @@ pub enum Fact {
     TimerRead,
 
     // Memory that is estimated, or left out.
+    ConvolutionWorkspace { bytes: Bytes },
     EmptyCudnnWorkspaces,
     EmptySolverWorkspaces,
     RecurrentScratch,

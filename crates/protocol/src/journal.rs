@@ -41,8 +41,8 @@ pub struct Failure {
     pub origin: Option<u32>,
 }
 
-/// The state of the card when PyTorch's allocator gave up.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// The state of the card when an allocation failed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FailedAllocation {
     pub device: u32,
     pub requested: Bytes,
@@ -54,6 +54,9 @@ pub struct FailedAllocation {
     pub limit: Option<Bytes>,
     /// All that the process held, with what was outside the allocator.
     pub process: Option<Bytes>,
+    /// Who asked, if it was not PyTorch's allocator. The probe then fills in `allocated`.
+    #[schemars(skip)]
+    pub requested_by: Option<Requester>,
 }
 
 impl From<FailedAllocation> for Oom {
@@ -67,6 +70,7 @@ impl From<FailedAllocation> for Oom {
             free: Some(allocation.free),
             limit: allocation.limit,
             process: allocation.process,
+            requested_by: allocation.requested_by,
             ..Self::default()
         }
     }
@@ -176,20 +180,6 @@ pub enum Entry {
         #[schemars(skip)]
         accumulations: Vec<Accumulation>,
     },
-    /// A virtual card had no room for something other than PyTorch's allocator.
-    #[schemars(skip)]
-    Refused {
-        index: u32,
-        by: Requester,
-        requested: Bytes,
-        free: Bytes,
-        reserved: Bytes,
-        /// All that the process held on the card.
-        process: Bytes,
-        /// The probe fills in this and the origin.
-        allocated: Bytes,
-        origin: u32,
-    },
     /// What has piled up on a device over the whole run, and what was still climbing at its end.
     #[schemars(skip)]
     Growth {
@@ -199,11 +189,6 @@ pub enum Entry {
     },
     /// The allocator was refused memory, and gave its cache back to try again.
     CacheFreed,
-    /// The virtual GPU estimated the workspace of one of cuDNN's convolutions at this size.
-    #[schemars(skip)]
-    ConvolutionWorkspace {
-        bytes: Bytes,
-    },
     /// What the virtual clock made of the whole process.
     #[schemars(skip)]
     Clock(Box<Reading>),

@@ -14,7 +14,7 @@ use std::{
 };
 
 use memmap2::MmapMut;
-use vramscope_protocol::journal::Entry;
+use vramscope_protocol::journal::FailedAllocation;
 use vramscope_report::Bytes;
 
 use crate::{
@@ -202,15 +202,15 @@ impl Machine {
         match holder {
             _ if was_granted => probe::card_usage(ordinal, usage),
             None => probe::allocation_failed(),
-            Some(by) => probe::record(&Entry::Refused {
-                index: ordinal as u32,
-                by,
+            requested_by => probe::out_of_memory(FailedAllocation {
+                device: ordinal as u32,
                 requested: Bytes(size as u64),
-                free: Bytes(self.memory.available(card) as u64),
+                capacity: config::gpu().map_or(Bytes::ZERO, |gpu| gpu.capacity),
                 reserved: Bytes(usage.reserved()),
-                process: Bytes(usage.total + self.memory.context() as u64),
-                allocated: Bytes::ZERO,
-                origin: 0,
+                free: Bytes(self.memory.available(card) as u64),
+                process: Some(Bytes(usage.total + self.memory.context() as u64)),
+                requested_by,
+                ..FailedAllocation::default()
             }),
         }
     }

@@ -9,7 +9,7 @@ use std::{
 
 use vramscope_protocol::{
     fact::Fact,
-    journal::{Entry, Failure},
+    journal::{Entry, FailedAllocation, Failure},
 };
 use vramscope_record::{CardUsage, Totals};
 use vramscope_report::{Bytes, Category};
@@ -51,6 +51,10 @@ pub fn report(fact: Fact) {
     record(&Entry::Found { fact, line: None, origin: 0 });
 }
 
+pub fn out_of_memory(allocation: FailedAllocation) {
+    record(&Entry::Oom { allocation, origin: 0, accumulations: Vec::new() });
+}
+
 /// Records that the program would fail here on a real card. `follows` says that the cause is the end of
 /// another process.
 pub fn fail(message: String, follows: bool) {
@@ -81,7 +85,7 @@ pub fn convolution_workspace(bytes: Bytes) {
         && *largest < Some(bytes)
     {
         *largest = Some(bytes);
-        record(&Entry::ConvolutionWorkspace { bytes });
+        report(Fact::ConvolutionWorkspace { bytes });
     }
 }
 

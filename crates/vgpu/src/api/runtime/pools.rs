@@ -7,7 +7,7 @@
 use std::{collections::BTreeMap, ffi::c_int};
 
 use vramscope_protocol::fact::Fact;
-use vramscope_protocol::journal::{Entry, FailedAllocation};
+use vramscope_protocol::journal::FailedAllocation;
 use vramscope_record::Totals;
 use vramscope_report::Bytes;
 
@@ -64,17 +64,15 @@ impl Pool {
 
     fn report_failure(&self, card: u32, size: u64) -> Result {
         let (free, capacity) = (machine::lock()?.memory.available(card) as u64, config::gpu()?.capacity);
-        let allocation = FailedAllocation {
+        probe::out_of_memory(FailedAllocation {
             device: config::ordinal(card) as u32,
             requested: Bytes(size),
             capacity,
             allocated: Bytes(self.now.allocated),
             reserved: Bytes(self.now.reserved),
             free: Bytes(free),
-            limit: None,
-            process: None,
-        };
-        probe::record(&Entry::Oom { allocation, origin: 0, accumulations: Vec::new() });
+            ..FailedAllocation::default()
+        });
         Ok(())
     }
 }
