@@ -19,13 +19,9 @@ class Category(IntEnum):
     WORKSPACES = 8
     BUFFERS = 6
     OTHER = 0
-
-
 class Line(Message):
     file: str
     line: int
-
-
 class FailedAllocation(Message):
     device: int
     requested: int
@@ -35,16 +31,12 @@ class FailedAllocation(Message):
     free: int
     limit: int | None = None
     process: int | None = None
-
-
 class Failure(Message):
     message: str = ""
     out_of_memory: bool = False
     follows: bool = False
     is_internal: bool = False
     origin: int | None = None
-
-
 class EngineSettings(Message):
     engine: str = ""
     model: str = ""
@@ -61,34 +53,24 @@ class EngineSettings(Message):
     memory_utilization: float = 0.0
     eager: bool = False
     speculative: bool = False
-
-
 class EngineCache(Message):
     blocks: int
     tokens: int
     requests: float
     is_sized_last: bool
-
-
 class Engine(Message):
     settings: EngineSettings
     is_standalone: bool
     cache: EngineCache | None = None
     longest_length: int | None = None
-
-
 class EngineRank(Message):
     weights: int | None = None
     activations: int | None = None
     cuda_graphs: int | None = None
     block: int | None = None
-
-
 class Exited(Message):
     status: int
     at: int
-
-
 class Process(Message):
     rank: int | None
     local_rank: int | None
@@ -97,69 +79,29 @@ class Process(Message):
     is_compile_worker: bool
     versions: dict[str, str]
     allocator_settings: str | None = None
-
-
 class Card(Message):
     index: int
     name: str
     resident_threads: int
     capacity: int
-
-
 class Measured(Message):
     index: int
     outside: int
-
-
 class Found(Message):
     fact: Fact
     line: Line | None = None
-
-
 class Oom(Message):
     allocation: FailedAllocation
-
-
 class CacheFreed(Message): ...
-
-
 class Peaks(Message):
     index: int
     allocated: int
     reserved: int
-
-
 class Failed(Failure): ...
-
-
 class LastError(Failure): ...
-
-
 class Undone(Message):
     has_optimizer: bool
-
-
 class Unusable(Message):
     message: str
-
-
 class Stopped(Message): ...
-
-
-Entry = (
-    Exited
-    | Process
-    | Card
-    | Measured
-    | Found
-    | Oom
-    | CacheFreed
-    | Peaks
-    | Failed
-    | LastError
-    | Undone
-    | Unusable
-    | Stopped
-    | Engine
-    | EngineRank
-)
+Entry = Exited | Process | Card | Measured | Found | Oom | CacheFreed | Peaks | Failed | LastError | Undone | Unusable | Stopped | Engine | EngineRank
