@@ -9,7 +9,7 @@ use vramscope_protocol::{
     journal::{Entry, Origin},
 };
 use vramscope_record::Record;
-use vramscope_report::{Caveat, CaveatKind, Gpu, Line, Oom, Report, Run, Source};
+use vramscope_report::{Bytes, Caveat, CaveatKind, Gpu, Line, Oom, Report, Run, Source};
 
 use crate::{
     device, estimates, growth,
