@@ -1,7 +1,9 @@
 """Plans made in the tests' own process, which saves a launch for each."""
 
 import dataclasses
+import json
 
+from vramscope import _core
 from vramscope._protocol.job import Job, Media
 from vramscope._worker.source import Source
 from vramscope._worker.transformer.model import build_on_meta
@@ -26,3 +28,13 @@ def fed(model, size=1, length=None, **flags):
 
 def assumed(plan):
     return {each.name: each.value for each in plan.assumed}
+
+
+def judged(facts):
+    """The caveats that a report would have for these facts."""
+    pairs = [(fact, None) for fact in facts]
+    return json.loads(_core.judge("{}", json.dumps(pairs), False, False, False))["caveats"]
+
+
+def worded(facts):
+    return [caveat["message"] for caveat in judged(facts)]

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from conftest import ROOT
+from plans import worded
 from vramscope._protocol.job import Job, Media, Scale
 from vramscope._worker import Refusal, source
 
@@ -311,7 +312,7 @@ def test_the_defaults_are_the_pipelines_own_and_are_stated(folder, media, scales
 def test_a_size_that_the_pipeline_rounds_has_a_caveat(tmp_path):
     resolved = built(write(tmp_path, TINY_WAN), frames=20).describe()
 
-    assert resolved.caveats == ["The pipeline changes `num_frames` from 20 to 21."]
+    assert worded(resolved.facts) == ["The pipeline changes `num_frames` from 20 to 21."]
 
 
 def test_pixart_works_at_the_size_that_is_given_and_not_at_its_nearest_bin(tmp_path):
@@ -333,7 +334,7 @@ def test_pixart_works_at_the_size_that_is_given_and_not_at_its_nearest_bin(tmp_p
 
     assert "PixArtTransformer2DModel" in [type(model).__name__ for model in pipeline.modules()]
     assert pipeline.inputs(1, None, "cpu")["use_resolution_binning"] is False
-    assert pipeline.describe().caveats == []
+    assert worded(pipeline.describe().facts) == []
 
 
 def test_a_missing_scheduler_config_is_stated_and_offloaded_weights_bound_nothing(tmp_path):

@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 from conftest import TINY_LLAMA
-from plans import plan_for
+from plans import plan_for, worded
 from vramscope._worker import Refusal, weights
 from vramscope._worker.transformer.model import build_without_weights
 
@@ -71,7 +71,7 @@ def test_an_architecture_of_no_family_is_refused_by_name(model_type, architectur
     ],
 )
 def test_another_class_never_runs_in_silence(model_type, architecture, words):
-    (caveat,) = plan_of(model_type, architecture).caveats
+    (caveat,) = worded(plan_of(model_type, architecture).facts)
     assert words in caveat
 
 
@@ -86,7 +86,7 @@ def test_every_causal_model_of_transformers_is_built_or_flagged():
         except Exception:
             continue
         plan = plan_of(model_type, architecture)
-        assert plan.family.class_name(plan) == architecture or plan.caveats, architecture
+        assert plan.family.class_name(plan) == architecture or worded(plan.facts), architecture
 
 
 TRAINED = [

@@ -8,7 +8,7 @@ from conftest import TINY_LLAMA
 from formats import AWQ
 from huggingface_hub import constants, file_download
 from mock_server import Handler, MockServer
-from plans import plan_for
+from plans import plan_for, worded
 from vramscope._worker import Refusal, hub, source
 
 NAME = "some/model"
@@ -98,11 +98,11 @@ def test_a_model_that_is_not_in_the_cache_is_refused_offline(cli, server):
 
 def test_the_cache_answers_for_a_hub_that_has_failed(server):
     fresh = plan_for(source.find(NAME, None))
-    assert fresh.caveats == fresh.source.caveats == []
+    assert worded(fresh.facts) == worded(fresh.source.repository.staleness) == []
     server.failures["/"] = (429, {})
     plan = plan_for(source.find(NAME, None))
-    assert (plan.family.task, plan.caveats) == ("causal", [])
-    (caveat,) = plan.source.caveats
+    assert (plan.family.task, worded(plan.facts)) == ("causal", [])
+    (caveat,) = worded(plan.source.repository.staleness)
     assert all(words in caveat for words in ("config.json", "out of date", "HTTP 429"))
 
 
@@ -119,7 +119,7 @@ def test_a_report_says_what_the_hub_left_unchecked(cli, server):
 def test_a_failed_fetch_does_not_change_the_task_in_silence(server):
     server.add_model(NAME, {"config.json": CONFIG, "modules.json": b"[]"})
     server.failures["modules.json"] = (429, {})
-    (caveat,) = plan_for(source.find(NAME, None)).caveats
+    (caveat,) = worded(plan_for(source.find(NAME, None)).facts)
     assert all(words in caveat for words in ("modules.json", "HTTP 429", "--task"))
     server.failures.clear()
     assert plan_for(source.find(NAME, None)).family.task == "embedding"

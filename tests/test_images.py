@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 from conftest import TINY_LLAMA
-from plans import fed
+from plans import fed, worded
 from vramscope._agent import environment
 from vramscope._worker import Refusal, source
 
@@ -109,7 +109,7 @@ def test_with_only_a_config_the_tiles_are_the_usual_ones_and_are_flagged():
     plan, feed, shapes = fed(IDEFICS, 2, 8)
     assert shapes["pixel_values"] == (2, 17, 3, 128, 128)
     assert feed.image.sample.prompt.count(IDEFICS["image_token_id"]) == 17 * 16
-    (caveat,) = plan.caveats
+    (caveat,) = worded(plan.facts)
     assert all(words in caveat for words in ("guessed from the config", "preprocessor_config.json", "Hub id"))
 
 
@@ -118,7 +118,7 @@ def test_with_no_pillow_the_processors_settings_still_count(tmp_path, monkeypatc
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(TILING))
     plan, _, shapes = fed(IDEFICS, 1, 8, home=tmp_path, image_size=832, image_height=480)
     assert shapes["pixel_values"] == (1, 3 * 2 + 1, 3, 128, 128)
-    assert "pip install pillow" in plan.caveats[0]
+    assert "pip install pillow" in worded(plan.facts)[0]
 
 
 @needs_pillow
@@ -130,7 +130,7 @@ def test_the_inputs_are_those_of_the_models_processor(tmp_path):
     plan, feed, shapes = fed(source.find(str(tmp_path), None), 1, 8, image_size=832, image_height=480)
     assert feed.image.sample.prompt == real["input_ids"][0].tolist()
     assert all(shapes[name] == real[name].shape for name in ("pixel_values", "pixel_attention_mask"))
-    assert plan.caveats == []
+    assert worded(plan.facts) == []
 
 
 @needs_pillow
@@ -138,7 +138,7 @@ def test_tokens_that_are_guessed_because_the_processor_failed_are_flagged(tmp_pa
     save_processor(tmp_path)
     (tmp_path / "tokenizer.json").write_text("{")
     plan, _, _ = fed(source.find(str(tmp_path), None), 1, 8)
-    (caveat,) = plan.caveats
+    (caveat,) = worded(plan.facts)
     assert all(words in caveat for words in ("counted from the config", "it failed with"))
 
 
@@ -155,7 +155,7 @@ def test_tokens_that_are_guessed_because_the_processor_failed_are_flagged(tmp_pa
 def test_an_image_processor_with_no_tokenizer_is_used(tmp_path, config, settings, shape, tokens):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     plan, feed, shapes = fed(config, 1, 8, home=tmp_path, image_size=896)
-    assert (shapes["pixel_values"], feed.added_tokens, plan.caveats) == (shape, tokens, [])
+    assert (shapes["pixel_values"], feed.added_tokens, worded(plan.facts)) == (shape, tokens, [])
 
 
 @pytest.mark.parametrize(

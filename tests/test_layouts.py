@@ -5,11 +5,11 @@ import json
 import pytest
 from conftest import EXAMPLES, TINY_LLAMA
 from formats import AWQ, COMPRESSED, FP8, GPTQ, NF4, TINY_MOE, TORCHAO, example
-from plans import plan_for
+from plans import judged, plan_for
 from safetensors import safe_open
 from vramscope._agent.checkpoints import sparse
 from vramscope._worker import Refusal, patches, source
-from vramscope._worker.quantized import caveats
+from vramscope._worker.quantized import checks
 from vramscope._worker.quantized.formats.base import UnknownFormat
 from vramscope._worker.quantized.quantization import Quantization
 from vramscope._worker.transformer import model
@@ -188,7 +188,7 @@ def test_files_of_another_size_than_the_config_describes_are_flagged(tmp_path, s
     found = Quantization(plan, model.build_on_meta(plan))
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.truncate(int(found.layout.total_bytes * share))
-    at_stake = [doubt.at_stake for doubt in caveats.of_files(plan, found)]
+    at_stake = [caveat["uncounted"] for caveat in judged(checks.of_files(plan, found))]
     assert at_stake == [pytest.approx(found.layout.total_bytes / 2, abs=1)] * is_doubted
 
 

@@ -7,7 +7,7 @@ import torch
 import vramscope
 from conftest import TINY_LLAMA, VRAMSCOPE
 from formats import AWQ, FP8, GPTQ, NF4, TINY_MOE, example
-from plans import assumed, plan_for
+from plans import assumed, plan_for, worded
 from vramscope._worker import Refusal
 from vramscope._worker.quantized.quantization import Quantization
 from vramscope._worker.transformer.model import build_on_meta
@@ -78,7 +78,7 @@ def test_a_checkpoints_four_bit_products_follow_the_autocast():
 def test_experts_that_autocast_does_not_reach_are_flagged(kind, is_flagged):
     plan = plan_for(TINY_MOE, **QLORA | {"quantize": kind})
     Quantization(plan, build_on_meta(plan))
-    assert any("compute in float32" in caveat for caveat in plan.caveats) == is_flagged
+    assert any("compute in float32" in caveat for caveat in worded(plan.facts)) == is_flagged
 
 
 def test_packed_weights_that_fsdp_would_cast_are_refused():

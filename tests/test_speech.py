@@ -4,7 +4,7 @@ import json
 
 import pytest
 from conftest import TINY_LLAMA
-from plans import assumed, fed
+from plans import assumed, fed, worded
 from vramscope._worker import Refusal
 
 WHISPER = {
@@ -140,7 +140,7 @@ def test_the_models_own_extractor_is_used(tmp_path):
 @pytest.mark.parametrize(("mode", "words"), [("train", "is cut to that"), ("generate", "windows in turn")])
 def test_whisper_says_what_becomes_of_a_long_clip(mode, words):
     plan, _, _ = fed(WHISPER, mode=mode, audio_seconds=100)
-    (caveat,) = plan.caveats
+    (caveat,) = worded(plan.facts)
     assert words in caveat
     assert "multiply --batch by 4" in caveat
 
@@ -174,4 +174,4 @@ def test_a_language_model_gets_a_clip_among_its_tokens():
 def test_a_language_model_that_gets_no_clip_says_so():
     plan, _, shapes = fed(QWEN_AUDIO, 1, 8, task="causal")
     assert "input_features" not in shapes
-    assert "also takes audio, and gets none" in plan.caveats[0]
+    assert "also takes audio, and gets none" in worded(plan.facts)[0]

@@ -29,6 +29,7 @@ enum Stake {
 
 fn stake(fact: &Fact) -> (CaveatKind, Stake) {
     use {CaveatKind::*, Fact::*, Stake::*};
+    let share = |bytes: Bytes, cards: u32| Bytes(bytes.0 / u64::from(cards.max(1)));
     match *fact {
         HookMissing { on_miss: OnMiss::Label | OnMiss::Speed, .. } => (Unmeasured, Nothing),
         HookMissing { .. } | NoKernelsForCard { .. } | RanOutOnEarlyBatch { .. } => (Environment, Anything),
@@ -44,19 +45,16 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         EmptyCudnnWorkspaces | EmptySolverWorkspaces | RecurrentScratch | AsyncPool => (Estimated, Nothing),
         ConvolutionWorkspace { .. } => (Estimated, Nothing),
         BlocksHeldForStreams | CpuAdamInFloat32 | FlashStub { .. } => (Estimated, Nothing),
-        FlashInferWorkspace { .. } => (Estimated, Anything),
-        FlashStubScratch { bytes, .. } => (Estimated, WithOtherPackages(bytes)),
-        WeightsMayUnpack { growth, cards, .. } => {
-            (Estimated, WithOtherPackages(Bytes(growth.0 / u64::from(cards.max(1)))))
-        }
+        FlashInferWorkspace { .. } | FlashStubScratchTight { .. } => (Estimated, Anything),
+        WeightsMayUnpack { growth, cards, .. } => (Estimated, WithOtherPackages(share(growth, cards))),
         Fp8KernelsAbsent => (Estimated, Uncounted(FP8_SCRATCH)),
         FormatKernelsAbsent { largest_matrix: bytes, .. } | ExpertsStacked { bytes } => {
             (Estimated, Uncounted(bytes))
         }
-        CheckpointDiffers { stored, counted } if stored <= counted => (Model, Nothing),
-        CheckpointDiffers { stored: whole, counted }
-        | CheckpointPartlyLoaded { expected: whole, loaded: counted } => {
-            (Estimated, Uncounted(whole.saturating_sub(counted)))
+        CheckpointDiffers { stored, counted, .. } if stored <= counted => (Model, Nothing),
+        CheckpointDiffers { stored: whole, counted, cards }
+        | CheckpointPartlyLoaded { expected: whole, loaded: counted, cards } => {
+            (Estimated, Uncounted(share(whole.saturating_sub(counted), cards)))
         }
 
         FloatRead => (UnknownFloat, Nothing),
@@ -158,10 +156,7 @@ fn supersedes(one: &Fact, other: &Fact) -> bool {
 /// Whether a fact that cannot change the verdict is shown.
 fn is_worth_a_note(fact: &Fact, kind: CaveatKind, run: &Run) -> bool {
     match (fact, kind) {
-        (
-            Fact::FlashStubScratch { .. } | Fact::PlaceholderRanOut { .. } | Fact::PlaceholderTooSmall { .. },
-            _,
-        ) => false,
+        (Fact::PlaceholderRanOut { .. } | Fact::PlaceholderTooSmall { .. }, _) => false,
         (Fact::HookMissing { on_miss: OnMiss::Speed, .. }, _) => false,
         // A read of an integer has a note of its own.
         (Fact::PlaceholderUsed(value), _) if !value.is_float && !could_matter(*value) => false,

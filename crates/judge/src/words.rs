@@ -68,7 +68,7 @@ pub fn of(fact: &Fact) -> String {
         FlashStub { version, hub_kernel } =>
             "{}, so a stub made the allocations that the source of flash-attn {version} shows. The real run needs \
              the real one, and another release of it may take other scratch space." + [why_stub(*version, hub_kernel)],
-        FlashStubScratch { version, .. } =>
+        FlashStubScratchTight { version } =>
             "A stub of flash-attn {version} estimated the scratch space of attention, and the card had less than \
              that to spare.",
         WentWithoutFlash { version } =>
@@ -180,10 +180,10 @@ pub fn of(fact: &Fact) -> String {
             "The experts are not linear layers, so bitsandbytes leaves them whole. --quantize nf4-experts and \
              --quantize fp8 take them too.",
         CheckpointUnlisted => "The Hub did not list the checkpoint's files, so its size is from its config alone.",
-        CheckpointDiffers { stored, counted } =>
+        CheckpointDiffers { stored, counted, .. } =>
             "The checkpoint's files hold {stored}, and its config describes {counted}, which is what was counted. \
              The files may have another dtype, or other layers quantized.",
-        CheckpointPartlyLoaded { loaded, expected } =>
+        CheckpointPartlyLoaded { loaded, expected, .. } =>
             "transformers loaded {loaded} of a checkpoint of {expected}. It may not take this model in this format.",
         FormatKernelsAbsent { format, largest_matrix, reason } =>
             "The weights are counted from the layout of {format}. Its kernels did not run, so their scratch space \

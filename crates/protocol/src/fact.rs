@@ -37,7 +37,7 @@ pub enum Fact {
 
     // Kernels that are absent.
     FlashStub { version: u8, hub_kernel: Option<String> },
-    FlashStubScratch { version: u8, bytes: Bytes },
+    FlashStubScratchTight { version: u8 },
     WentWithoutFlash { version: u8 },
     HubLayersNotFetched { repository: String },
     FlashInferWorkspace { kernel: String },
@@ -94,13 +94,13 @@ pub enum Fact {
     ClipCut { window: f64, windows: Option<u64>, is_generating: bool },
     SizeRounded { name: String, asked: u64, used: u64 },
 
-    // Quantized weights.
+    // Quantized weights. `cards` is how many they are spread over.
     Requantized { format: String },
     ExpertsInFloat32,
     ExpertsLeftWhole,
     CheckpointUnlisted,
-    CheckpointDiffers { stored: Bytes, counted: Bytes },
-    CheckpointPartlyLoaded { loaded: Bytes, expected: Bytes },
+    CheckpointDiffers { stored: Bytes, counted: Bytes, cards: u32 },
+    CheckpointPartlyLoaded { loaded: Bytes, expected: Bytes, cards: u32 },
     FormatKernelsAbsent { format: String, largest_matrix: Bytes, reason: String },
     Fp8KernelsAbsent,
     WeightsUnpacked { format: String, growth: Bytes, reason: String },

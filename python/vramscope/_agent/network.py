@@ -62,11 +62,12 @@ def _note_socket(socket: Any, *_: object) -> None:
 
 
 def _note_line(name: str) -> None:
-    for frame in _frames():
-        if owner_of(frame.f_code.co_filename) is Owner.USER:
-            with contextlib.suppress(OSError):
+    # An interpreter that was built without ctypes cannot ask whose a file is.
+    with contextlib.suppress(OSError, ImportError):
+        for frame in _frames():
+            if owner_of(frame.f_code.co_filename) is Owner.USER:
                 _write(LINES_FOLDER, name, os.fsencode(f"{frame.f_code.co_filename}:{frame.f_lineno}"))
-            return
+                return
 
 
 def _frames() -> Iterator[FrameType]:

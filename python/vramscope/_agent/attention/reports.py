@@ -11,7 +11,6 @@ from ..imports import when_imported
 
 #: For each version of flash-attn, the kernels of the Hub that its stub stands for. None is the package.
 _replaced: dict[int, set[str | None]] = defaultdict(set)
-_most_scratch: dict[int, int] = defaultdict(int)
 
 
 def name_stub(version: int, hub_kernel: str | None = None) -> None:
@@ -24,10 +23,8 @@ def stub_ran(version: int) -> None:
     probe.report(*(facts.flash_stub(version=version, hub_kernel=each) for each in _replaced[version]))
 
 
-def scratch_taken(version: int, size: int) -> None:
-    if size > _most_scratch[version]:
-        _most_scratch[version] = size
-        probe.report(facts.flash_stub_scratch(version=version, bytes=size))
+def scratch_is_tight(version: int) -> None:
+    probe.report(facts.flash_stub_scratch_tight(version=version))
 
 
 def went_without(version: int) -> None:

@@ -96,7 +96,7 @@ def broadcast_objects(call: Call) -> Any:
     if _peers().start(source) if source == 0 else _peers().is_started(source):
         objects[:] = _wait_for(file, source)
     else:
-        probe.report(facts.broadcast_skipped(rank=source))
+        probe.report(facts.broadcast_skipped(rank=int(source)))
     return None
 
 

@@ -155,7 +155,7 @@ class Call:
         width, height = self.size or (None, None)
         for name, asked in (("width", width), ("height", height), (self._frames_name or "", self.frames)):
             if asked and (value := _number(used.get(name))) and value != asked:
-                self._plan.facts.append(facts.size_rounded(name=name, asked=asked, used=value))
+                self._plan.facts.append(facts.size_rounded(name=name, asked=asked, used=int(value)))
 
     def _note_inputs(self) -> None:
         assume = self._plan.assume

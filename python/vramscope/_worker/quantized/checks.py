@@ -22,7 +22,7 @@ def of_files(plan: Plan, quantization: Quantization) -> Iterator[facts.Fact]:
     ours = quantization.layout.total_bytes
     theirs = quantization.is_stored and plan.source.checkpoint_bytes()
     if theirs and abs(theirs - ours) > _TOLERANCE * theirs:
-        yield facts.checkpoint_differs(stored=theirs, counted=ours)
+        yield facts.checkpoint_differs(stored=theirs, counted=ours, cards=_sharing(plan))
 
 
 def of_loading(plan: Plan, quantization: Quantization) -> Iterator[facts.Fact]:
@@ -30,7 +30,7 @@ def of_loading(plan: Plan, quantization: Quantization) -> Iterator[facts.Fact]:
     loaded = sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
     expected, job = quantization.layout.total_bytes, plan.job
     if quantization.is_stored and job.strategy != "fsdp" and loaded < (1 - _TOLERANCE) * expected:
-        yield facts.checkpoint_partly_loaded(loaded=loaded, expected=expected)
+        yield facts.checkpoint_partly_loaded(loaded=loaded, expected=expected, cards=_sharing(plan))
 
 
 def of_running(plan: Plan, quantization: Quantization, device: str) -> Iterator[facts.Fact]:
@@ -52,3 +52,8 @@ def of_running(plan: Plan, quantization: Quantization, device: str) -> Iterator[
             stack.size * stack.dtype.itemsize if reason else layout.bytes_of(stack) for stack in layout.stacks
         )
         yield facts.experts_stacked(bytes=room)
+
+
+def _sharing(plan: Plan) -> int:
+    """How many cards the weights are spread over."""
+    return plan.job.cards if plan.job.strategy in ("split", "fsdp") else 1

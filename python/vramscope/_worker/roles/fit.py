@@ -102,14 +102,14 @@ def _work(subject: Subject, cell: Cell, channel: Channel) -> None:
     torch.manual_seed(0)
     # Cells run side by side, and OpenMP's threads spin while they wait for a core.
     torch.set_num_threads(1)
-    found = subject.describe().facts
+    probe.report(*subject.describe().facts)
     try:
         _place(subject)
         with subject.skipping_tokens(cell.mistakes, on_token=_progress(cell, channel)):
             subject.reach_peaks(subject.prepare(subject.inputs(cell.batch, cell.length, "cuda")))
     finally:
         # Placing it may have added some.
-        probe.report(*found, *subject.plan.facts)
+        probe.report(*subject.plan.facts)
 
 
 def _place(subject: Subject) -> None:

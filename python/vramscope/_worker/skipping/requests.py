@@ -13,7 +13,7 @@ from ..._agent import native
 ALLOCATE = -1
 #: The allocator rounds each request up to a multiple of this.
 ROUNDING = 512
-#: It serves the requests of up to this size from a pool of tstorage own, in segments of twice the size.
+#: It serves the requests of up to this size from a pool of their own, in segments of twice the size.
 _SMALL = 1 << 20
 #: Small temporaries are left out of a replay only if what they could fragment is less than this share.
 _NEGLIGIBLE = 1 / 400

@@ -38,7 +38,7 @@ class Transformer(Subject):
         try:
             if plan.is_quantized:
                 self._quantization = quantization.Quantization(plan, model)
-                plan.facts += checks.of_files(plan, self._quantization)
+                plan.facts += [] if self._loads_weights else checks.of_files(plan, self._quantization)
         except UnknownFormat as error:
             self._unknown_format = error
         placement.check(plan, model)

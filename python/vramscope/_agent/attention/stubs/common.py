@@ -77,7 +77,11 @@ class Call:
 
     def launch(self, result: Any, scratch: Sequence[Tensor], is_backward: bool = False) -> Launch:
         """Describe the kernel, at the moment when it holds all of its scratch space."""
-        reports.scratch_taken(self.version, sum(each.nbytes for each in scratch))
+        if scratch:
+            cuda, device = torch.cuda, self.q.device
+            size, free = sum(each.nbytes for each in scratch), cuda.mem_get_info(device)[0]
+            if size > free and size > free + cuda.memory_reserved(device) - cuda.memory_allocated(device):
+                reports.scratch_is_tight(self.version)
         work = attention.of_tensors(
             "flash" if self.version == 2 else "fastest",
             (self.q, self.k, self.v),
