@@ -392,3 +392,15 @@ def test_trls_script_runs_under_accelerate_with_fsdp2_on_eight_ranks(cli, hub):
     assert messages(outcome, "the source of flash-attn 2")
     # Adam keeps two floats for each parameter of this rank's eighth.
     assert outcome.device["at_peak"]["optimizer"] == pytest.approx(model.num_parameters() * 8 / 8, rel=0.05)
+
+
+def test_flash_attn_3_has_its_new_name_too(cli):
+    source = """
+        import torch
+        from flash_attn_3 import flash_attn_interface
+        q = torch.empty(2, 128, 4, 64, device="cuda", dtype=torch.half)
+        print(list(flash_attn_interface.flash_attn_func(q, q, q).shape))
+    """
+    outcome = cli.run(source)
+    assert outcome.printed == [2, 128, 4, 64]
+    assert "flash-attn 3 is not installed" in str(outcome.caveats("estimated"))

@@ -116,3 +116,10 @@ def test_the_plan_has_no_quantization_and_the_source_keeps_it():
     plan = plan_for({**LLAVA, **packed, "text_config": {**TINY_LLAMA, **packed}})
     assert "quant" not in str(plan.settings)
     assert "quantization_config" in plan.source.config["text_config"]
+
+
+@pytest.mark.parametrize("given", ["models/small.gguf", "models"])
+def test_a_gguf_file_is_refused_as_what_it_is(cli, given):
+    with cli.write("models/small.gguf", "GGUF\3").open("ab") as file:
+        file.truncate(1 << 30)
+    cli.fit(given).assert_error(2, "GGUF", "llama.cpp")

@@ -218,3 +218,21 @@ def test_sparse_files_read_as_safetensors_and_take_no_room():
         with safe_open(folder / files[name], "pt") as file:
             assert json.loads(bytes(file.get_tensor(name).tolist()))["shape"] == [14336, 4096]
             assert not file.get_tensor("model.layers.31.mlp.up_proj.weight.absmax").any()
+
+
+def test_modelopt_packs_each_layer_as_its_config_says(shared):
+    config = json.loads((shared / "faults/configs/qwen3.6-27b-nvfp4.json").read_text())
+    plan = plan_for(config)
+    # That is what its files hold, with a layer for drafting that transformers does not load.
+    assert Quantization(plan, model.build_on_meta(plan)).layout.total_bytes == pytest.approx(21.9e9, rel=0.05)
+
+
+@pytest.mark.parametrize(("algorithm", "bits"), [("FP8", 8), ("NVFP4", 4.5)])
+def test_modelopt_packs_all_but_what_it_ignores(algorithm, bits):
+    settings = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["model.layers.0.*"]}
+    plan = plan_for({**TINY_LLAMA, "quantization_config": settings})
+    layout = Quantization(plan, model.build_on_meta(plan)).layout
+    assert {matrix.path.split(".")[2] for matrix in layout.packed} == {"1"}
+    assert 8 * layout.packed_bytes / sum(each.size for each in layout.packed) == pytest.approx(
+        bits, abs=0.001
+    )

@@ -99,3 +99,11 @@ def test_a_compiled_model_that_runs_out_names_its_own_line(cli):
     oom = outcome.run["ooms"][-1]
     assert oom["cause"] == "growth", outcome.stderr
     assert place(oom) == place(oom["growth"]) == COMPILED_LINE
+
+
+def test_a_package_that_pip_put_in_any_folder_is_a_library(cli):
+    cli.write("vendor/tool/__init__.py", "import torch\nmake = lambda: torch.empty(1 << 20, device='cuda')")
+    cli.write("vendor/tool-1.0.dist-info/RECORD", "tool/__init__.py,sha256=a,60\n")
+    outcome = cli.run("import tool\nheld = tool.make()", env={"PYTHONPATH": str(cli.folder / "vendor")})
+    (site,) = outcome.device["top_sites"]
+    assert (site["file"], site["line"], site["within"][0]["line"]) == ("train.py", 2, 2)

@@ -142,3 +142,38 @@ def test_a_run_knows_the_same_wordings(cli):
     message = (ROOT / "tests/explain/logs/vllm-kv-too-small.log").read_text().partition("ValueError: ")[2]
     outcome = cli.run(f"import torch\ntorch.ones(1).cuda()\nraise ValueError({message!r})")
     assert (outcome.run["verdict"], outcome.run["ooms"][0]["cause"]) == ("oom", "kv_cache")
+
+
+@pytest.mark.parametrize(
+    ("size", "advice"), [("20.00 GiB", "means the math backend"), ("20.00 MiB", "asked for little")]
+)
+def test_sdpa_is_never_advised_for_a_line_that_is_sdpa(cli, size, advice):
+    error = (
+        f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {size}. GPU 0 has a total capacity "
+        "of 8.00 GiB of which 0 bytes is free. Of the allocated memory 7.50 GiB is allocated by PyTorch, and "
+        "1.00 MiB is reserved by PyTorch but unallocated."
+    )
+    (oom,), report = read(cli, traceback("attend", "x = F.scaled_dot_product_attention(q, k, v)") + error)
+    assert (oom["during"], advice in report) == ("sdpa", True)
+    assert not any(words in report for words in ("Use SDPA", "Check its shape"))
+
+
+def test_weights_that_were_being_unpacked_and_had_spilled_are_named(cli):
+    text = (
+        "Decompressing model:  45%|####   | 186/417 [01:00<01:15,  3.05it/s]\n"
+        "CUDA out of memory. Tried to allocate 340.00 MiB. GPU 0 has a total capacity of 23.89 GiB of which "
+        "0 bytes is free. Of the allocated memory 36.68 GiB is allocated by PyTorch, and 1.10 GiB is "
+        "reserved by PyTorch but unallocated."
+    )
+    (oom,), report = read(cli, text)
+    assert (oom["during"], "had spilled" in report, "smaller batch" in report) == ("unpacking", True, False)
+    assert "during" not in read(cli, text.replace(" 45%", "100%"))[0][0]
+
+
+def test_a_notebooks_traceback_gives_the_line(cli):
+    text = (
+        "Cell In[5], line 7\n----> 7 detector.fit(graph)\n\n"
+        "File ~/env/lib/python3.12/site-packages/tool/fit.py:145, in fit(self)\n--> 145 dense(edges)\n\n"
+    )
+    (oom,), _ = read(cli, text + FULL)
+    assert (oom["file"], oom["line"]) == ("Cell In[5]", 7)

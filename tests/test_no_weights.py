@@ -4,7 +4,7 @@ import json
 
 import mock_server
 import pytest
-from conftest import TINY_LLAMA
+from conftest import EXAMPLES, TINY_LLAMA
 
 MIB, GIB = 1 << 20, 1 << 30
 COMMIT = "0" * 40
@@ -166,3 +166,15 @@ for name in ("team/absent", "packed"):
     printed = cli.run(LOAD_EACH + source, "--no-weights", "--offline").stdout
     assert printed.startswith("OSError")
     assert "RuntimeError --no-weights cannot work out the tensors of packed, which is quantized" in printed
+
+
+@pytest.mark.slow
+def test_a_model_of_diffusers_loads_from_its_config(cli):
+    source = f"""
+        from diffusers import AutoencoderKL
+        AutoencoderKL.from_pretrained({str(EXAMPLES / "sdxl")!r}, subfolder="vae").cuda()
+    """
+    outcome = cli.run(source, "--no-weights", "--offline", gpu="l4")
+    assert outcome.run["verdict"] == "fits", outcome.stderr
+    assert outcome.device["peak_allocated"] == pytest.approx(319 << 20, rel=0.01)
+    assert "has no weights here" in str(outcome.caveats("model"))

@@ -54,3 +54,15 @@ def test_training_with_early_stopping_and_generating_leave_the_headline_clean(cl
         print(model.eval().generate(prompt, max_new_tokens=120, do_sample=True, top_p=0.9).shape[1])
     """)
     assert (outcome.printed, outcome.run["verdict"], decisive(outcome)) == (124, "fits", [])
+
+
+@pytest.mark.slow
+def test_a_detector_finds_as_many_objects_as_it_may(cli):
+    source = """
+        import torch, torchvision
+        with torch.device("cuda"), torch.no_grad():
+            build = torchvision.models.detection.maskrcnn_resnet50_fpn
+            model = build(weights=None, weights_backbone=None, box_score_thresh=0.0).eval()
+            print(list(model([torch.rand(3, 400, 600)])[0]["masks"].shape))
+    """
+    assert cli.run(source).printed == [100, 1, 400, 600]

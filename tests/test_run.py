@@ -373,3 +373,23 @@ def test_the_agent_keeps_no_tensor_alive_until_the_collector_runs(cli):
         print(torch.cuda.memory_allocated())
     """
     assert cli.run(source).printed == 0
+
+
+@pytest.mark.parametrize(
+    ("steps", "extra", "status"),
+    [(2, "pass", 0), (1, "pass", 1), (2, "torch.empty(int(loss.item()), device='cuda')", 1)],
+    ids=["cut off as asked", "before the optimizer's state", "a placeholder sets a size"],
+)
+def test_strict_passes_only_a_plain_fit(cli, steps, extra, status):
+    source = f"""
+        import torch
+        model = torch.nn.Linear(8, 8, device="cuda")
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in torch.utils.data.DataLoader(torch.ones(64, 8)):
+            loss = model(batch.cuda()).sum()
+            loss.backward()
+            optimizer.step()
+            {extra}
+    """
+    outcome = cli.run(source, "--steps", steps, "--strict")
+    assert (outcome.run["verdict"], outcome.status) == ("fits", status), outcome.stderr

@@ -257,3 +257,21 @@ def test_a_stop_at_the_end_of_an_epoch_leaves_the_workers_of_validation_alone(cl
     outcome = cli.run(source, "--steps", 3)
     assert (outcome.status, outcome.run["verdict"], outcome.run["steps"]) == (0, "fits", 3), outcome.stderr
     assert "Error" not in outcome.stderr
+
+
+def test_state_that_is_kept_for_a_whole_group_is_not_missed(cli):
+    source = """
+        import torch
+        class Stacked(torch.optim.Optimizer):
+            def step(self):
+                first, *rest = self.param_groups[0]["params"]
+                self.state[first].setdefault("m", torch.zeros(1 + len(rest), *first.shape, device="cuda"))
+        model = torch.nn.Sequential(*[torch.nn.Linear(64, 64, bias=False) for _ in range(4)]).cuda()
+        optimizer = Stacked(model.parameters(), {})
+        while True:
+            model(torch.ones(8, 64, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    outcome = cli.run(source, "--steps", 3)
+    assert (outcome.run["steps"], "no gradient yet" in str(outcome.run["caveats"])) == (3, False)

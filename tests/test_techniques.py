@@ -165,3 +165,13 @@ def test_bench_trains_the_same_way_and_counts_every_pass(cli):
     method = "--random-weights --no-save --iterations 1 --warmup 0"
     times = cli("bench", config, *flags.split(), *method.split(), "--json", cli.report).run["timing"]["eager"]
     assert times["tokens_per_s"] * times["median"] == pytest.approx(4 * 2 * 8)
+
+
+def test_adapters_go_on_the_layers_that_are_named(cli):
+    flags = ("--mode", "train", "--lora", 8, "--lora-targets")
+    outcome = cli.fit(TINY_LLAMA, *flags, "q_proj,o_proj")
+    # Two layers, two targets and two matrices, in float32. AdamW keeps two copies.
+    assert outcome.device["at_peak"]["optimizer"] == 2 * (2 * 2 * 2 * 8 * 512 * 4)
+    assert outcome.report["workload"]["lora_targets"] == ["q_proj", "o_proj"]
+    cli.fit(TINY_LLAMA, *flags, "q_proj,query").assert_error(2, "no layer query", "v_proj")
+    cli.fit(TINY_LLAMA, "--lora-targets", "q_proj").assert_error(2, "Add --lora")

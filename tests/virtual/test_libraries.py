@@ -114,3 +114,19 @@ def test_what_a_triton_kernel_writes_in_a_replayed_graph_is_flagged(flagged):
     graph.replay()
     target.item()
     assert flagged() == {"unknown_value"}
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_matrix_multiplies_a_dense_one(layout, flagged):
+    edges = torch.eye(64).to_sparse(layout=layout).cuda()
+    features = torch.empty(64, 16, device="cuda", requires_grad=True)
+    torch.sparse.mm(edges, features).sum().backward()
+    assert (features.grad.shape, (edges @ features[:, 0].detach()).shape) == ((64, 16), (64,))
+    assert "uncovered_call" not in flagged()
+
+
+def test_a_product_of_two_sparse_matrices_fails_by_name(journal):
+    edges = torch.eye(64).to_sparse_csr().cuda()
+    with pytest.raises(RuntimeError):
+        edges @ edges
+    assert "cusparseSpGEMM" in str(journal())

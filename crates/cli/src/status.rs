@@ -5,6 +5,7 @@ use std::{
     process::ExitCode,
 };
 
+use vramscope_judge::plainly_fits;
 use vramscope_render::text::plain;
 use vramscope_report::{Report, Run, Verdict};
 
@@ -33,6 +34,17 @@ impl Status {
             Self::Done
         } else {
             Self::Failed
+        }
+    }
+
+    /// The same, but under `--strict` a command is done only if every run plainly fits.
+    pub fn of_dry_runs(report: &Report, is_strict: bool) -> Self {
+        match Self::of(report) {
+            Self::Done if is_strict && report.runs.iter().any(|run| run.verdict == Verdict::Oom) => {
+                Self::OutOfMemory
+            }
+            Self::Done if is_strict && !report.runs.iter().all(plainly_fits) => Self::Failed,
+            status => status,
         }
     }
 }

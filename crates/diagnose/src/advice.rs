@@ -1,6 +1,6 @@
 //! Causes in plain words, and what to do about them.
 
-use vramscope_report::{Bytes, Cause, Device, Oom, Requester, Run, Site, Source, Verdict};
+use vramscope_report::{Bytes, Cause, CaveatKind, Device, Oom, Requester, Run, Site, Source, Verdict};
 
 use crate::{
     cause::{held_by_others, held_outside},
@@ -77,6 +77,9 @@ pub fn failure(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
         Some(format!("{who} {ran_out}{place}{asking}{holding}."))
             .filter(|it| *it != format!("It {ran_out}.")),
         for_wording(oom).or_else(|| Some(from_figures(oom, run, settings))),
+        oom.allocated.zip(oom.capacity).filter(|(allocated, capacity)| allocated > capacity).map(|(_, capacity)| {
+            format!("It held more than the card's {capacity}: the driver had spilled to the host's RAM, as under Windows and WSL.")
+        }),
         for_activity(oom).map(Into::into),
         (run.source == Source::Log).then(|| how_to_check(oom)),
     ];
@@ -86,8 +89,11 @@ pub fn failure(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
 fn from_figures(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
     let platform = Platform::of(oom);
     let monitor = platform.monitor();
+    let is_avoidable =
+        run.caveats.iter().any(|caveat| caveat.decisive && caveat.kind == CaveatKind::Avoidable);
+    let has_better_advice = is_avoidable || !run.suggestions.is_empty() || oom.during.is_some();
     match oom.cause {
-        Cause::Full if !run.suggestions.is_empty() || oom.during.is_some() => "The card was full.".into(),
+        Cause::Full if has_better_advice => "The card was full.".into(),
         Cause::Full => {
             "The card was full. Use a smaller batch or length, gradient checkpointing, a narrower dtype, or a \
              larger card."
@@ -124,6 +130,7 @@ fn from_figures(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
             "The card had room, but the process was limited to {}. Raise its memory fraction.",
             size(oom.limit)
         ),
+        Cause::RequestTooLarge if has_better_advice => "That one tensor is larger than the card.".into(),
         Cause::RequestTooLarge => {
             "That one tensor is larger than the card. Check its shape: look for a broadcast, or a very long input.".into()
         }

@@ -74,6 +74,9 @@ pub fn explain_peak(device: &mut Device, record: &Record, origins: &HashMap<u32,
     }));
     device.top_sites = device.detail.sites.iter().take(Device::MAX_SITES).cloned().collect();
     for (counter, bytes) in held {
+        if let Some(line) = origins.get(&counter.origin).and_then(Origin::innermost) {
+            *device.detail.innermost.entry(line.clone()).or_default() += bytes;
+        }
         let lines = origins
             .get(&counter.origin)
             .into_iter()

@@ -58,8 +58,10 @@ impl Findings {
                 self.run.no_verdict = Some(NoVerdict::GpuUnused);
             }
             Outcome::Finished(left_out) => {
-                let left_out = left_out.into_iter().chain(self.what_steps_left_out());
-                self.run.caveats.extend(left_out.map(|work| Caveat::decisive(CaveatKind::Incomplete, work)));
+                let left_out =
+                    left_out.into_iter().map(|work| Caveat::decisive(CaveatKind::Incomplete, work));
+                let cut_off = self.what_steps_left_out();
+                self.run.caveats.extend(left_out.chain(cut_off));
             }
         }
         set_verdict(&mut self.run, pressure);
@@ -113,16 +115,23 @@ impl Findings {
         }
     }
 
-    fn what_steps_left_out(&self) -> Option<String> {
+    fn what_steps_left_out(&self) -> Option<Caveat> {
         let was_stopped = self.processes.iter().any(|process| process.stopped);
-        (was_stopped && self.run.server().is_none()).then(|| match self.run.steps {
-            None | Some(1) => "It was stopped after one step, and the rest of the program was not run. The second \
+        let message = match self.run.steps {
+            None | Some(1) => {
+                "It was stopped after one step, and the rest of the program was not run. The second \
                                step is the first beside the optimizer's state, and usually needs more."
-                .into(),
+                    .into()
+            }
             Some(steps) => format!(
                 "It was stopped after {steps} steps. The rest of the program, such as evaluation, was not run."
             ),
-        })
+        };
+        let caveat = Caveat {
+            is_asked_for: self.run.steps > Some(1),
+            ..Caveat::decisive(CaveatKind::Incomplete, message)
+        };
+        (was_stopped && self.run.server().is_none()).then_some(caveat)
     }
 
     /// So that the user does not look for the fault in their own program.

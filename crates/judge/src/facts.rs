@@ -3,7 +3,7 @@
 use vramscope_protocol::fact::{Fact, OnMiss, Placeholder, Use};
 use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Line, Run};
 
-use crate::words;
+use crate::{avoidable, words};
 
 /// transformers' FP8 kernels may keep a copy of one layer's input, which seldom comes to this.
 const FP8_SCRATCH: Bytes = Bytes::mib(256);
@@ -43,7 +43,7 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         TimerRead => (VirtualTime, Nothing),
 
         EmptyCudnnWorkspaces | EmptySolverWorkspaces | RecurrentScratch | AsyncPool => (Estimated, Nothing),
-        ConvolutionWorkspace { .. } => (Estimated, Nothing),
+        ConvolutionWorkspace { .. } | EmptySparseWorkspaces => (Estimated, Nothing),
         BlocksHeldForStreams | CpuAdamInFloat32 | FlashStub { .. } => (Estimated, Nothing),
         FlashInferWorkspace { .. } | FlashStubScratchTight { .. } => (Estimated, Anything),
         WeightsMayUnpack { growth, cards, .. } => (Estimated, WithOtherPackages(share(growth, cards))),
@@ -56,6 +56,8 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         | CheckpointPartlyLoaded { expected: whole, loaded: counted, cards } => {
             (Estimated, Uncounted(share(whole.saturating_sub(counted), cards)))
         }
+
+        MathAttention { .. } | ReferenceKernel { .. } | GraphUnused => (Avoidable, Nothing),
 
         FloatRead => (UnknownFloat, Nothing),
         IntegerRead | CountRead { .. } | NativeRead | PinnedWrite | SharedTensor => (UnknownValue, Nothing),
@@ -116,6 +118,10 @@ pub fn weigh(facts: &[(Fact, Option<Line>)], run: &mut Run, ran_out: bool) {
         facts.iter().filter(|(fact, _)| !facts.iter().any(|(other, _)| supersedes(other, fact)))
     {
         let (kind, stake) = stake(fact);
+        if kind == CaveatKind::Avoidable {
+            caveats.extend(avoidable::caveat(fact, line, run));
+            continue;
+        }
         let names_a_line =
             matches!(kind, CaveatKind::UnknownValue | CaveatKind::UnknownFloat | CaveatKind::UncoveredCall);
         let mut caveat = caveat_of(fact).at(line.clone().filter(|_| names_a_line));

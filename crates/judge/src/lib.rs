@@ -3,6 +3,7 @@
 //! [`Findings`] gathers the records, and judges them once it is told how the command ended. It reads no file and
 //! starts no process.
 
+mod avoidable;
 mod caveats;
 mod contacts;
 mod device;
@@ -24,7 +25,7 @@ mod time;
 mod verdict;
 mod words;
 
-pub use caveats::{decisive_caveats, tidy_caveats};
+pub use caveats::{decisive_caveats, plainly_fits, tidy_caveats};
 pub use contacts::{Closure, Contacts};
 pub use ending::Bug;
 pub use estimates::{absent_ranks_caveat, stand_for_ranks};

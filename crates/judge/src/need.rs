@@ -3,7 +3,7 @@
 use vramscope_diagnose::{cause, weigh_outside};
 use vramscope_report::{Bytes, Cause, Caveat, CaveatKind, Device, Oom, Run, Verdict};
 
-use crate::caveats::tidy_caveats;
+use crate::{avoidable, caveats::tidy_caveats};
 
 /// Each result is some work and its run. `rerun` gets the work that ran out, if any did, and gives a run on
 /// a card with no limit for each in turn, or `None` where it could not.
@@ -42,7 +42,10 @@ fn add_need(run: &mut Run, unlimited: Option<Run>) {
     }
     correct_causes(run);
     if let Some(unlimited) = unlimited {
+        // It got further, and so shows more of what each fallback holds.
+        run.caveats.retain(|caveat| caveat.kind != CaveatKind::Avoidable);
         add_new_caveats(run, unlimited.caveats);
+        avoidable::mark_causes(run);
     }
     tidy_caveats(&mut run.caveats);
 }

@@ -27,9 +27,7 @@ pub fn add(run: &mut Run, rank: u32, reading: &Reading, origins: &HashMap<u32, O
 fn slowest_lines(reading: &Reading, origins: &HashMap<u32, Origin>) -> Vec<LineTime> {
     let mut by_line = BTreeMap::new();
     for (id, seconds) in &reading.origins {
-        if let Some(line) =
-            origins.get(id).and_then(|origin| origin.library.as_ref().or(origin.user.as_ref()))
-        {
+        if let Some(line) = origins.get(id).and_then(Origin::innermost) {
             *by_line.entry(line).or_insert(0.0) += seconds;
         }
     }

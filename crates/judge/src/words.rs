@@ -53,6 +53,7 @@ pub fn of(fact: &Fact) -> String {
         EmptyCudnnWorkspaces => "cuDNN's workspaces for attention and batch normalisation are taken as empty.",
         EmptySolverWorkspaces =>
             "The workspaces of cuSOLVER and cuFFT are taken as empty. Each can be as large as its input.",
+        EmptySparseWorkspaces => "cuSPARSE's workspaces are taken as empty.",
         RecurrentScratch =>
             "The scratch space of cuDNN's recurrent networks is an estimate, from their gates and states, and is \
              counted in the peaks.",
@@ -82,6 +83,10 @@ pub fn of(fact: &Fact) -> String {
         ServerLacks { package, install } =>
             "{package} is not installed, so vLLM takes other kernels than its production image, and other \
              workspaces. {}." + [install.as_ref().map_or("A newer vLLM comes with it".into(), |it| format!("Install it: {it}"))],
+
+        MathAttention { .. } => "Attention fell back to SDPA's math backend, which stores every score.",
+        ReferenceKernel { function, .. } => "transformers ran its plain PyTorch version of {function}.",
+        GraphUnused => "It kept activations for a backward pass, and never made one.",
 
         FloatRead =>
             "The program read floats that no kernel computed, such as a loss. They were placeholders, mostly 1.0.",
@@ -196,6 +201,21 @@ pub fn of(fact: &Fact) -> String {
         WeightsMayUnpack { risk, growth, .. } => "{risk}, which adds {growth}.",
         ExpertsStacked { bytes } =>
             "Loading needs {bytes} more on each card, to stack experts. The figures include it only for the last card.",
+    }
+}
+
+/// A fact about memory that could be avoided, with what it holds of the peak, and the cure.
+pub fn avoidable(fact: &Fact, held: Bytes) -> String {
+    let what = of(fact);
+    sentences! { fact;
+        MathAttention { usable, .. } if !usable.is_empty() =>
+            "{what} That holds {held} of the peak. SDPBackend.{} would take this call: allow it in sdpa_kernel, \
+             ahead of MATH." + [usable.join(" or ")],
+        MathAttention { reasons, .. } =>
+            "{what} That holds {held} of the peak. PyTorch's reasons: {}." + [reasons.join(". ")],
+        ReferenceKernel { package, .. } =>
+            "{what} That holds at least {held} of the peak. `pip install {package}` replaces it with a kernel.",
+        _ => "{what} They hold {held} of the peak. Run the model under torch.no_grad() or torch.inference_mode().",
     }
 }
 

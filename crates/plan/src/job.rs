@@ -23,6 +23,8 @@ pub fn conflict(job: &Job) -> Option<String> {
     }
     let message = if trains && job.quantize.is_some() && job.lora.is_none() {
         "quantized weights cannot be trained. Add --lora 16"
+    } else if job.lora.is_none() && !job.lora_targets.is_empty() {
+        "--lora-targets needs a rank. Add --lora 16"
     } else if trains && job.offload.is_some() {
         "--offload is for generating. Drop it, or use --mode generate"
     } else if shards && job.quantize.is_some_and(|kind| kind != Quantization::Nf4) {
@@ -69,6 +71,7 @@ impl Prepared<'_> {
                 checkpointing: job.checkpointing,
                 accumulate: job.accumulate,
                 lora: job.lora,
+                lora_targets: job.lora_targets.clone(),
                 quantize: job.quantize.map(|choice| choice.name().into()),
                 strategy: job.strategy,
                 liger: job.liger,

@@ -1,8 +1,13 @@
 //! The Python files that have been seen on a stack, each with a number and an owner.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_diagnose::{Owner, is_console_script, traceback_line};
 use vramscope_report::Line;
 
@@ -12,6 +17,9 @@ use crate::frames::{FileKey, Frame};
 const MODULE_FILE: &str = "/torch/nn/modules/module.py";
 /// A larger file is not read to see whether it is a console script.
 const MAX_SCRIPT_BYTES: u64 = 4096;
+/// Limits on the search for the distribution of a file: the folders above it, and the entries of each.
+const MAX_PACKAGE_DEPTH: usize = 10;
+const MAX_ENTRIES: usize = 5000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FileId(usize);
@@ -105,9 +113,36 @@ impl Files {
 /// Whose code a file of this machine holds.
 pub fn owner_of(name: &str) -> Owner {
     match Owner::of(name) {
-        Owner::User if holds_console_script(Path::new(name)) => Owner::Library,
+        Owner::User if holds_console_script(Path::new(name)) || is_installed(Path::new(name)) => {
+            Owner::Library
+        }
         owner => owner,
     }
+}
+
+/// Whether an installer put it where it is, as `pip install --target` does in a folder of any name.
+fn is_installed(path: &Path) -> bool {
+    thread_local! {
+        static INSTALLED: RefCell<FxHashMap<PathBuf, FxHashSet<PathBuf>>> = RefCell::default();
+    }
+    let is_listed_in = |folder: &Path| {
+        INSTALLED.with_borrow_mut(|all| {
+            all.entry(folder.into()).or_insert_with(|| installed_in(folder)).contains(path)
+        })
+    };
+    path.is_absolute() && path.ancestors().skip(1).take(MAX_PACKAGE_DEPTH).any(is_listed_in)
+}
+
+/// The Python files that the distributions in a folder list in their `RECORD`.
+fn installed_in(folder: &Path) -> FxHashSet<PathBuf> {
+    let entries =
+        fs::read_dir(folder).into_iter().flatten().flatten().take(MAX_ENTRIES).map(|entry| entry.path());
+    let mut files = FxHashSet::default();
+    for distribution in entries.filter(|path| path.extension().is_some_and(|ending| ending == "dist-info")) {
+        let record = fs::read_to_string(distribution.join("RECORD")).unwrap_or_default();
+        files.extend(record.lines().filter_map(|row| Some(folder.join(&row[..row.find(".py,")? + 3]))));
+    }
+    files
 }
 
 fn holds_console_script(path: &Path) -> bool {

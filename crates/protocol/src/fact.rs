@@ -30,6 +30,7 @@ pub enum Fact {
     ConvolutionWorkspace { bytes: Bytes },
     EmptyCudnnWorkspaces,
     EmptySolverWorkspaces,
+    EmptySparseWorkspaces,
     RecurrentScratch,
     AsyncPool,
     BlocksHeldForStreams,
@@ -42,6 +43,11 @@ pub enum Fact {
     HubLayersNotFetched { repository: String },
     FlashInferWorkspace { kernel: String },
     ServerLacks { package: String, install: Option<String> },
+
+    // Memory that a change would avoid. The first two come with their line, or the first of their `lines`.
+    MathAttention { usable: Vec<String>, reasons: Vec<String> },
+    ReferenceKernel { function: String, package: String, lines: u32 },
+    GraphUnused,
 
     // Values that no kernel computed.
     FloatRead,

@@ -25,6 +25,7 @@ pub struct Job {
     pub checkpointing: bool,
     pub accumulate: Option<u64>,
     pub lora: Option<u64>,
+    pub lora_targets: Vec<String>,
     pub quantize: Option<Quantization>,
     pub liger: bool,
     pub offload: Option<Offload>,

@@ -25,6 +25,10 @@ impl Origin {
     pub fn line(&self) -> Option<&Line> {
         self.user.as_ref().or(self.library.as_ref())
     }
+
+    pub fn innermost(&self) -> Option<&Line> {
+        self.library.as_ref().or(self.user.as_ref())
+    }
 }
 
 /// An error that ended a process or one of its threads.

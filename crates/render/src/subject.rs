@@ -52,7 +52,10 @@ fn work(report: &Report, workload: &Workload) -> String {
     work.extend(techniques.amp.as_ref().map(|dtype| format!("{dtype} mixed precision")));
     work.extend(precision(workload).map(String::from));
     work.extend(techniques.accumulate.map(|passes| format!("{passes} passes a step")));
-    work.extend(techniques.lora.map(|rank| format!("LoRA of rank {rank}")));
+    work.extend(techniques.lora.map(|rank| match &techniques.lora_targets[..] {
+        [] => format!("LoRA of rank {rank}"),
+        targets => format!("LoRA of rank {rank} on {}", targets.join(" and ")),
+    }));
     work.extend(techniques.quantize.as_ref().map(|kind| format!("{kind} weights")));
     work.extend(techniques.offload.as_ref().map(|kind| format!("{kind} offload")));
     work.extend(techniques.strategy.map(|strategy| strategy.name().into()));

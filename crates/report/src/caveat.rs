@@ -17,12 +17,27 @@ pub struct Caveat {
     /// The most that it leaves out of a card's figures, where that is known. The safety margin includes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uncounted: Option<Bytes>,
+    /// For memory that a change would avoid: what it holds of the peak.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held: Option<Bytes>,
+    /// Whether it only says that the rest of the program was cut off, as `--steps` asked.
+    #[serde(skip)]
+    pub is_asked_for: bool,
 }
 
 impl Caveat {
     /// A caveat about the run as a whole.
     pub fn new(kind: CaveatKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), file: None, line: None, decisive: false, uncounted: None }
+        Self {
+            kind,
+            message: message.into(),
+            file: None,
+            line: None,
+            decisive: false,
+            uncounted: None,
+            held: None,
+            is_asked_for: false,
+        }
     }
 
     /// A caveat about the run as a whole that could change its verdict.
@@ -44,6 +59,8 @@ pub enum CaveatKind {
     UncoveredCall,
     /// A value that no kernel computed decided a shape, or reached the host as an integer or a boolean.
     UnknownValue,
+    /// A large part of the peak comes from a fallback or a mistake, which a change would avoid.
+    Avoidable,
     /// The run did not get to its end.
     Incomplete,
     /// Part of the measurement is missing.

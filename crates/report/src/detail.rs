@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Bytes, Site};
+use crate::{Bytes, Line, Site};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Detail {
@@ -12,6 +12,8 @@ pub struct Detail {
     /// Every line, at the peak and at the end.
     pub sites: Vec<Site>,
     pub end_sites: Vec<Site>,
+    /// What each line holds of the peak by its own allocations, whoever called it.
+    pub innermost: BTreeMap<Line, Bytes>,
     /// The lines whose memory piled up at some time.
     pub accumulated: Vec<Site>,
 }

@@ -268,6 +268,10 @@ pub enum Cause {
 pub enum Activity {
     Loss,
     Attention,
+    /// In `scaled_dot_product_attention` itself.
+    Sdpa,
+    /// Turning quantized weights into plain ones.
+    Unpacking,
     Optimizer,
     /// Reading a file with `torch.load`.
     Checkpoint,

@@ -71,6 +71,8 @@ pub struct Techniques {
     pub checkpointing: bool,
     pub accumulate: Option<u64>,
     pub lora: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lora_targets: Vec<String>,
     pub quantize: Option<String>,
     pub strategy: Option<Strategy>,
     #[serde(skip_serializing_if = "Not::not")]

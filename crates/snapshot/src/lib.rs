@@ -9,6 +9,7 @@ mod error;
 mod input;
 mod log;
 mod model;
+mod notebook;
 mod pickle;
 mod replay;
 mod skipped;

@@ -19,7 +19,7 @@ use vramscope_diagnose::{
 };
 use vramscope_report::{Line, Oom, Run, Source, Verdict};
 
-use crate::{MAX_OOMS, error::Result, statistics::Readings};
+use crate::{MAX_OOMS, error::Result, notebook::NotebookTraceback, statistics::Readings};
 
 /// A longer line is read in pieces.
 const MAX_LINE: u64 = 1 << 20;
@@ -51,6 +51,7 @@ struct Pending {
     /// How much of it has been searched. That part is kept as the traceback of what follows.
     searched: usize,
     frames: Vec<Frame>,
+    notebook: NotebookTraceback,
     /// Where each line begins in the text, and its number in the log.
     lines: Vec<(usize, u64)>,
 }
@@ -104,7 +105,7 @@ fn rank_in(prefix: &str) -> Option<u32> {
 
 impl Pending {
     fn add(&mut self, text: &str, number: u64) {
-        if let Some(line) = traceback_line(text) {
+        if let Some(line) = traceback_line(text).or_else(|| self.notebook.frame(text)) {
             let owner = Owner::of_frame(&line.file, line.line);
             self.frames.push(Frame { offset: self.text.len(), owner, line });
         }

@@ -9,6 +9,12 @@ import torch
 
 #: The optimizers that have begun a step, by id.
 stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+#: The ids of the parameters that have had a gradient as a step began.
+_updated: set[int] = set()
+
+
+def note_gradients(optimizer: Any) -> None:
+    _updated.update(id(each) for each in parameters(optimizer) if each.grad is not None)
 
 
 def parameters(optimizer: Any) -> list[torch.Tensor]:
@@ -27,7 +33,8 @@ def share_without_state(optimizers: list[Any]) -> float:
         for parameter in parameters(optimizer):
             if parameter.requires_grad:
                 total += parameter.numel()
-                if not optimizer.state.get(parameter):
+                # An optimizer may keep the state of a whole group under its first parameter.
+                if not optimizer.state.get(parameter) and id(parameter) not in _updated:
                     without_state += parameter.numel()
     return without_state / total if total else 0.0
 

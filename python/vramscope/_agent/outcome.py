@@ -107,6 +107,8 @@ def finish(error: BaseException | None) -> None:
     labels.label_everything()
     if undone := phases.work_undone():
         probe.record(undone)
+    if error is None and _last_error is None and phases.has_unused_graph():
+        probe.report(facts.graph_unused())
     native.probe_sum_up()
     clock.end()
     torch = sys.modules["torch"]

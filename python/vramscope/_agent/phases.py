@@ -18,10 +18,14 @@ from .hooks import Call
 from .steps.iterations import Steps
 from .timing import clock
 
-steps = Steps(int(os.environ.get(variables.STEPS, "0")))
+_LIMIT = int(os.environ.get(variables.STEPS, "0"))
+steps = Steps(_LIMIT)
 #: The id of the optimizer whose step is running. If one optimizer wraps another, it is the outer.
 _stepping: int | None = None
 _forward_hook: RemovableHandle | None = None
+#: How many nodes autograd had made when the first pass began, and whether there was a use for later ones.
+_nodes_before: int | None = None
+_is_graph_wanted = False
 
 
 def install() -> None:
@@ -45,6 +49,22 @@ def work_undone() -> Undone | None:
     return None
 
 
+def expect_graph() -> None:
+    """Say that activations are kept on purpose, whether or not a backward pass follows."""
+    global _is_graph_wanted
+    _is_graph_wanted = True
+
+
+def has_unused_graph() -> bool:
+    """At the program's end: whether it recorded its forward passes for autograd, and to no purpose."""
+    has_recorded = _nodes_before is not None and _count_nodes() > _nodes_before
+    return has_recorded and not (_is_graph_wanted or steps.has_optimizer)
+
+
+def _count_nodes() -> int:
+    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
 def copy_module(call: Call) -> Any:
     labels.modules[id(call.first)] = call.first
     return call()
@@ -63,6 +83,7 @@ def add_to_optimizer(call: Call) -> Any:
 
 
 def run_backward(call: Call) -> Any:
+    expect_graph()
     _begin_pass()
     try:
         return call()
@@ -104,7 +125,9 @@ def _on_forward(module: torch.nn.Module, _inputs: object) -> None:
 
 
 def _begin_pass() -> None:
+    global _nodes_before
     if labels.is_loading and labels.is_recording:
+        _nodes_before = _count_nodes()
         # Weights that are still mapped now are used from there, as offloaded ones are.
         native.probe_add_mapped(mapped_tensors.size())
         clock.begin()
@@ -128,6 +151,8 @@ def _after_backward() -> None:
 def _before_step(optimizer: Any, *_: object) -> None:
     global _stepping
     optimizers.stepped[id(optimizer)] = optimizer
+    if _LIMIT:
+        optimizers.note_gradients(optimizer)
     if _stepping not in optimizers.stepped:
         _stepping = id(optimizer)
     labels.end_loading()

@@ -34,6 +34,7 @@ class Job(Message):
     checkpointing: bool
     accumulate: int | None
     lora: int | None
+    lora_targets: list[str]
     quantize: Quantization | None
     liger: bool
     offload: Offload | None

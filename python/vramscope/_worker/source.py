@@ -16,6 +16,9 @@ MAX_CONFIG_BYTES = 16 << 20
 PIPELINE_TASK = "diffusion"
 _CONFIG, _PIPELINE_INDEX = "config.json", "model_index.json"
 _WEIGHTS = "model*.safetensors"
+_IS_GGUF = (
+    "is in GGUF, which is for llama.cpp and not for PyTorch. Give the model that it was converted from."
+)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,8 @@ def _in_folder(name: str, folder: Path) -> Source:
     for path in (folder / _PIPELINE_INDEX, folder / _CONFIG):
         if path.exists():
             return Source(name, str(folder), _read(path))
+    if any(folder.glob("*.gguf")):
+        raise Refusal(f"{name} {_IS_GGUF}")
     advice = "Give the folder that `save_pretrained` wrote, or a config file."
     if (folder / "adapter_config.json").exists():
         advice = "It holds an adapter: give the base model that adapter_config.json names."
@@ -132,6 +137,8 @@ def _read(path: Path) -> dict[str, Any]:
             content = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}.") from None
+    if content.startswith(b"GGUF"):
+        raise Refusal(f"{path} {_IS_GGUF}")
     if len(content) > MAX_CONFIG_BYTES:
         raise Refusal(
             f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, so it is no config. Give the config.json."

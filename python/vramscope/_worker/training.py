@@ -11,7 +11,7 @@ import torch
 
 from .._agent.timing import clock
 from .._protocol.job import Optimizer
-from . import parallel
+from . import Refusal, parallel
 from .plan import Plan
 
 
@@ -40,6 +40,18 @@ _OPTIMIZERS: dict[Optimizer, _Recipe] = {
 def note_assumptions(plan: Plan) -> None:
     name = "optimizer" if plan.job.optimizer else "--optimizer"
     plan.assume(name, plan.optimizer, _OPTIMIZERS[plan.optimizer].description)
+
+
+def check_targets(targets: list[str], model: Any) -> None:
+    """Refuse a name in `--lora-targets` that ends no layer's path. PEFT would pass over it."""
+    layers = [f".{path}" for path, module in model.named_modules() if hasattr(module, "weight")]
+    for target in targets:
+        if not any(path.endswith(f".{target}") for path in layers):
+            linear = (path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+            names = ", ".join(sorted({path.rpartition(".")[2] for path in linear}))
+            raise Refusal(
+                f"{type(model).__name__} has no layer {target}. Give --lora-targets some of: {names}."
+            )
 
 
 def step(

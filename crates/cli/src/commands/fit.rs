@@ -22,6 +22,10 @@ pub struct Arguments {
     #[arg(long, value_name = "WHAT", value_parser = choice::<Axis>())]
     max: Option<Axis>,
 
+    /// Exit with status 0 only if every verdict is `fits`, with no caveat that could change it
+    #[arg(long, conflicts_with = "max")]
+    strict: bool,
+
     /// If it does not fit, do not look for changes that do
     #[arg(long)]
     no_suggestions: bool,
@@ -76,6 +80,6 @@ impl Arguments {
         report.interrupted = vramscope_launch::was_interrupted();
         prices.apply(&mut report, self.card.count());
         self.outputs.deliver(&report, false).and(self.time.save_trace(&report))?;
-        Ok(Status::of(&report))
+        Ok(Status::of_dry_runs(&report, self.strict))
     }
 }

@@ -36,6 +36,10 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE")]
     budget: Option<Bytes>,
 
+    /// Exit with status 0 only if every verdict is `fits`, with no caveat that could change it
+    #[arg(long, conflicts_with = "max")]
+    strict: bool,
+
     /// Save a snapshot with its history, for `explain` or PyTorch's viewer
     #[arg(long, value_name = "FILE")]
     snapshot: Option<PathBuf>,
@@ -134,6 +138,6 @@ impl Arguments {
         report.interrupted = vramscope_launch::was_interrupted();
         prices.apply(&mut report, self.world_size.unwrap_or(self.card.count()));
         self.outputs.deliver(&report, true).and(self.time.save_trace(&report))?;
-        Ok(Status::of(&report))
+        Ok(Status::of_dry_runs(&report, self.strict))
     }
 }

@@ -34,6 +34,10 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = values::count)]
     new_tokens: Option<u64>,
 
+    /// Exit with status 0 only if every verdict is `fits`, with no caveat that could change it
+    #[arg(long)]
+    strict: bool,
+
     /// If it does not start, do not look for changes that do
     #[arg(long)]
     no_suggestions: bool,
@@ -79,6 +83,6 @@ impl Arguments {
         report.interrupted = vramscope_launch::was_interrupted();
         prices.apply(&mut report, cards);
         self.outputs.deliver(&report, false)?;
-        Ok(Status::of(&report))
+        Ok(Status::of_dry_runs(&report, self.strict))
     }
 }

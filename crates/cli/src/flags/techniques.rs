@@ -1,4 +1,4 @@
-use clap::Args;
+use clap::{Args, builder::NonEmptyStringValueParser};
 use vramscope_protocol::job::{Amp, Job, Offload, Optimizer, Quantization};
 
 use super::values::{allocator_settings, choice, count};
@@ -28,6 +28,10 @@ pub struct TechniqueFlags {
     /// Freeze the model, and add LoRA adapters of this rank. Needs peft
     #[arg(long, value_name = "RANK", value_parser = count)]
     lora: Option<u64>,
+
+    /// The layers that get adapters, such as q_proj,v_proj [default: every linear layer that can have one]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    lora_targets: Vec<String>,
 
     /// Quantize the weights as they load. All but fp8 need bitsandbytes
     #[arg(long, value_name = "TYPE", value_parser = choice::<Quantization>())]
@@ -66,6 +70,7 @@ impl TechniqueFlags {
             checkpointing: self.checkpointing,
             accumulate: self.accumulate,
             lora: self.lora,
+            lora_targets: self.lora_targets.clone(),
             quantize: self.quantize,
             liger: self.liger,
             offload: self.offload,

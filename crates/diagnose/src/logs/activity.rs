@@ -9,7 +9,7 @@ use vramscope_report::Activity;
 pub const TRACEBACK: usize = 1500;
 
 /// For compact text, in which "in forward" is `inforward`.
-const SIGNS: [(Activity, &str); 6] = [
+const SIGNS: [(Activity, &str); 8] = [
     (
         Activity::Evaluation,
         r"in(?:nested_concat|torch_pad_and_concatenate|distributed_concat)|cat\((?:all_)?(?:preds|predictions)[,)]",
@@ -20,8 +20,10 @@ const SIGNS: [(Activity, &str); 6] = [
     ),
     (
         Activity::Attention,
-        r"in(?:eager)?_attention|inget_attention_scores|matmul\(q(?:uery\w*)?,k|(?:attn_weights|attention_scores|attention_probs)=|scaled_dot_product_attention\(",
+        r"in(?:eager)?_attention|inget_attention_scores|matmul\(q(?:uery\w*)?,k|(?:attn_weights|attention_scores|attention_probs)=",
     ),
+    (Activity::Sdpa, r"scaled_dot_product_attention\("),
+    (Activity::Unpacking, r"Decompressingmodel:[0-9]{1,2}%|in_?(?:decompress|unpack_fp4|convert_moe_packed)"),
     (Activity::Optimizer, r"in_init_group|in_(?:multi|single)_tensor_adam|exp_avg(?:_sq)?.\]="),
     (
         Activity::Checkpoint,
@@ -45,7 +47,7 @@ pub fn of(before: &str, after: &str) -> Option<Activity> {
 }
 
 fn innermost(traceback: &str) -> Option<Activity> {
-    static PATTERNS: LazyLock<[(Activity, Regex); 6]> =
+    static PATTERNS: LazyLock<[(Activity, Regex); 8]> =
         LazyLock::new(|| SIGNS.map(|(activity, sign)| (activity, super::regex(sign))));
     let last =
         |(activity, sign): &(Activity, Regex)| Some((sign.find_iter(traceback).last()?.start(), *activity));

@@ -98,6 +98,19 @@ pub fn for_activity(oom: &Oom) -> Option<&'static str> {
             "It was computing attention, whose scores grow with the square of the length. Use SDPA or \
              FlashAttention, in 16 bits and with no dense mask, or a shorter input."
         }
+        // A fused kernel asks only for its output, which is as large as the queries.
+        Activity::Sdpa
+            if oom.requested.zip(oom.capacity).is_some_and(|(asked, card)| asked.share_of(card) > 0.1) =>
+        {
+            "It was in SDPA, and so large a request most likely means the math backend, which stores every score. \
+             SDPA falls back on that in bfloat16 on cards before Ampere, and with some masks and grouped heads. Use \
+             float16 on such a card. To see PyTorch's reason, leave MATH out of torch.nn.attention.sdpa_kernel."
+        }
+        Activity::Sdpa => "It was in SDPA, which asked for little. Use a smaller batch or a shorter input.",
+        Activity::Unpacking => {
+            "It was unpacking quantized weights to 16 bits, so the batch has no part in it. Run the checkpoint with \
+             an engine that keeps them packed, such as vLLM, or use a format that this library has kernels for."
+        }
         Activity::Optimizer => {
             "It was in the optimizer's step. Adam's state is twice the size of the weights, so a smaller batch will \
              not help. Use fused=True, an 8-bit optimizer or LoRA, or shard the state with FSDP or ZeRO."

@@ -7,6 +7,7 @@ mod agent;
 mod clock;
 mod cublas;
 mod cudnn;
+mod cusparse;
 mod driver;
 mod multicast;
 mod nccl;

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// cuBLAS, cuFFT, cuRAND and cuSPARSE have the same number for success, and take any other for a failure.
-fn status(result: Result) -> c_int {
+pub(super) fn status(result: Result) -> c_int {
     if result.is_ok() { CUSOLVER_STATUS_SUCCESS } else { CUSOLVER_STATUS_NOT_INITIALIZED }
 }
 
@@ -76,4 +76,4 @@ no_ops!("cusolverDn" [
 ]);
 
 // Every other function of these libraries needs a handle from one of these.
-unsupported!(status; "" [curandCreateGenerator cusparseCreate cusparseLtInit]);
+unsupported!(status; "" [curandCreateGenerator cusparseLtInit]);

@@ -15,7 +15,7 @@ from ..files import Owner, owner_of
 
 #: The top-level module of each version.
 NAMES = {2: "flash_attn", 3: "flash_attn_interface"}
-_VERSIONS = {name: version for version, name in NAMES.items()}
+_VERSIONS = {name: version for version, name in NAMES.items()} | {"flash_attn_3": 3}
 #: For each module, the file in `stubs` that has its contents, if it has any.
 _STUBS = {
     "flash_attn": "flash2",
@@ -24,6 +24,8 @@ _STUBS = {
     "flash_attn.layers": None,
     "flash_attn.layers.rotary": "rotary",
     "flash_attn_interface": "flash3",
+    "flash_attn_3": None,
+    "flash_attn_3.flash_attn_interface": "flash3",
 }
 _SETTINGS = {"": (), "off": (), "2": (2,), "3": (3,), "2,3": (2, 3)}
 
@@ -88,7 +90,7 @@ class _Finder:
             stubs.fill(module, file)
         if version := _VERSIONS.get(module.__name__):
             reports.name_stub(version)
-            reloading.update_transformers(module.__name__, metadata.RELEASES[version][0])
+            reloading.update_transformers(NAMES[version], metadata.RELEASES[version][0])
 
     def find_distributions(self, context: Any) -> list[Any]:
         """Libraries take a package's version from `importlib.metadata`, which calls this."""

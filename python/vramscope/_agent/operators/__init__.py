@@ -10,7 +10,7 @@
 - `signature` says what an operator reads and writes, and calls it again from Python.
 """
 
-from .hook import Observer, hide_from_dynamo, observe, observe_namespace, observe_on_host
+from .hook import Observer, hide_from_dynamo, observe, observe_namespace, observe_on_host, observe_operator
 from .signature import Arguments, Run, Signature, tensors
 
 __all__ = [
@@ -22,5 +22,6 @@ __all__ = [
     "observe",
     "observe_namespace",
     "observe_on_host",
+    "observe_operator",
     "tensors",
 ]

@@ -41,6 +41,7 @@ _host_observers: list[Observer] = []
 _routes: dict[int, tuple[Any, bool]] = {}
 #: PyTorch removes a library's kernels when the library is collected.
 _libraries: list[Any] = []
+_extensions: list[Any] = []
 
 
 def observe(observer: Observer) -> None:
@@ -61,6 +62,13 @@ def observe_on_host(observer: Observer) -> None:
 def observe_namespace(namespace: str, observer: Observer) -> None:
     """Pass the CUDA operators that an extension has registered through this observer, and no other."""
     _hook_namespace(namespace, [observer])
+
+
+def observe_operator(name: str, observer: Observer) -> None:
+    """The same for one operator, such as `torchvision::nms`."""
+    library = _C._dispatch_library("IMPL", name.partition("::")[0], "")
+    library.impl(name, "BackendSelect", Hook(name, [observer]), True)
+    _extensions.append(library)
 
 
 def hide_from_dynamo(function: _Function) -> _Function:

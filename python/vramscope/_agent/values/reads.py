@@ -23,6 +23,7 @@ from .tracing.flow import Kind
 #: The count that the running operator is going to read back from the device.
 _count: ContextVar[int | None] = ContextVar("count", default=None)
 _is_private = ContextVar("is_private", default=False)
+_are_masks_unknown = ContextVar("are_masks_unknown", default=False)
 
 
 @contextmanager
@@ -40,6 +41,11 @@ def _answering(count: int | None) -> Iterator[None]:
 def private() -> AbstractContextManager[None]:
     """Flag no copies to the host. It is for an operator whose own reads decide no size, and go no further."""
     return setting(_is_private, True)
+
+
+def of_unknown_masks() -> AbstractContextManager[None]:
+    """Take every mask that is counted as unknown. It is for an extension whose kernel writes one."""
+    return setting(_are_masks_unknown, True)
 
 
 def _kind(dtype: torch.dtype) -> Kind:
@@ -164,7 +170,7 @@ def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
 
 def _count_on_cpu(signature: Signature, arguments: Arguments) -> tuple[list[Tensor] | None, int]:
     """The outputs and their level. For an unknown input, they are the largest that it could give."""
-    trust = cpu.input_level(signature, arguments, exact=True)
+    trust = UNKNOWN if _are_masks_unknown.get() else cpu.input_level(signature, arguments, exact=True)
     inputs = _largest_case(arguments[0]) if trust == UNKNOWN else cpu.save_inputs(signature, arguments)
     values = cpu.evaluate(signature, _with_empty_outputs(signature, arguments), inputs) if inputs else None
     return values, trust if values else UNKNOWN

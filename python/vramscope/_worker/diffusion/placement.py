@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..._protocol.job import Technique
-from .. import Refusal, patches, weights
+from .. import Refusal, patches, training, weights
 from . import quantize
 from .plan import PipelinePlan
 
@@ -39,8 +39,10 @@ def check(plan: PipelinePlan, pipeline: Any) -> None:
         if is_asked and technique not in available:
             raise Refusal(f"diffusers has no --{technique} for the models of {plan.index.name}. Drop it.")
     if job.lora:
+        training.check_targets(job.lora_targets, getattr(pipeline, plan.index.denoisers[0]))
         dtype = "float32" if _widens_adapters(plan) else "the dtype of their layers"
-        plan.assume("adapters", f"on the {plan.index.denoisers[0]}'s attention", f"in {dtype}")
+        layers = " and ".join(plan.job.lora_targets or ["attention"])
+        plan.assume("adapters", f"on the {plan.index.denoisers[0]}'s {layers}", f"in {dtype}")
 
 
 def place(plan: PipelinePlan, pipeline: Any, device: str, fill: bool) -> None:
@@ -86,7 +88,8 @@ def _add_adapters(plan: PipelinePlan, denoiser: Any) -> None:
         for path, layer in module.named_modules(prefix=prefix)
         if isinstance(layer, torch.nn.Linear)
     }
-    peft.inject_adapter_in_model(peft.LoraConfig(r=plan.job.lora, target_modules=projections), denoiser)
+    config = peft.LoraConfig(r=plan.job.lora, target_modules=plan.job.lora_targets or projections)
+    peft.inject_adapter_in_model(config, denoiser)
     for parameter in denoiser.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(torch.float32 if _widens_adapters(plan) else plan.dtype)

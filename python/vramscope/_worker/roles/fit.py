@@ -113,8 +113,10 @@ def _work(subject: Subject, cell: Cell, channel: Channel) -> None:
 
 
 def _place(subject: Subject) -> None:
-    from ..._agent import labels
+    from ..._agent import labels, phases
 
+    # The job has said whether it wants gradients.
+    phases.expect_graph()
     try:
         subject.place("cuda")
     finally:

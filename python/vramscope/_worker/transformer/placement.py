@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import Refusal, liger, parallel, patches, weights
+from .. import Refusal, liger, parallel, patches, training, weights
 from ..quantized import stand_in
 from ..quantized.layout import Layout
 from ..quantized.quantization import Quantization
@@ -24,8 +24,16 @@ def check(plan: ModelPlan, model: Any) -> None:
         raise Refusal(f"{type(model).__name__} has no gradient checkpointing. Drop --checkpointing.")
     if job.liger:
         liger.check(model)
-    if job.lora:
-        plan.assume("adapters", "on every linear layer", "but the head, with no dropout")
+    if job.lora_targets:
+        training.check_targets(job.lora_targets, model)
+    elif job.lora:
+        left_out = "the head and out_proj" if _is_mamba(model) else "the head"
+        plan.assume("adapters", "on every linear layer", f"but {left_out}, with no dropout")
+
+
+def _is_mamba(model: Any) -> bool:
+    """Whether PEFT refuses to adapt its `out_proj`, whose weight a fused kernel may take directly."""
+    return model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def place(plan: ModelPlan, model: Any, device: str, fill: bool) -> None:
@@ -94,7 +102,9 @@ def _finish(plan: ModelPlan, model: Any) -> None:
             # PEFT would hook them for checkpointing, whose non-reentrant form does not need that.
             model.enable_input_require_grads = lambda: None
         # This changes the model in place. Adapters are float32, but under FSDP `shard` decides.
-        config = peft.LoraConfig(r=job.lora, target_modules="all-linear")
+        config = peft.LoraConfig(r=job.lora, target_modules=job.lora_targets or "all-linear")
+        if _is_mamba(model) and not job.lora_targets:
+            config.exclude_modules = ["out_proj"]
         with patches.without_values():
             peft.get_peft_model(model, config, autocast_adapter_dtype=job.strategy != "fsdp")
     if job.strategy == "fsdp":

@@ -25,6 +25,7 @@ _IN_ANY_RUN = [
     EagerPatch("torch:autograd._engine_run_backward", "phases.run_backward", FIGURE, when=True),
     EagerPatch("torch:optim.Optimizer.add_param_group", "phases.add_to_optimizer", FIGURE, when=True),
     Replace("torch:nn.modules.module._has_any_global_hook", "phases.hide_forward_hook", SPEED, since=(2, 11), when=True),
+    Prepare("torch.nn.attention:sdpa_kernel", "slow_paths.watch_attention", LABEL, after_cuda=True),
     Patch(f"{_C10D}:init_process_group", "outcome.join_job", FIGURE, when=True),
     Patch(f"{_FSDP2}:foreach_all_gather", "adapters.torch.fsdp.gather", LABEL, when=True),
     Patch(f"{_FSDP2}:foreach_all_gather_copy_out", "adapters.torch.fsdp.copy_out", LABEL, uses="fsdp_params", when=True),
@@ -45,7 +46,7 @@ _CLOCK = [
 _FILES = [
     Patch("torch.hub:download_url_to_file", "downloads.keep_checkpoint", SPEED, uses="dst", when=_IS_GUARDED),
     Patch("torch.hub:get_dir", "downloads.checkpoint_folder", SPEED, when=_IS_GUARDED),
-    Prepare("torch", "adapters.transformers.missing_weights.spare_the_ram", SPEED, when=variables.NO_WEIGHTS in os.environ),
+    Prepare("torch", "checkpoints.missing.spare_the_ram", SPEED, when=variables.NO_WEIGHTS in os.environ),
 ]
 _WORLD_SIZE = [
     Patch("torch.distributed.launcher.api:launch_agent", "world.launchers.keep_to_this_machine", SAFETY, uses="config", when=_IS_ALONE),

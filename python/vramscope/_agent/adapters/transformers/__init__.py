@@ -16,12 +16,13 @@ PATCHES = [
     PACKED_EXPERTS,
     Prepare("transformers.cache_utils:Cache.update", "adapters.transformers.caches.watch_all", LABEL, when=True),
     Replace("transformers.utils.import_utils:create_import_structure_from_path", "adapters.transformers.model_index.read_once", SPEED),
+    Patch("transformers.integrations.hub_kernels:use_kernel_func_from_hub_with_fallback", "slow_paths.watch_references", LABEL, uses="package", since=(5, 27)),
     Replace("transformers.utils:is_flash_attn_2_available", "attention.models.flag_checks_for_2", FIGURE),
     Replace("transformers.utils:is_flash_attn_3_available", "attention.models.flag_checks_for_3", FIGURE, since=(5, 0)),
     Patch(_CHECKS.format(_MODEL, 2), "attention.models.provide_2", SPEED, until=(4, 57)),
     Patch(_CHECKS.format(_MODEL, 3), "attention.models.provide_3", SPEED, since=(4, 54), until=(4, 57)),
     Patch(f"{_MODEL}._flash_attn_can_dispatch", "attention.models.provide_chosen", SPEED, uses="flash_attn_version", since=(5, 6)),
     Patch("transformers.dynamic_module_utils:get_imports", "attention.models.provide_to_remote_code", SPEED),
-    Replace(f"{_MODEL}.from_pretrained", "adapters.transformers.missing_weights.supply", SAFETY, when=variables.NO_WEIGHTS in os.environ),
+    Replace(f"{_MODEL}.from_pretrained", "checkpoints.missing.supply_to_transformers", SAFETY, when=variables.NO_WEIGHTS in os.environ),
 ]
 # fmt: on

@@ -12,6 +12,7 @@ from .bitsandbytes import Int8, NormalFloat4
 from .compressed import Compressed
 from .floats import Fp8, Mxfp4, RowFp8
 from .integers import Awq, Gptq
+from .modelopt import ModelOpt
 from .torchao import TorchAo
 
 #: By the config's `quant_method`.
@@ -21,6 +22,7 @@ _FORMATS: dict[str, type[Format]] = {
     "fbgemm_fp8": RowFp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
     "torchao": TorchAo,
 }

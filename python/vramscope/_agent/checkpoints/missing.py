@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from ...._protocol import facts
-from ... import probe, unwritten
-from ...tracebacks import call_original, wrapper_of
+from ..._protocol import facts
+from .. import probe, unwritten
+from ..tracebacks import call_original, wrapper_of
 
 #: The code that converts weights as it loads them, and `Module.to` with its kin.
 _LOADING = (
@@ -28,7 +28,8 @@ _LOADING = (
     *("diffusers.models.modeling_utils.", "diffusers.models.model_loading_utils."),
     *("torch.nn.modules.module._apply", "torch.nn.modules.module._load_from_state_dict"),
 )
-_CHECKPOINTS = ("model*.safetensors", "pytorch_model*.bin")
+_DIFFUSERS_STEM = "diffusion_pytorch_model"
+_CHECKPOINTS = ("model*.safetensors", "*pytorch_model*.bin", f"{_DIFFUSERS_STEM}*.safetensors")
 _INDEXES = tuple(f"{pattern}.index*.json" for pattern in _CHECKPOINTS)
 #: What `git clone` leaves in place of a large file that it has not fetched.
 _POINTER = b"version https://git-lfs"
@@ -41,7 +42,31 @@ def spare_the_ram(_torch: ModuleType) -> None:
     unwritten.within(*_LOADING)
 
 
-def supply(load: Callable[..., Any]) -> Callable[..., Any]:
+def supply_to_diffusers(load: Callable[..., Any]) -> Callable[..., Any]:
+    @wrapper_of(load)
+    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+        from . import sparse
+
+        name = str(pretrained_model_name_or_path)
+        folder = Path(name, kwargs.get("subfolder") or "")
+        if not _has_only_a_config(folder):
+            return call_original(load, cls, pretrained_model_name_or_path, **kwargs)
+        # Its configs name no dtype, and a variant such as "fp16" is named after one.
+        dtype = {"fp16": "float16", "bf16": "bfloat16"}.get(kwargs.get("variant") or "", "float32")
+        with torch.device("meta"):
+            tensors = cls.from_config(_plain_config(name, folder)).state_dict()
+        saved = {
+            key: each.to("meta", getattr(torch, dtype) if each.is_floating_point() else None)
+            for key, each in tensors.items()
+        }
+        made = _complete(sparse.checkpoint(saved, _DIFFUSERS_STEM), name, folder, dtype)
+        options = {key: value for key, value in kwargs.items() if key not in ("subfolder", "variant")}
+        return call_original(load, cls, made, **{**options, "use_safetensors": True})
+
+    return from_pretrained
+
+
+def supply_to_transformers(load: Callable[..., Any]) -> Callable[..., Any]:
     @wrapper_of(load)
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         name = pretrained_model_name_or_path
@@ -99,14 +124,9 @@ def _has_weights(file: Path) -> bool:
 
 
 def _make_checkpoint(cls: Any, name: str, folder: Path, args: tuple[Any, ...], config: Any) -> str:
-    from ...checkpoints import matrices, sparse
+    from . import matrices, sparse
 
-    saved = json.loads((folder / "config.json").read_bytes())
-    if saved.get("quantization_config"):
-        raise RuntimeError(
-            f"--no-weights cannot work out the tensors of {name}, which is quantized, from its config. "
-            "Name the model on the Hub and allow the network, or use `vramscope fit`."
-        )
+    saved = _plain_config(name, folder)
     dtype = saved.get("dtype") or saved.get("torch_dtype") or "float32"
     if not isinstance(config, cls.config_class or ()):
         config = cls.config_class.from_pretrained(config or folder)
@@ -114,7 +134,24 @@ def _make_checkpoint(cls: Any, name: str, folder: Path, args: tuple[Any, ...], c
     config._attn_implementation = "eager"
     with _outside_zero_init(), torch.device("meta"):
         model = cls(config, *args).to(getattr(torch, dtype))
-    made = _kept.enter_context(sparse.checkpoint(matrices.saved_tensors(model)))
+    return _complete(sparse.checkpoint(matrices.saved_tensors(model)), name, folder, dtype)
+
+
+def _plain_config(name: str, folder: Path) -> dict[str, Any]:
+    saved: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+    if saved.get("quantization_config"):
+        raise RuntimeError(
+            f"--no-weights cannot work out the tensors of {name}, which is quantized, from its config. "
+            "Name the model on the Hub and allow the network, or use `vramscope fit`."
+        )
+    return saved
+
+
+def _complete(
+    checkpoint: contextlib.AbstractContextManager[Path], name: str, folder: Path, dtype: str
+) -> str:
+    """Make the checkpoint, with the other files of `folder` beside it, and give its path."""
+    made = _kept.enter_context(checkpoint)
     replaced = _matching(folder, _CHECKPOINTS + _INDEXES)
     for file in folder.iterdir():
         if file not in replaced and not (made / file.name).exists():

@@ -1,0 +1,99 @@
+"""Reports where a library has fallen back on plain PyTorch, which needs more memory than a kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._protocol import facts
+from . import probe, stack
+from .files import Owner, owner_of
+from .hooks import Call, answered_eagerly_by
+from .tracebacks import call_original
+
+_MATH = "aten::_scaled_dot_product_attention_math"
+#: By their names in `SDPBackend`: the checks of `torch.backends.cuda`.
+_BACKENDS = {
+    "FLASH_ATTENTION": "can_use_flash_attention",
+    "EFFICIENT_ATTENTION": "can_use_efficient_attention",
+    "CUDNN_ATTENTION": "can_use_cudnn_attention",
+}
+#: The names under which pip knows the packages that transformers imports.
+_DISTRIBUTIONS = {"fla": "flash-linear-attention"}
+
+_reported: set[tuple[str, int]] = set()
+#: PyTorch removes a library's kernels when the library is collected.
+_libraries: list[Any] = []
+
+
+def watch_attention(_torch: object) -> None:
+    """Hook SDPA's math backend. It is made of other operators, so the hook must come before autograd's."""
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    # `inference_mode` leaves autograd's key out.
+    for key in ("AutogradCUDA", "BackendSelect"):
+        library.impl(_MATH, _on_math_attention, key)
+    _libraries.append(library)
+
+
+def _on_math_attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if type(query) is torch.Tensor and query.is_cuda and not torch.compiler.is_compiling():
+        lines = ((each.f_code.co_filename, each.f_lineno) for each in stack.frames())
+        line = next((each for each in lines if owner_of(each[0]) is not Owner.TORCH), None)
+        lines.close()
+        if line and line not in _reported:
+            _reported.add(line)
+            probe.report(_why_math(query, *args, **kwargs), at=line)
+    math = torch.ops.aten._scaled_dot_product_attention_math.default
+    return call_original(math.decompose, query, *args, **kwargs)
+
+
+def _why_math(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any = None,
+    dropout: float = 0,
+    causal: bool = False,
+    *_: Any,
+    **rest: Any,
+) -> facts.Fact:
+    is_grouped = rest.get("enable_gqa", False)
+    call = torch.backends.cuda.SDPAParams(query, key, value, mask, dropout, causal, is_grouped)
+    fused = [getattr(torch.nn.attention.SDPBackend, name) for name in _BACKENDS]
+    with warnings.catch_warnings(record=True) as said, torch.nn.attention.sdpa_kernel(fused):
+        warnings.simplefilter("always")
+        usable = [name for name, check in _BACKENDS.items() if getattr(torch.backends.cuda, check)(call)]
+        if not usable:
+            # With no backend left, PyTorch gives each one's reason as a warning, and allocates nothing.
+            with contextlib.suppress(RuntimeError):
+                attend = torch.nn.functional.scaled_dot_product_attention
+                attend(query, key, value, mask, dropout, causal, enable_gqa=is_grouped)
+    reasons = (str(each.message).partition(" (Triggered")[0].strip().rstrip(".") for each in said)
+    given = [each for each in dict.fromkeys(reasons) if not each.endswith("because:")]
+    return facts.math_attention(usable=usable, reasons=given)
+
+
+def watch_references(call: Call) -> Callable[[Any], Any]:
+    """transformers decorates each function that it runs where a package of kernels is missing."""
+    decorate, package = call(), call["package"]
+
+    def watch(reference: Any) -> Any:
+        code = reference.__code__
+        lines = max(line or 0 for *_, line in code.co_lines()) - code.co_firstlineno + 1
+        install = _DISTRIBUTIONS.get(package, package.replace("_", "-"))
+        fact = facts.reference_kernel(function=reference.__name__, package=install, lines=lines)
+        report = functools.cache(lambda: probe.report(fact, at=(code.co_filename, code.co_firstlineno)))
+
+        def run(inner: Call) -> Any:
+            if getattr(inner.first, "is_cuda", False):
+                report()
+            return inner()
+
+        return decorate(answered_eagerly_by(run, reference))
+
+    return watch

@@ -1,0 +1,68 @@
+"""A fallback or a mistake that holds much of the peak is named, with its cure."""
+
+import pytest
+from conftest import TINY_LLAMA
+
+GIB = 1 << 30
+
+ATTENTION = """
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    q = torch.empty(1, 28, {length}, 128, device="cuda", dtype=torch.{dtype})
+    with torch.{mode}(), sdpa_kernel([SDPBackend.MATH, {others}]):
+        torch.nn.functional.scaled_dot_product_attention(q, q, q)
+"""
+FUSED = "SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION"
+
+
+def test_the_math_backend_is_the_cause_and_a_backend_that_would_do_is_named(cli):
+    outcome = cli.run(ATTENTION.format(length=16000, dtype="half", mode="no_grad", others=""), gpu="l4")
+    (caveat,) = outcome.caveats("avoidable")
+    assert (outcome.run["verdict"], caveat["line"], caveat["decisive"]) == ("oom", 5, True)
+    assert caveat["held"] > 28 * 16000**2 * 4
+    assert all(words in outcome.headline for words in ("math backend", "FLASH_ATTENTION"))
+    assert "smaller batch" not in outcome.stderr
+
+
+def test_a_call_that_no_kernel_takes_has_pytorchs_reason(cli):
+    source = ATTENTION.format(length=2048, dtype="bfloat16", mode="inference_mode", others=FUSED)
+    outcome = cli.run(source, gpu="t4")
+    (caveat,) = outcome.caveats("avoidable")
+    assert (outcome.run["verdict"], caveat.get("decisive")) == ("fits", None)
+    assert all(words in caveat["message"] for words in ("PyTorch's reasons", "BFloat16"))
+    assert "Warning" not in outcome.stderr
+
+
+FORWARD = """
+    import torch
+    model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(40)]).cuda()
+    with torch.set_grad_enabled({with_graph}):
+        result = model(torch.empty(1 << 17, 1024, device="cuda"))
+    {then}
+"""
+
+
+@pytest.mark.parametrize(
+    ("with_graph", "then", "verdict", "is_named"),
+    [(True, "", "oom", True), (True, "result.sum().backward()", "oom", False), (False, "", "fits", False)],
+    ids=["forgotten", "trained", "no_grad"],
+)
+def test_activations_that_no_backward_pass_follows_are_named(cli, with_graph, then, verdict, is_named):
+    outcome = cli.run(FORWARD.format(with_graph=with_graph, then=then), gpu="t4")
+    assert (outcome.run["verdict"], "torch.no_grad()" in outcome.headline) == (verdict, is_named)
+    held = [caveat["held"] for caveat in outcome.caveats("avoidable")]
+    assert held == [pytest.approx(20 * GIB, rel=0.03)] * is_named
+
+
+def test_fit_keeps_the_graph_that_it_was_asked_for(cli):
+    assert not cli.fit(TINY_LLAMA, "--mode", "forward-grad", "--batch", 64).caveats("avoidable")
+
+
+def test_mambas_scan_in_pytorch_is_named_and_it_takes_adapters(cli):
+    config = {"model_type": "mamba2", "hidden_size": 1024, "num_heads": 32, "num_hidden_layers": 2}
+    pytest.importorskip("peft")
+    outcome = cli.fit(config, "--mode", "train", "--lora", 8, "--length", 1024)
+    assert outcome.run["verdict"] == "fits", outcome.stdout
+    (caveat,) = outcome.caveats("avoidable")
+    assert "pip install mamba-ssm" in caveat["message"]
+    assert 0.25 < caveat["held"] / outcome.device["peak_allocated"] < 1
