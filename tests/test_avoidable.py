@@ -54,6 +54,26 @@ def test_activations_that_no_backward_pass_follows_are_named(cli, with_graph, th
     assert held == [pytest.approx(20 * GIB, rel=0.03)] * is_named
 
 
+def test_a_custom_function_under_no_grad_keeps_no_graph(cli):
+    source = """
+        import torch
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: 2 * x)
+        with torch.no_grad():
+            kept = Twice.apply(torch.nn.Linear(1024, 1024).cuda()(torch.empty(1 << 17, 1024, device="cuda")))
+    """
+    assert not cli.run(source).caveats("avoidable")
+
+
+def test_a_layer_of_torchs_is_blamed_only_for_its_scores(cli):
+    source = """
+        import torch
+        layer = torch.nn.TransformerEncoderLayer(64, 4, 8192, batch_first=True, device="cuda").double()
+        layer(torch.empty(8, 2048, 64, device="cuda", dtype=torch.float64)).sum().backward()
+    """
+    assert [caveat["held"] for caveat in cli.run(source).caveats("avoidable")] == [8 * 4 * 2048 * 2048 * 8]
+
+
 def test_fit_keeps_the_graph_that_it_was_asked_for(cli):
     assert not cli.fit(TINY_LLAMA, "--mode", "forward-grad", "--batch", 64).caveats("avoidable")
 

@@ -52,7 +52,9 @@ def test_a_mode_takes_what_a_plain_script_takes(cli, mode):
     )
     for figure in ("load_allocated", "peak_allocated", "peak_reserved", "at_peak"):
         assert fitted.device[figure] == script.device[figure], figure
-    assert fitted.run["caveats"] == script.run["caveats"] == []
+    assert fitted.run["caveats"] == []
+    # Only `fit` was told that the graph is kept on purpose.
+    assert [each["kind"] for each in script.run["caveats"]] == ["avoidable"] * (mode == "forward-grad")
 
 
 def test_each_cell_of_a_sweep_has_a_fresh_allocator(cli):

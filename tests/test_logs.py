@@ -145,7 +145,7 @@ def test_a_run_knows_the_same_wordings(cli):
 
 
 @pytest.mark.parametrize(
-    ("size", "advice"), [("20.00 GiB", "means the math backend"), ("20.00 MiB", "asked for little")]
+    ("size", "advice"), [("20.00 GiB", "means the math backend"), ("20.00 MiB", "Use a smaller batch")]
 )
 def test_sdpa_is_never_advised_for_a_line_that_is_sdpa(cli, size, advice):
     error = (
@@ -167,7 +167,7 @@ def test_weights_that_were_being_unpacked_and_had_spilled_are_named(cli):
     )
     (oom,), report = read(cli, text)
     assert (oom["during"], "had spilled" in report, "smaller batch" in report) == ("unpacking", True, False)
-    assert "during" not in read(cli, text.replace(" 45%", "100%"))[0][0]
+    assert "during" not in read(cli, text.replace("it/s]", "it/s]\rDecompressing model: 100%|"))[0][0]
 
 
 def test_a_notebooks_traceback_gives_the_line(cli):

@@ -16,6 +16,7 @@ pub fn caveat(fact: &Fact, line: &Option<Line>, run: &Run) -> Option<Caveat> {
     let device = run.fullest()?;
     let held = match *fact {
         Fact::GraphUnused => device.at_peak?.activations,
+        Fact::MathAttention { scores: Some(scores), .. } => scores,
         Fact::ReferenceKernel { lines, .. } => held_by(device, line.as_ref()?, lines),
         _ => held_by(device, line.as_ref()?, 1),
     };

@@ -208,11 +208,10 @@ pub fn of(fact: &Fact) -> String {
 pub fn avoidable(fact: &Fact, held: Bytes) -> String {
     let what = of(fact);
     sentences! { fact;
-        MathAttention { usable, .. } if !usable.is_empty() =>
-            "{what} That holds {held} of the peak. SDPBackend.{} would take this call: allow it in sdpa_kernel, \
-             ahead of MATH." + [usable.join(" or ")],
-        MathAttention { reasons, .. } =>
-            "{what} That holds {held} of the peak. PyTorch's reasons: {}." + [reasons.join(". ")],
+        MathAttention { usable, reasons, scores: None } =>
+            "{what} That holds {held} of the peak. {}" + [cure_for_math(usable, reasons)],
+        MathAttention { usable, reasons, .. } =>
+            "{what} Those of one call take {held}. {}" + [cure_for_math(usable, reasons)],
         ReferenceKernel { package, .. } =>
             "{what} That holds at least {held} of the peak. `pip install {package}` replaces it with a kernel.",
         _ => "{what} They hold {held} of the peak. Run the model under torch.no_grad() or torch.inference_mode().",
@@ -248,6 +247,16 @@ fn without_hook(on_miss: OnMiss, library: &str) -> String {
         OnMiss::Figure => "The figures may be wrong. {fix}.",
         OnMiss::Label => "The totals are right, but some memory may have the wrong purpose or line.",
         OnMiss::Speed => "The run may be slower.",
+    }
+}
+
+fn cure_for_math(usable: &[String], reasons: &[String]) -> String {
+    sentences! { (usable, reasons);
+        ([backend, ..], _) =>
+            "A fused kernel would take this call: make it under sdpa_kernel([SDPBackend.{backend}, \
+             SDPBackend.MATH], set_priority=True).",
+        (_, []) => "To see PyTorch's reason, leave MATH out of torch.nn.attention.sdpa_kernel.",
+        _ => "PyTorch's reasons: {}." + [reasons.join(". ")],
     }
 }
 

@@ -45,7 +45,8 @@ pub enum Fact {
     ServerLacks { package: String, install: Option<String> },
 
     // Memory that a change would avoid. The first two come with their line, or the first of their `lines`.
-    MathAttention { usable: Vec<String>, reasons: Vec<String> },
+    // `scores` are those of one call, and are given if the line holds more than attention.
+    MathAttention { usable: Vec<String>, reasons: Vec<String>, scores: Option<Bytes> },
     ReferenceKernel { function: String, package: String, lines: u32 },
     GraphUnused,
 

@@ -23,7 +23,7 @@ steps = Steps(_LIMIT)
 #: The id of the optimizer whose step is running. If one optimizer wraps another, it is the outer.
 _stepping: int | None = None
 _forward_hook: RemovableHandle | None = None
-#: How many nodes autograd had made when the first pass began, and whether there was a use for later ones.
+#: How many nodes autograd had made when a first pass began with gradients on, and whether a graph is of use.
 _nodes_before: int | None = None
 _is_graph_wanted = False
 
@@ -112,12 +112,19 @@ def _hook_next_forward() -> None:
 
 
 def _on_forward(module: torch.nn.Module, _inputs: object) -> None:
-    global _forward_hook
+    global _forward_hook, _nodes_before
     if torch.compiler.is_compiling() or not labels.is_recording:
         return
     hook, _forward_hook = _forward_hook, None
     if hook is not None:
         hook.remove()
+    # A custom `Function` makes a node even under `no_grad`, so the count alone shows nothing.
+    if (
+        labels.is_loading
+        and torch.is_grad_enabled()
+        and any(each.requires_grad and each.is_cuda for each in module.parameters())
+    ):
+        _nodes_before = _count_nodes()
     if labels.is_loading or id(module) not in labels.modules:
         labels.remember(module)
         labels.label_everything()
@@ -125,9 +132,7 @@ def _on_forward(module: torch.nn.Module, _inputs: object) -> None:
 
 
 def _begin_pass() -> None:
-    global _nodes_before
     if labels.is_loading and labels.is_recording:
-        _nodes_before = _count_nodes()
         # Weights that are still mapped now are used from there, as offloaded ones are.
         native.probe_add_mapped(mapped_tensors.size())
         clock.begin()

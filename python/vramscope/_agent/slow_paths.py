@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,8 @@ from .._protocol import facts
 from . import probe, stack
 from .files import Owner, owner_of
 from .hooks import Call, answered_eagerly_by
-from .tracebacks import call_original
+from .operators import hide_from_dynamo
+from .tracebacks import call_original, hide_own_frames
 
 _MATH = "aten::_scaled_dot_product_attention_math"
 #: By their names in `SDPBackend`: the checks of `torch.backends.cuda`.
@@ -26,6 +28,7 @@ _BACKENDS = {
 #: The names under which pip knows the packages that transformers imports.
 _DISTRIBUTIONS = {"fla": "flash-linear-attention"}
 
+_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 _reported: set[tuple[str, int]] = set()
 #: PyTorch removes a library's kernels when the library is collected.
 _libraries: list[Any] = []
@@ -40,16 +43,35 @@ def watch_attention(_torch: object) -> None:
     _libraries.append(library)
 
 
+@hide_from_dynamo
 def _on_math_attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if type(query) is torch.Tensor and query.is_cuda and not torch.compiler.is_compiling():
-        lines = ((each.f_code.co_filename, each.f_lineno) for each in stack.frames())
-        line = next((each for each in lines if owner_of(each[0]) is not Owner.TORCH), None)
-        lines.close()
-        if line and line not in _reported:
-            _reported.add(line)
-            probe.report(_why_math(query, *args, **kwargs), at=line)
-    math = torch.ops.aten._scaled_dot_product_attention_math.default
-    return call_original(math.decompose, query, *args, **kwargs)
+    # `torch.compile` must not trace the operators that it is made of.
+    compiler = _set_eval_frame(None)
+    try:
+        if type(query) is torch.Tensor and query.is_cuda and not torch.compiler.is_compiling():
+            _report_math(query, *args, **kwargs)
+        math = torch.ops.aten._scaled_dot_product_attention_math.default
+        return call_original(math.decompose, query, *args, **kwargs)
+    except BaseException as error:
+        hide_own_frames(error)
+        raise
+    finally:
+        _set_eval_frame(compiler)
+
+
+def _report_math(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    lines = [(each.f_code.co_filename, each.f_lineno) for each in stack.frames()]
+    line = next((each for each in lines if owner_of(each[0]) is not Owner.TORCH), None)
+    if line is None or line in _reported:
+        return
+    _reported.add(line)
+    # The choice of backends is global, so to ask about others could disturb the replicas of `DataParallel`.
+    is_main = threading.current_thread() is threading.main_thread()
+    usable, reasons = _why_math(query, key, *args, **kwargs) if is_main else ([], [])
+    # A line that calls one of torch's own layers also holds all else that the layer allocates.
+    scores = query.shape[:-1].numel() * key.shape[-2] * max(query.element_size(), 4)
+    one_call = None if line == lines[0] else scores
+    probe.report(facts.math_attention(usable=usable, reasons=reasons, scores=one_call), at=line)
 
 
 def _why_math(
@@ -61,7 +83,8 @@ def _why_math(
     causal: bool = False,
     *_: Any,
     **rest: Any,
-) -> facts.Fact:
+) -> tuple[list[str], list[str]]:
+    """The backends that would take the call, or else PyTorch's reasons against each."""
     is_grouped = rest.get("enable_gqa", False)
     call = torch.backends.cuda.SDPAParams(query, key, value, mask, dropout, causal, is_grouped)
     fused = [getattr(torch.nn.attention.SDPBackend, name) for name in _BACKENDS]
@@ -74,8 +97,7 @@ def _why_math(
                 attend = torch.nn.functional.scaled_dot_product_attention
                 attend(query, key, value, mask, dropout, causal, enable_gqa=is_grouped)
     reasons = (str(each.message).partition(" (Triggered")[0].strip().rstrip(".") for each in said)
-    given = [each for each in dict.fromkeys(reasons) if not each.endswith("because:")]
-    return facts.math_attention(usable=usable, reasons=given)
+    return usable, [each for each in dict.fromkeys(reasons) if not each.endswith("because:")]
 
 
 def watch_references(call: Call) -> Callable[[Any], Any]:

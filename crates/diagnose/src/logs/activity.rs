@@ -23,7 +23,7 @@ const SIGNS: [(Activity, &str); 8] = [
         r"in(?:eager)?_attention|inget_attention_scores|matmul\(q(?:uery\w*)?,k|(?:attn_weights|attention_scores|attention_probs)=",
     ),
     (Activity::Sdpa, r"scaled_dot_product_attention\("),
-    (Activity::Unpacking, r"Decompressingmodel:[0-9]{1,2}%|in_?(?:decompress|unpack_fp4|convert_moe_packed)"),
+    (Activity::Unpacking, r"Decompressingmodel:[0-9]+%|in_?(?:decompress|unpack_fp4|convert_moe_packed)"),
     (Activity::Optimizer, r"in_init_group|in_(?:multi|single)_tensor_adam|exp_avg(?:_sq)?.\]="),
     (
         Activity::Checkpoint,
@@ -49,7 +49,10 @@ pub fn of(before: &str, after: &str) -> Option<Activity> {
 fn innermost(traceback: &str) -> Option<Activity> {
     static PATTERNS: LazyLock<[(Activity, Regex); 8]> =
         LazyLock::new(|| SIGNS.map(|(activity, sign)| (activity, super::regex(sign))));
-    let last =
-        |(activity, sign): &(Activity, Regex)| Some((sign.find_iter(traceback).last()?.start(), *activity));
+    let last = |(activity, sign): &(Activity, Regex)| {
+        // A progress bar that got to its end is of work that is over.
+        let found = sign.find_iter(traceback).last().filter(|found| !found.as_str().ends_with(":100%"))?;
+        Some((found.start(), *activity))
+    };
     PATTERNS.iter().filter_map(last).max_by_key(|(offset, _)| *offset).map(|(_, activity)| activity)
 }

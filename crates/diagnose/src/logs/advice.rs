@@ -106,7 +106,7 @@ pub fn for_activity(oom: &Oom) -> Option<&'static str> {
              SDPA falls back on that in bfloat16 on cards before Ampere, and with some masks and grouped heads. Use \
              float16 on such a card. To see PyTorch's reason, leave MATH out of torch.nn.attention.sdpa_kernel."
         }
-        Activity::Sdpa => "It was in SDPA, which asked for little. Use a smaller batch or a shorter input.",
+        Activity::Sdpa => "It was in SDPA. Use a smaller batch or a shorter input.",
         Activity::Unpacking => {
             "It was unpacking quantized weights to 16 bits, so the batch has no part in it. Run the checkpoint with \
              an engine that keeps them packed, such as vLLM, or use a format that this library has kernels for."
