@@ -94,7 +94,8 @@ def _why_math(
         if not usable:
             # With no backend left, PyTorch gives each one's reason as a warning, and allocates nothing.
             with contextlib.suppress(RuntimeError):
-                attend = torch.nn.functional.scaled_dot_product_attention
+                # Others may have wrapped the public name, to count its calls.
+                attend = torch._C._nn.scaled_dot_product_attention
                 attend(query, key, value, mask, dropout, causal, enable_gqa=is_grouped)
     reasons = (str(each.message).partition(" (Triggered")[0].strip().rstrip(".") for each in said)
     return usable, [each for each in dict.fromkeys(reasons) if not each.endswith("because:")]
