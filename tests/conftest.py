@@ -67,7 +67,9 @@ class Outcome:
     def headline(self):
         """The report's first paragraph, on one line."""
         start = re.search(
-            r"^(Fits on|Does not fit|No verdict|Holds|vLLM does not)", self.stderr, re.MULTILINE
+            r"^(Fits on|May or may not|Does not fit|No verdict|Holds|vLLM does not)",
+            self.stderr,
+            re.MULTILINE,
         )
         assert start, self.stderr
         return " ".join(self.stderr[start.start() :].split("\n\n")[0].split())

@@ -22,6 +22,8 @@ def test_the_math_backend_is_the_cause_and_a_backend_that_would_do_is_named(cli)
     assert caveat["held"] > 28 * 16000**2 * 4
     assert all(words in outcome.headline for words in ("math backend", "FLASH_ATTENTION"))
     assert "smaller batch" not in outcome.stderr
+    (proven,) = outcome.run["suggestions"]
+    assert (proven["change"], proven["peak_allocated"] < GIB / 2) == ("fused_attention", True)
 
 
 def test_a_call_that_no_kernel_takes_has_pytorchs_reason(cli):
@@ -52,6 +54,59 @@ def test_activations_that_no_backward_pass_follows_are_named(cli, with_graph, th
     assert (outcome.run["verdict"], "torch.no_grad()" in outcome.headline) == (verdict, is_named)
     held = [caveat["held"] for caveat in outcome.caveats("avoidable")]
     assert held == [pytest.approx(20 * GIB, rel=0.03)] * is_named
+    proven = [(each["change"], each["peak_allocated"]) for each in outcome.run["suggestions"]]
+    assert proven == [("no_grad", pytest.approx(1.7 * GIB, rel=0.05))] * is_named
+
+
+FRAGMENTS = """
+    import torch
+    def take(gib):
+        return torch.empty(int(gib * (1 << 30)), dtype=torch.uint8, device="cuda")
+    take(12)
+    kept = take(1)
+    take(12)
+"""
+
+
+def test_an_allocator_setting_is_proved_by_a_run(cli):
+    outcome = cli.run(FRAGMENTS, gpu="t4")
+    assert [each["change"] for each in outcome.run["suggestions"]] == ["expandable_segments"]
+    assert "Each of these was run, and fits" in outcome.stderr
+
+
+TRAINING = """
+    import torch
+    from torch.utils.checkpoint import checkpoint
+    layers = [torch.nn.Linear({width}, {width}, device="cuda") for _ in range(40)]
+    x = torch.empty({rows}, {width}, device="cuda")
+    for layer in layers:
+        x = {call}
+    x.sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("width", "rows", "call", "advice"),
+    [
+        (1024, 1 << 17, "layer(x)", "smaller batch or input, gradient checkpointing, or"),
+        (1024, 1 << 17, "checkpoint(layer, x, use_reentrant=False)", "smaller batch or input, or"),
+        (8192, 1, "layer(x)", "take 20.00 GiB, so a smaller batch will not help"),
+    ],
+)
+def test_the_advice_follows_the_peak_and_leaves_out_what_is_in_use(cli, width, rows, call, advice):
+    outcome = cli.run(TRAINING.format(width=width, rows=rows, call=call), gpu="t4")
+    assert advice in " ".join(outcome.stderr.split())
+
+
+def test_a_run_gets_the_advice_that_its_traceback_would(cli):
+    source = """
+        import torch
+        def to_dense_adj(nodes):
+            return torch.zeros(nodes, nodes, device="cuda")
+        to_dense_adj(400_000)
+    """
+    outcome = cli.run(source, gpu="t4")
+    assert (outcome.run["ooms"][0]["during"], "NeighborLoader" in outcome.stderr) == ("graph_network", True)
 
 
 def test_a_custom_function_under_no_grad_keeps_no_graph(cli):
@@ -86,3 +141,14 @@ def test_mambas_scan_in_pytorch_is_named_and_it_takes_adapters(cli):
     (caveat,) = outcome.caveats("avoidable")
     assert "pip install mamba-ssm" in caveat["message"]
     assert 0.25 < caveat["held"] / outcome.device["peak_allocated"] < 1
+
+
+@pytest.mark.slow
+def test_a_graph_is_not_blamed_if_no_grad_saves_nothing(cli):
+    source = """
+        import torch
+        torch.nn.Linear(8, 8).cuda()(torch.empty(8, device="cuda"))
+        torch.empty(20 << 30, dtype=torch.uint8, device="cuda")
+    """
+    outcome = cli.run(source, gpu="t4")
+    assert (outcome.run["verdict"], outcome.caveats("avoidable")) == ("oom", [])

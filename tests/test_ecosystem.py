@@ -115,3 +115,11 @@ model = transformers.WhisperForConditionalGeneration.from_pretrained("{name}").c
 print(model.generate(torch.zeros(2, 80, 3000).cuda(), max_new_tokens=20, language="en").shape[1])
 """
     assert finished(cli, source).printed >= 20
+
+
+def test_grpo_fits_with_no_doubt_in_its_headline(cli, hub, shared):
+    name = hub("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    source = (shared / "faults/programs/grpo.py").read_text()
+    outcome = finished(cli, f"import sys; sys.argv[1:] = [{name!r}, 4]\n{source}", "--steps", 2)
+    assert [each["kind"] for each in outcome.run["caveats"] if each.get("decisive")] == ["incomplete"]
+    assert all(each["file"] != "train.py" for each in outcome.caveats("unknown_value"))

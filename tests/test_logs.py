@@ -98,6 +98,9 @@ def test_a_log_with_no_failure_gives_none(cli, text):
         ("default_restore_location", "result = fn(storage, location)", "checkpoint", "map_location"),
         ("_apply", "param_applied = fn(param)", "weights", "the batch has no part in it"),
         ("predict", "return torch.cat(predictions, dim=0)", "evaluation", "eval_accumulation_steps"),
+        ("to_dense_adj", "adj = torch.zeros(size)", "graph_network", "no batch to shrink"),
+        ("forward", "out = self.propagate(edge_index, x=x)", "graph_network", "NeighborLoader"),
+        ("capture_model", "logits = logits.float()", "graph_capture", "--enforce-eager"),
     ],
 )
 def test_the_traceback_chooses_the_fix(cli, function, source, during, fix):

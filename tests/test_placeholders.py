@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+GIB = 1 << 30
+
 
 def decisive(outcome):
     return [(caveat["kind"], caveat["line"]) for caveat in outcome.run["caveats"] if caveat.get("decisive")]
@@ -24,6 +26,110 @@ while score.sum().item() != 30:
     assert outcome.run["verdict"] == "unknown"
     assert "keeps waiting" in outcome.run["error"]
     assert "<string>:6" in outcome.run["error"]
+
+
+def peaks(outcome):
+    return {each["placeholders"]: each["peak_allocated"] / GIB for each in outcome.run["extremes"]}
+
+
+#: Its second phase takes `size` GiB.
+PHASES = """
+    import numpy as np, torch; torch.set_grad_enabled(False)
+    model, history = torch.nn.Linear(8, 4).cuda(), []
+    for epoch in range(8):
+        if epoch == 5:
+            kept = torch.empty({size} << 30, dtype=torch.uint8, device="cuda")
+        scores = model(torch.randn(64, 8, device="cuda"))
+        history.append({metric})
+        if {is_done}:
+            break
+"""
+LOSS, ACCURACY = "scores.mean().item()", "(scores.argmax(1) == 0).sum().item() / 64"
+STOPS = {
+    "a loss that stops falling": (LOSS, "epoch - int(np.argmin(history)) >= 3", "high"),
+    "an accuracy that stops rising": (ACCURACY, "epoch > 2 and history[-1] <= history[-3]", "low"),
+    "a target for the loss": (LOSS, "history[-1] < 2", "high"),
+    "a target for a score": (LOSS, "history[-1] > 0.9", "low"),
+    "a test on the card": ("scores.mean()", "epoch and history[-1] > history[0]", "low"),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [*list(STOPS)[:2], *(pytest.param(each, marks=pytest.mark.slow) for each in list(STOPS)[2:])]
+)
+def test_a_phase_that_early_stopping_hid_counts(cli, name):
+    metric, is_done, leaning = STOPS[name]
+    outcome = cli.run(PHASES.format(size=20, metric=metric, is_done=is_done), gpu="t4")
+    assert (outcome.status, outcome.run["verdict"], outcome.run["placeholders"]) == (3, "oom", leaning)
+    assert decisive(outcome) == [("unknown_value", 8)]
+    assert (peaks(outcome)["usual"], peaks(outcome)[leaning]) == pytest.approx((0, 20), abs=0.1)
+    assert all(
+        words in outcome.headline for words in ("needs at least 20.", "MiB", "which fits", "train.py:8")
+    )
+
+
+def test_work_that_fits_either_way_has_a_clean_headline_and_the_higher_peak(cli):
+    metric, is_done, _ = STOPS["a loss that stops falling"]
+    outcome = cli.run(PHASES.format(size=4, metric=metric, is_done=is_done), "--strict", gpu="t4")
+    assert (outcome.status, outcome.run["verdict"], decisive(outcome)) == (0, "fits", [])
+    assert outcome.device["peak_allocated"] / GIB == pytest.approx(4, abs=0.1)
+
+
+def test_a_program_that_only_logs_its_loss_is_run_once(cli):
+    outcome = cli.run(PHASES.format(size=4, metric=LOSS, is_done="print(history[-1])"), gpu="t4")
+    assert (outcome.run["verdict"], "extremes" in outcome.run) == ("fits", False)
+
+
+def test_a_run_with_other_values_that_fails_leaves_the_doubt(cli):
+    outcome = cli.run(PHASES.format(size=1, metric=LOSS, is_done="history[-1] > 2 and {}[0]"), "--strict")
+    assert (outcome.status, outcome.run["verdict"]) == (1, "tight")
+    assert all(words in outcome.headline for words in ("May or may not fit", "KeyError", "train.py:8"))
+
+
+PAIRS = """
+    import torch
+    scores = torch.empty({count}, device="cuda")
+    kept = scores[{test}]
+    kept[:, None] - kept[None]
+"""
+
+
+@pytest.mark.parametrize(
+    ("count", "test", "verdict", "most"),
+    [
+        (30_000, "scores > 0.9", "fits", "usual"),
+        (100_000, "scores > 0.9", "oom", "usual"),
+        (100_000, "scores < 0", "oom", "high"),
+        pytest.param(100_000, "~(scores > 0.9)", "oom", "high", marks=pytest.mark.slow),
+    ],
+)
+def test_a_selection_is_run_at_both_extremes(cli, count, test, verdict, most):
+    outcome = cli.run(PAIRS.format(count=count, test=test), gpu="t4")
+    assert (outcome.run["verdict"], outcome.run.get("placeholders", "usual")) == (verdict, most)
+    assert sorted(peaks(outcome).values()) == pytest.approx([0, 4 * count**2 / GIB], abs=0.01)
+    assert decisive(outcome) == [("unknown_value", 3)] * (verdict == "oom")
+
+
+def test_a_size_that_no_run_can_bound_is_no_plain_fit(cli):
+    outcome = cli.run("import torch\ntorch.arange(torch.empty(8, device='cuda').sum().item(), device='cuda')")
+    assert (outcome.status, outcome.run["verdict"], decisive(outcome)) == (0, "tight", [("unknown_value", 2)])
+
+
+@pytest.mark.slow
+def test_a_loop_that_waits_for_a_loss_ends_in_every_run(cli):
+    outcome = cli.run("import torch\nwhile torch.empty((), device='cuda').item() > 0.001: pass")
+    assert [each["verdict"] for each in outcome.run["extremes"]] == ["fits"] * 3
+
+
+@pytest.mark.slow
+def test_a_search_takes_the_phase_that_early_stopping_hid(cli):
+    metric, is_done, _ = STOPS["a loss that stops falling"]
+    cli.write(
+        "train.py", PHASES.format(size="int(__import__('sys').argv[1])", metric=metric, is_done=is_done)
+    )
+    command = [sys.executable, "train.py", "{SIZE}"]
+    outcome = cli("run", "--gpu", "t4", "--json", cli.report, "--max", "SIZE", "--", *command)
+    assert outcome.report["maxima"][0]["largest"] == 14
 
 
 @pytest.mark.slow
@@ -54,6 +160,7 @@ def test_training_with_early_stopping_and_generating_leave_the_headline_clean(cl
         print(model.eval().generate(prompt, max_new_tokens=120, do_sample=True, top_p=0.9).shape[1])
     """)
     assert (outcome.printed, outcome.run["verdict"], decisive(outcome)) == (124, "fits", [])
+    assert list(peaks(outcome)) == ["usual", "high", "low"]
 
 
 @pytest.mark.slow
@@ -66,3 +173,16 @@ def test_a_detector_finds_as_many_objects_as_it_may(cli):
             print(list(model([torch.rand(3, 400, 600)])[0]["masks"].shape))
     """
     assert cli.run(source).printed == [100, 1, 400, 600]
+
+
+@pytest.mark.slow
+def test_a_detector_that_runs_out_gives_its_need_with_few_objects_too(cli, shared):
+    outcome = cli.run((shared / "faults/programs/mask_rcnn.py").read_text(), gpu="t4")
+    assert (outcome.run["verdict"], "which fits" in outcome.headline) == ("oom", True)
+    assert peaks(outcome)["low"] < 4 < 17.9 < peaks(outcome)["usual"]
+
+
+@pytest.mark.slow
+def test_a_backbone_that_is_unfrozen_late_counts(cli, shared):
+    outcome = cli.run((shared / "faults/programs/early_stopping.py").read_text(), gpu="t4")
+    assert all(words in outcome.headline for words in ("needs at least 20.14 GiB", "train.py:13"))

@@ -81,6 +81,11 @@ PROGRAMS = {
         stopper(unknown().item())  # named
         stopper.improved()
     """,
+    "an accuracy": """
+        right = (unknown(8, 4).argmax(1) == 0).sum().item()  # named
+        if right / 8 > 0.5:  # named
+            pass
+    """,
     "the width of a layer": """
         sizes = {"rank": round(unknown().item() * 64)}  # named
         torch.nn.Linear(sizes["rank"], 8)  # decisive
@@ -108,14 +113,14 @@ PROGRAMS = {
         norm = torch.nn.BatchNorm1d(64).cuda()
         norm(torch.randn(32, 64).cuda() * 10)
         keep = (norm.running_var > 2).nonzero()  # named
-        assert torch.empty(len(keep), 1 << 10, device="cuda").shape[0] == 64  # named
+        assert torch.empty(len(keep), 1 << 10, device="cuda").shape[0] == 64
     """,
     "a count that is at its largest": """
         count = (unknown(4096) > 0.9).sum().item()  # named
-        torch.empty(count, 4096, device="cuda")  # named
+        torch.empty(count, 4096, device="cuda")
     """,
     "a mask that selects nothing": """
-        rows = (unknown(1 << 16) < 0).nonzero()[:, 0]  # decisive
+        rows = (unknown(1 << 16) < 0).nonzero()[:, 0]  # named
         unknown(1, 1 << 16).expand(1 << 16, -1)[rows]
     """,
 }
@@ -126,42 +131,6 @@ def test_just_the_marked_lines_are_named(name, program):
     ran = program(PROGRAMS[name])
     assert ran.named() == ran.marked("named", "decisive"), ran.caveats
     assert ran.named(decisive=[True]) == ran.marked("decisive"), ran.caveats
-
-
-PAIRS = """
-    boxes = unknown({count}, 4)
-    kept = boxes[unknown({count}) > 0.9]  # selects
-    try:
-        kept[:, None] - kept[None]
-    except torch.OutOfMemoryError:
-        pass
-"""
-
-
-@pytest.mark.parametrize(
-    ("count", "words", "decisive"), [(30_000, "set the peak", False), (100_000, "ran out of memory", True)]
-)
-def test_a_placeholder_that_sets_the_peak_is_decisive_if_that_does_not_fit(count, words, decisive, program):
-    torch.cuda.reset_peak_memory_stats()
-    ran = program(PAIRS.format(count=count))
-    assert ran.named(words, [decisive]) == ran.marked("selects")
-    assert bool(ran.named(decisive=[True])) == decisive
-
-
-def test_a_count_at_its_largest_is_decisive_if_that_does_not_fit(program):
-    ran = program("""
-        count = len((unknown(200_000) > 0.9).nonzero())
-        try:
-            torch.empty(count, count, device="cuda")  # too large
-        except torch.OutOfMemoryError:
-            pass
-    """)
-    assert ran.named(decisive=[True]) == ran.marked("too large")
-
-
-def test_a_small_selection_beside_large_tensors_did_not_set_the_peak(program):
-    ran = program("held = unknown(1 << 30)\n" + PAIRS.format(count=3000).replace("\n    ", "\n"))
-    assert [message for _, message, _ in ran.caveats if "nonzero" not in message] == []
 
 
 def test_a_float_is_followed_into_another_of_the_users_files(program, tmp_path, monkeypatch):
@@ -176,5 +145,5 @@ def test_a_float_is_followed_into_another_of_the_users_files(program, tmp_path, 
 
 
 def test_a_float_that_reaches_code_with_no_source_is_flagged(flagged):
-    eval(compile("torch.empty((), device='cuda').item()", "<stdin>", "eval"))
+    eval(compile("torch.empty((), device='cuda').item()", "<stdin>", "eval"), {"torch": torch})
     assert flagged() == {"unknown_float", "unknown_value"}

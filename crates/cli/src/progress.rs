@@ -28,6 +28,7 @@ fn describe(progress: Progress) -> String {
         Progress::Generating { done, total } => format!("{done} of {total} tokens"),
         Progress::Trying(value) => format!("trying {value}"),
         Progress::Suggesting => "it does not fit; running changes that may".into(),
+        Progress::Bounding => "a value that no kernel computed decides something; running with others".into(),
         Progress::FindingNeed => {
             "out of memory; running again on a card with no limit, to see how much it needs".into()
         }
@@ -75,7 +76,8 @@ pub struct StatusLine {
 
 impl StatusLine {
     pub fn show(&mut self, progress: Progress) {
-        let is_new_stage = progress == Progress::FindingNeed;
+        let is_new_stage =
+            matches!(progress, Progress::FindingNeed | Progress::Bounding | Progress::Suggesting);
         let terminal = Term::stderr();
         let is_capable = terminal.is_term() && std::env::var_os("TERM").is_some_and(|kind| kind != "dumb");
         let Some((rows, columns)) = terminal.size_checked().filter(|(rows, _)| is_capable && *rows > 2)

@@ -5,7 +5,6 @@ use std::{
     process::ExitCode,
 };
 
-use vramscope_judge::plainly_fits;
 use vramscope_render::text::plain;
 use vramscope_report::{Report, Run, Verdict};
 
@@ -37,13 +36,15 @@ impl Status {
         }
     }
 
-    /// The same, but under `--strict` a command is done only if every run plainly fits.
+    /// The same, but under `--strict` a command is done only if every verdict is `fits`.
     pub fn of_dry_runs(report: &Report, is_strict: bool) -> Self {
         match Self::of(report) {
             Self::Done if is_strict && report.runs.iter().any(|run| run.verdict == Verdict::Oom) => {
                 Self::OutOfMemory
             }
-            Self::Done if is_strict && !report.runs.iter().all(plainly_fits) => Self::Failed,
+            Self::Done if is_strict && report.runs.iter().any(|run| run.verdict != Verdict::Fits) => {
+                Self::Failed
+            }
             status => status,
         }
     }

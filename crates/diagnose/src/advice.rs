@@ -12,6 +12,8 @@ const EXPANDABLE: &str = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
 const LEAK_ADVICE: &str =
     "Look for a list or a sum that keeps tensors, and use .item(), .cpu() or torch.no_grad().";
 const MAX_LEAKS: usize = 3;
+/// From this share of the peak, activations are worth recomputing.
+const MANY_ACTIVATIONS: f64 = 0.25;
 
 fn size(size: Option<Bytes>) -> String {
     size.map_or("an unknown amount".into(), |size| size.to_string())
@@ -94,11 +96,7 @@ fn from_figures(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
     let has_better_advice = is_avoidable || !run.suggestions.is_empty() || oom.during.is_some();
     match oom.cause {
         Cause::Full if has_better_advice => "The card was full.".into(),
-        Cause::Full => {
-            "The card was full. Use a smaller batch or length, gradient checkpointing, a narrower dtype, or a \
-             larger card."
-                .into()
-        }
+        Cause::Full => format!("The card was full. {}", against_a_full_card(run)),
         Cause::Fragmentation => format!(
             "That is fragmentation: {} was reserved and unused, in pieces too small for it. {}",
             size(oom.cached()),
@@ -142,6 +140,32 @@ fn from_figures(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
         Cause::Unknown | Cause::KvCache | Cause::HostMemory | Cause::SharedMemory => {
             format!("The message has too few figures to say why. See who holds the card with {monitor}.")
         }
+    }
+}
+
+/// Only the changes that would shrink what holds the peak, and that are not in use.
+fn against_a_full_card(run: &Run) -> String {
+    let capacity = run.fullest().and_then(|device| device.capacity);
+    let Some((device, split)) = run.boundless.as_ref().and_then(|device| Some((device, device.at_peak?)))
+    else {
+        return "Use a smaller batch or length, gradient checkpointing, a narrower dtype, or a larger card."
+            .into();
+    };
+    let state = split.gradients + split.optimizer;
+    let fixed = split.parameters + state;
+    if capacity.is_none_or(|capacity| fixed + device.overhead() < capacity) {
+        let has_activations = !run.recomputes && split.activations.share_of(device.peak()) > MANY_ACTIVATIONS;
+        let checkpointing = if has_activations { ", gradient checkpointing," } else { "," };
+        format!("Use a smaller batch or input{checkpointing} or a larger card.")
+    } else if state == Bytes::ZERO {
+        format!(
+            "The weights take {fixed}, so a smaller batch will not help. Make them narrower, or use more cards or a larger one."
+        )
+    } else {
+        format!(
+            "The weights, their gradients and the optimizer's state take {fixed}, so a smaller batch will not help. \
+             Train fewer weights, or use more cards or a larger one."
+        )
     }
 }
 

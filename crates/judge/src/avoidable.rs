@@ -1,13 +1,13 @@
 //! How much of a peak comes from a fallback or a mistake, and whether that is why memory ran out.
 
 use vramscope_protocol::fact::Fact;
-use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Line, Run};
+use vramscope_report::{Bytes, Caveat, CaveatKind, Cure, Device, Line, Run};
 
 use crate::words;
 
 /// Less than either of these is not worth a change.
 const NOTABLE: Bytes = Bytes::mib(64);
-const NOTABLE_SHARE: f64 = 0.1;
+pub const NOTABLE_SHARE: f64 = 0.1;
 /// From this share of what the work needs, it is named as a cause of running out.
 const CAUSE_SHARE: f64 = 0.25;
 
@@ -21,9 +21,14 @@ pub fn caveat(fact: &Fact, line: &Option<Line>, run: &Run) -> Option<Caveat> {
         _ => held_by(device, line.as_ref()?, 1),
     };
     let caveat = Caveat::new(CaveatKind::Avoidable, words::avoidable(fact, held));
+    let cure = match fact {
+        Fact::GraphUnused => Some(Cure::NoGrad),
+        Fact::MathAttention { usable, .. } if !usable.is_empty() => Some(Cure::FusedAttention),
+        _ => None,
+    };
     let is_notable = held >= NOTABLE && held.share_of(device.peak()) >= NOTABLE_SHARE;
     is_notable.then(|| {
-        Caveat { held: Some(held), ..caveat }.at(line.clone().filter(|_| *fact != Fact::GraphUnused))
+        Caveat { held: Some(held), cure, ..caveat }.at(line.clone().filter(|_| *fact != Fact::GraphUnused))
     })
 }
 

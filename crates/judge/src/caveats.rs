@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use vramscope_report::{Caveat, CaveatKind, Run, Verdict};
+use vramscope_report::{Caveat, CaveatKind, Run};
 
 /// The caveats that could change a run's verdict.
 ///
@@ -19,11 +19,6 @@ pub fn decisive_caveats(run: &Run) -> impl Iterator<Item = &Caveat> {
         );
         caveat.decisive && (run.verdict.finished() || could_explain_failure)
     })
-}
-
-/// Whether it fits, with no doubt that could turn that. The rest of a program that `--steps` cut off is none.
-pub fn plainly_fits(run: &Run) -> bool {
-    run.verdict == Verdict::Fits && decisive_caveats(run).all(|caveat| caveat.is_asked_for)
 }
 
 /// Puts the gravest first, and drops repeats. Floats that were read get one note between them.

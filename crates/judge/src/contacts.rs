@@ -14,7 +14,7 @@ const MAX_REFUSALS: usize = 20;
 #[derive(Clone, Copy)]
 pub struct Closure {
     pub is_offline: bool,
-    /// Whether it was the run on a card with no limit.
+    /// Whether it was a run that the user did not ask for.
     pub is_second_run: bool,
 }
 
@@ -87,7 +87,7 @@ fn refusal(host: &str, opening: &str, attempt: &Attempt, closure: Closure) -> St
         format!("{what} was refused, because of --offline.")
     } else if closure.is_second_run {
         format!(
-            "{what} was refused in the second run, on a card with no limit. --allow-host does not open that run."
+            "{what} was refused in a second run, which vramscope made by itself. --allow-host does not open such a run."
         )
     } else {
         format!("{what} was refused: {why}. To let the program send it anything, add --allow-host {opening}.")

@@ -1,14 +1,12 @@
 //! Decides which of the facts that a run reported could change its verdict.
 
 use vramscope_protocol::fact::{Fact, OnMiss, Placeholder, Use};
-use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Line, Run};
+use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Guess, Line, Run};
 
 use crate::{avoidable, words};
 
 /// transformers' FP8 kernels may keep a copy of one layer's input, which seldom comes to this.
 const FP8_SCRATCH: Bytes = Bytes::mib(256);
-/// A tensor that a placeholder sized begets others, so it matters from this share of the card.
-const DECISIVE_SHARE: f64 = 0.05;
 
 /// How a real run may differ from the dry one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,8 +21,10 @@ enum Stake {
     Uncounted(Bytes),
     /// It needs this much more if it has other packages than were assumed.
     WithOtherPackages(Bytes),
-    /// By many times this much.
-    Multiple(Bytes),
+    /// By what runs with other placeholders can show.
+    Guessed(Guess),
+    /// It needs less with a change, by what a fallback or a mistake holds.
+    Avoidable,
 }
 
 fn stake(fact: &Fact) -> (CaveatKind, Stake) {
@@ -57,16 +57,21 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
             (Estimated, Uncounted(share(whole.saturating_sub(counted), cards)))
         }
 
-        MathAttention { .. } | ReferenceKernel { .. } | GraphUnused => (Avoidable, Nothing),
+        MathAttention { .. } | ReferenceKernel { .. } | GraphUnused => {
+            (CaveatKind::Avoidable, Stake::Avoidable)
+        }
 
         FloatRead => (UnknownFloat, Nothing),
-        IntegerRead | CountRead { .. } | NativeRead | PinnedWrite | SharedTensor => (UnknownValue, Nothing),
-        UntraceableFloat | FloatUsedElsewhere | PlaceholderSetPeak => (UnknownValue, Nothing),
-        PlaceholderUsed(value) if !could_matter(value) => (UnknownValue, Nothing),
-        PlaceholderUsed(value) => (UnknownValue, if value.is_upper_bound { Less } else { Anything }),
-        PlaceholderRanOut { bytes } | PlaceholderTooSmall { missing: bytes } => {
-            (UnknownValue, Multiple(bytes))
+        IntegerRead { is_guess: true } => (UnknownValue, Guessed(Guess::Comparison)),
+        CountRead { is_guess: true, is_zero: false, .. } => (UnknownValue, Guessed(Guess::Selection)),
+        CountRead { is_guess: true, .. } => (UnknownValue, Guessed(Guess::EmptySelection)),
+        IntegerRead { .. } | CountRead { .. } | FloatUsedElsewhere => (UnknownValue, Nothing),
+        NativeRead | PinnedWrite | SharedTensor => (UnknownValue, Nothing),
+        PlaceholderUsed(value) if is_unbounded(value) => (UnknownValue, Anything),
+        UntraceableFloat | FloatCompared | PlaceholderUsed(Placeholder { is_float: true, .. }) => {
+            (UnknownValue, Guessed(Guess::Float))
         }
+        PlaceholderUsed(_) => (UnknownValue, Nothing),
         LoopEnded { was_growing: false, had_more_items: false } => (UnknownValue, Nothing),
         LoopEnded { .. } | BroadcastSkipped { .. } => (UnknownValue, Anything),
 
@@ -88,10 +93,11 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
     }
 }
 
-/// Libraries size tensors by plausible values all the time.
-pub(crate) fn could_matter(value: Placeholder) -> bool {
+/// Whether it sets a size that no run can bound. Libraries size tensors by plausible values all the time.
+pub(crate) fn is_unbounded(value: Placeholder) -> bool {
     let is_users_number = value.is_in_users_code && !value.is_shape;
     match value.used_as {
+        _ if value.is_bounded => false,
         Use::Size => !value.is_plausible || is_users_number,
         Use::Bound => !value.is_plausible && is_users_number,
         Use::Branch | Use::Integer => false,
@@ -111,17 +117,13 @@ pub fn weigh(facts: &[(Fact, Option<Line>)], run: &mut Run, ran_out: bool) {
     let spare =
         run.spare().filter(|_| !ran_out && run.devices.iter().all(|device| device.excess().is_none()));
     let exceeds_spare = |bytes| spare.is_some_and(|spare| bytes > spare);
-    let capacity = run.fullest().and_then(|device| device.capacity).unwrap_or_default();
 
     let mut caveats = Vec::new();
+    let largest_workspace = facts.iter().filter_map(|(fact, _)| workspace(fact)).max();
     for (fact, line) in
-        facts.iter().filter(|(fact, _)| !facts.iter().any(|(other, _)| supersedes(other, fact)))
+        facts.iter().filter(|(fact, _)| workspace(fact).is_none_or(|it| Some(it) == largest_workspace))
     {
         let (kind, stake) = stake(fact);
-        if kind == CaveatKind::Avoidable {
-            caveats.extend(avoidable::caveat(fact, line, run));
-            continue;
-        }
         let names_a_line =
             matches!(kind, CaveatKind::UnknownValue | CaveatKind::UnknownFloat | CaveatKind::UncoveredCall);
         let mut caveat = caveat_of(fact).at(line.clone().filter(|_| names_a_line));
@@ -140,7 +142,11 @@ pub fn weigh(facts: &[(Fact, Option<Line>)], run: &mut Run, ran_out: bool) {
                 (caveat.decisive, caveat.uncounted) = (exceeds_spare(bytes), Some(bytes))
             }
             Stake::WithOtherPackages(bytes) => caveat.decisive = exceeds_spare(bytes),
-            Stake::Multiple(bytes) => caveat.decisive = bytes.share_of(capacity) > DECISIVE_SHARE,
+            Stake::Guessed(guess) => caveat.guess = Some(guess),
+            Stake::Avoidable => {
+                caveats.extend(avoidable::caveat(fact, line, run));
+                continue;
+            }
         }
         if (caveat.decisive || is_worth_a_note(fact, kind, run)) && !caveats.contains(&caveat) {
             caveats.push(caveat);
@@ -155,17 +161,16 @@ pub fn weigh(facts: &[(Fact, Option<Line>)], run: &mut Run, ran_out: bool) {
 }
 
 /// Of the workspaces that were estimated, only the largest is named.
-fn supersedes(one: &Fact, other: &Fact) -> bool {
-    matches!((one, other), (Fact::ConvolutionWorkspace { bytes: a }, Fact::ConvolutionWorkspace { bytes: b }) if a > b)
+fn workspace(fact: &Fact) -> Option<Bytes> {
+    if let Fact::ConvolutionWorkspace { bytes } = fact { Some(*bytes) } else { None }
 }
 
 /// Whether a fact that cannot change the verdict is shown.
 fn is_worth_a_note(fact: &Fact, kind: CaveatKind, run: &Run) -> bool {
     match (fact, kind) {
-        (Fact::PlaceholderRanOut { .. } | Fact::PlaceholderTooSmall { .. }, _) => false,
         (Fact::HookMissing { on_miss: OnMiss::Speed, .. }, _) => false,
         // A read of an integer has a note of its own.
-        (Fact::PlaceholderUsed(value), _) if !value.is_float && !could_matter(*value) => false,
+        (Fact::PlaceholderUsed(value), _) if !value.is_float => false,
         // No user's request was served, so what the engine computed and timed is of no interest.
         (_, CaveatKind::UnknownFloat | CaveatKind::UnknownValue | CaveatKind::VirtualTime) => {
             run.server().is_none()

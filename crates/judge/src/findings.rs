@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use vramscope_diagnose::explain;
+use vramscope_diagnose::{explain, logs::activity};
 use vramscope_gpus::VirtualGpu;
 use vramscope_protocol::{
     fact::{Fact, OnMiss},
@@ -131,6 +131,13 @@ impl Findings {
                 Entry::Clock(reading) => {
                     time::add(&mut self.run, process.rank.unwrap_or(0), reading, &origins)
                 }
+                Entry::RanOutIn { functions } => self
+                    .run
+                    .ooms
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|oom| oom.during = activity::on_stack(functions)),
+                Entry::Checkpointing => self.run.recomputes = true,
                 Entry::CacheFreed => self.cache_freed = true,
                 Entry::Unusable { message } => return Err(Unusable(message.clone())),
                 _ => {}

@@ -6,9 +6,11 @@
 mod avoidable;
 mod caveats;
 mod contacts;
+mod cures;
 mod device;
 mod ending;
 mod estimates;
+mod extremes;
 mod facts;
 mod findings;
 mod growth;
@@ -25,10 +27,12 @@ mod time;
 mod verdict;
 mod words;
 
-pub use caveats::{decisive_caveats, plainly_fits, tidy_caveats};
+pub use caveats::{decisive_caveats, tidy_caveats};
 pub use contacts::{Closure, Contacts};
+pub use cures::try_cures;
 pub use ending::Bug;
 pub use estimates::{absent_ranks_caveat, stand_for_ranks};
+pub use extremes::bound_guesses;
 pub use facts::{caveat_of, weigh};
 pub use findings::{Findings, Unusable};
 pub use need::find_needs;

@@ -22,11 +22,16 @@ pub fn set_verdict(run: &mut Run, pressure: Pressure) {
     } else if let Some(reason) = why_tight(run, pressure) {
         run.caveats.push(reason);
         Verdict::Tight
-    } else if run.caveats.iter().any(|caveat| caveat.kind == CaveatKind::Tight) {
+    } else if run.caveats.iter().any(|caveat| caveat.kind == CaveatKind::Tight || is_doubt(caveat)) {
         Verdict::Tight
     } else {
         Verdict::Fits
     };
+}
+
+/// Whether it keeps a run from a plain `fits`. The rest of a program that `--steps` cut off does not.
+fn is_doubt(caveat: &Caveat) -> bool {
+    caveat.decisive && !caveat.is_asked_for
 }
 
 fn why_tight(run: &Run, pressure: Pressure) -> Option<Caveat> {

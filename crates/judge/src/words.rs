@@ -6,7 +6,7 @@ use vramscope_protocol::{
 };
 use vramscope_report::Bytes;
 
-use crate::facts::could_matter;
+use crate::facts::is_unbounded;
 
 /// A `match` in which each arm is a format string, and `+ [...]` gives the values of its `{}`.
 macro_rules! sentences {
@@ -90,9 +90,10 @@ pub fn of(fact: &Fact) -> String {
 
         FloatRead =>
             "The program read floats that no kernel computed, such as a loss. They were placeholders, mostly 1.0.",
-        IntegerRead =>
+        FloatCompared => "A float that no kernel computed is compared or tested. The program got a placeholder.",
+        IntegerRead { .. } =>
             "An integer or a boolean that no kernel computed reached the host. The program got a placeholder.",
-        CountRead { operator } =>
+        CountRead { operator, .. } =>
             "Values that no kernel computed decided the size of a tensor, in {operator}. Placeholders were used.",
         NativeRead => "Native code read device memory that no kernel computed.",
         PinnedWrite => "A kernel would have written to pinned host memory. Those values were not computed.",
@@ -100,15 +101,8 @@ pub fn of(fact: &Fact) -> String {
         UntraceableFloat =>
             "A float that no kernel computed reached code whose source is not at hand, and may decide anything there.",
         FloatUsedElsewhere => "A float that no kernel computed is read here, and decides something on another line.",
-        PlaceholderUsed(value) if !could_matter(*value) => "{}. The program got a placeholder." + [used(*value)],
-        PlaceholderUsed(value) if value.is_upper_bound => "{}. It was taken at its largest." + [used(*value)],
+        PlaceholderUsed(value) if !is_unbounded(*value) => "{}. The program got a placeholder." + [used(*value)],
         PlaceholderUsed(value) => "{}, so a real run may need much more or less." + [used(*value)],
-        PlaceholderSetPeak =>
-            "A placeholder set the peak: it chose the size of the tensors that hold most of the memory.",
-        PlaceholderRanOut { .. } =>
-            "A placeholder chose the size of the tensors that ran out of memory. A real run may need much less.",
-        PlaceholderTooSmall { .. } =>
-            "A placeholder chose the size of a tensor that could be far larger. A real run may need much more.",
         LoopEnded { was_growing: true, .. } => "{LOOP} Each turn held more memory, so a real run may need much more.",
         LoopEnded { had_more_items: true, .. } => "{LOOP} The rest of its items were not run.",
         LoopEnded { .. } => "{LOOP}",
@@ -225,7 +219,6 @@ pub fn after_running_out(fact: &Fact) -> String {
             "It might fit with flash-attn {version}, which it ran without. If the real machine has it, set \
              {FLASH_ATTN}={version}.",
         HubLayersNotFetched { .. } => "It might fit with the Hub's kernels, which a dry run does not fetch.",
-        PlaceholderUsed(value) => "{}. It was taken at its largest, so a real run may fit." + [used(*value)],
         _ => "{}" + [of(fact)],
     }
 }

@@ -96,7 +96,7 @@ impl Guarded {
             None if scratch.network.allows_all() => vec![Event::Sent("any host".into())],
             None => Vec::new(),
         };
-        let closure = Closure { is_offline: scratch.network.offline, is_second_run: scratch.is_unlimited() };
+        let closure = Closure { is_offline: scratch.network.offline, is_second_run: scratch.is_second_run };
         Ok(Contacts::of(events, closure, self.mirror()))
     }
 }
@@ -104,7 +104,7 @@ impl Guarded {
 /// The rules for a command whose network is to be closed, if the system offers that.
 fn close_network(scratch: &Scratch, command: &mut Command) -> Result<Option<Rules>> {
     let mut network = Policy { has_real_card: !scratch.is_dry(), ..scratch.network.clone() };
-    if scratch.is_unlimited() {
+    if scratch.is_second_run {
         network.allowed.clear();
     }
     if network.offline {

@@ -30,6 +30,8 @@ pub enum Progress {
     Suggesting,
     /// The work ran out of memory, and is running again on a card with no limit.
     FindingNeed,
+    /// A placeholder decided something, and the program is running again with others.
+    Bounding,
     /// A benchmark is running its cells on the virtual GPU too.
     Predicting,
     Replaying,

@@ -38,6 +38,8 @@ pub struct Scratch {
     variables: Vec<(&'static str, OsString)>,
     /// What all that is launched from here may send.
     pub network: Policy,
+    /// Whether the user did not ask for the run, which may then send nothing.
+    pub(crate) is_second_run: bool,
     was_full: Cell<bool>,
 }
 
@@ -54,8 +56,14 @@ impl Scratch {
         let root = tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir_in(parent);
         let root = root.to("make a scratch folder in TMPDIR")?.keep();
         log::debug!("scratch folder: {root:?}");
-        let scratch =
-            Self { root, gpu, variables: Vec::new(), network: Policy::default(), was_full: Cell::new(false) };
+        let scratch = Self {
+            root,
+            gpu,
+            variables: Vec::new(),
+            network: Policy::default(),
+            is_second_run: gpu.is_some_and(|gpu| gpu.is_unlimited),
+            was_full: Cell::new(false),
+        };
 
         let (native, package) = installed()?;
         let libraries = scratch.folder("lib")?;
@@ -83,11 +91,6 @@ impl Scratch {
     /// Whether processes get the virtual GPU.
     pub(crate) fn is_dry(&self) -> bool {
         self.gpu.is_some()
-    }
-
-    /// Whether they get one that grants more memory than it has.
-    pub(crate) fn is_unlimited(&self) -> bool {
-        self.gpu.is_some_and(|gpu| gpu.is_unlimited)
     }
 
     /// Whether its disk is full, or was at an earlier call. A program may delete what it could not finish.

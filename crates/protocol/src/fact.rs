@@ -50,19 +50,17 @@ pub enum Fact {
     ReferenceKernel { function: String, package: String, lines: u32 },
     GraphUnused,
 
-    // Values that no kernel computed.
+    // Values that no kernel computed. A guess comes from comparing unknown floats.
     FloatRead,
-    IntegerRead,
-    CountRead { operator: String },
+    FloatCompared,
+    IntegerRead { is_guess: bool },
+    CountRead { operator: String, is_guess: bool, is_zero: bool },
     NativeRead,
     PinnedWrite,
     SharedTensor,
     UntraceableFloat,
     FloatUsedElsewhere,
     PlaceholderUsed(Placeholder),
-    PlaceholderSetPeak,
-    PlaceholderRanOut { bytes: Bytes },
-    PlaceholderTooSmall { missing: Bytes },
     LoopEnded { was_growing: bool, had_more_items: bool },
     BroadcastSkipped { rank: u32 },
 
@@ -134,8 +132,8 @@ pub struct Placeholder {
     pub is_shape: bool,
     /// Whether a real card could have given it, as with a token, a route or a random draw.
     pub is_plausible: bool,
-    /// Whether it counts a mask that was assumed to select everything.
-    pub is_upper_bound: bool,
+    /// Whether it counts what a mask selects, which runs with other placeholders take at both extremes.
+    pub is_bounded: bool,
     pub is_in_users_code: bool,
 }
 

@@ -146,6 +146,12 @@ pub enum Entry {
         versions: BTreeMap<String, String>,
         allocator_settings: Option<String>,
     },
+    /// The functions on the stack at the last failed allocation, outermost first.
+    RanOutIn {
+        functions: Vec<String>,
+    },
+    /// It recomputes activations.
+    Checkpointing,
     Card {
         index: u32,
         name: String,

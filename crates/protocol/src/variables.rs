@@ -63,6 +63,10 @@ variables! {
     LOOK_AHEAD;
     /// `off` runs without the values layer.
     VALUES;
+    /// The `Leaning` of this run's placeholders.
+    PLACEHOLDERS;
+    /// The `Cure` that this run tries.
+    CURE;
     /// `off` has `fit` run every step of a generation.
     SKIP_TOKENS;
     /// `off` runs without the virtual clock, and `timeline` has it keep every kernel, for `--trace`.

@@ -110,6 +110,7 @@ pub fn remark(run: &Run) -> Option<String> {
     let on_host = run.devices.iter().map(Device::managed_on_host).max().unwrap_or_default();
     let verdict = match run.verdict {
         Verdict::Fits => spare.map(|spare| format!("fits, with {spare} to spare")),
+        Verdict::Tight if run.is_in_doubt() => spare.map(|spare| format!("in doubt, with {spare} to spare")),
         Verdict::Tight if on_host > Bytes::ZERO => {
             Some(format!("fits, but it is tight: {on_host} is paged to the host"))
         }

@@ -209,6 +209,12 @@ fn for_run(run: &Run, card: &str) -> Answer {
     match (run.verdict, run.spare(), need(run)) {
         (Verdict::Fits, Some(spare), _) => (Tone::Good, format!("Fits on {card}, with {spare} to spare.")),
         (Verdict::Fits, None, _) => (Tone::Good, format!("Fits on {card}.")),
+        (Verdict::Tight, Some(spare), _) if run.is_in_doubt() && is_partial => {
+            (Tone::Doubtful, format!("Fits on {card}, with {spare} to spare."))
+        }
+        (Verdict::Tight, Some(spare), _) if run.is_in_doubt() => {
+            (Tone::Doubtful, format!("May or may not fit on {card}: this run left {spare} to spare."))
+        }
         (Verdict::Tight, ..) => (Tone::Doubtful, format!("Fits on {card}, but it is tight.")),
         (Verdict::Oom, _, Some(need)) => (Tone::Bad, format!("Does not fit on {card}: it {need}.")),
         (Verdict::Oom, _, None) => (Tone::Bad, format!("Does not fit on {card}.")),

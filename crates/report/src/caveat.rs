@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Line};
+use crate::{Bytes, Cure, Guess, Line};
 
 /// A reason to trust a run's figures less, or to read them with care.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,6 +23,12 @@ pub struct Caveat {
     /// Whether it only says that the rest of the program was cut off, as `--steps` asked.
     #[serde(skip)]
     pub is_asked_for: bool,
+    /// Set if runs with other placeholders can show how much it matters.
+    #[serde(skip)]
+    pub guess: Option<Guess>,
+    /// Set if a run can show what avoiding it saves.
+    #[serde(skip)]
+    pub cure: Option<Cure>,
 }
 
 impl Caveat {
@@ -37,12 +43,18 @@ impl Caveat {
             uncounted: None,
             held: None,
             is_asked_for: false,
+            guess: None,
+            cure: None,
         }
     }
 
     /// A caveat about the run as a whole that could change its verdict.
     pub fn decisive(kind: CaveatKind, message: impl Into<String>) -> Self {
         Self { decisive: true, ..Self::new(kind, message) }
+    }
+
+    pub fn place(&self) -> Option<Line> {
+        self.file.clone().zip(self.line).map(|(file, line)| Line { file, line })
     }
 
     /// The same about a line of source, if there is one.

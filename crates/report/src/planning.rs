@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Estimate, Gpu, Media, Verdict};
+use crate::{Bytes, Cure, Estimate, Gpu, Media, Verdict};
 
 /// The largest value of one quantity that fits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -73,6 +73,9 @@ pub enum Bound {
 pub struct Suggestion {
     /// To append to the same command.
     pub flags: Vec<String>,
+    /// For the user's own program, which has no flags to append.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<Cure>,
     /// What it costs, in a few words.
     pub price: String,
     pub verdict: Verdict,

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use crate::{
-    Bytes, Caveat, Device, EstimatedTiming, Gpu, Graph, Host, Media, Serving, Site, Suggestion,
-    TimelineEvent, Timing,
+    Bytes, Caveat, CaveatKind, Device, EstimatedTiming, Extreme, Gpu, Graph, Host, Leaning, Media, Serving,
+    Site, Suggestion, TimelineEvent, Timing,
 };
 
 /// One cell of a sweep, or one run of a program.
@@ -47,6 +47,14 @@ pub struct Run {
     /// After running out of memory: the fullest device of the same work on a card with no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boundless: Option<Device>,
+    /// If placeholders decided something: each run that was made. This one is the one that needs the most.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub extremes: Vec<Extreme>,
+    #[serde(skip_serializing_if = "Leaning::is_usual")]
+    pub placeholders: Leaning,
+    /// Whether it uses gradient checkpointing.
+    #[serde(skip)]
+    pub recomputes: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<Host>,
     /// If it started an inference server.
@@ -96,6 +104,12 @@ impl Run {
 
     pub fn had_nothing_for_gpu(&self) -> bool {
         self.no_verdict == Some(NoVerdict::GpuUnused)
+    }
+
+    /// Whether the verdict is `tight` for a doubt, and not for want of room.
+    pub fn is_in_doubt(&self) -> bool {
+        let doubts = self.caveats.iter().any(|caveat| caveat.decisive);
+        self.verdict == Verdict::Tight && doubts && self.caveats.iter().all(|it| it.kind != CaveatKind::Tight)
     }
 
     /// Its server, if that was all that ran.
@@ -165,7 +179,7 @@ impl Source {
 pub enum Verdict {
     Fits,
     /// It finished, but the allocator had to free its cache, the program caught an out-of-memory
-    /// error, or the margin is within the estimated parts.
+    /// error, the margin is within the estimated parts, or a caveat could turn the verdict.
     Tight,
     Oom,
     /// It failed for another reason, or never used the GPU.
@@ -279,6 +293,10 @@ pub enum Activity {
     Weights,
     /// Gathering the outputs of an evaluation.
     Evaluation,
+    /// vLLM's capture of CUDA graphs.
+    GraphCapture,
+    /// Passing messages over a graph, or making its adjacency matrix.
+    GraphNetwork,
 }
 
 /// What takes memory from a card without going through PyTorch's allocator.

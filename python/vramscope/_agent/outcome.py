@@ -10,7 +10,7 @@ from collections import deque
 from typing import Any, NamedTuple, NoReturn
 
 from .._protocol import facts, journal, variables
-from . import endings, environment, failures, history, native, outside, probe, ranks
+from . import endings, environment, failures, history, native, outside, probe, ranks, stack
 from .hooks import Call
 from .timing import clock
 
@@ -170,6 +170,7 @@ def _on_out_of_memory(allocation: journal.FailedAllocation) -> None:
     labels.label_everything()
     process = outside.process_total(allocation.device)
     probe.record(journal.Oom(dataclasses.replace(allocation, process=process)))
+    probe.record(journal.RanOutIn([frame.f_code.co_name for frame in stack.frames()][::-1]))
     if early := _batch_given_early():
         probe.report(facts.ran_out_on_early_batch(batch=early))
     _retries.append(_Retry(allocation.requested, allocation.allocated, phases.steps.iterations))

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from .._protocol import facts
+from .._protocol import facts, variables
+from .._protocol.journal import Checkpointing
 from . import probe, stack
 from .files import Owner, owner_of
 from .hooks import Call, answered_eagerly_by
@@ -27,6 +29,9 @@ _BACKENDS = {
 }
 #: The names under which pip knows the packages that transformers imports.
 _DISTRIBUTIONS = {"fla": "flash-linear-attention"}
+
+#: Whether this run is to show what a fused backend would need.
+_TRIES_FUSED = os.environ.get(variables.CURE) == "fused_attention"
 
 _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 _reported: set[tuple[str, int]] = set()
@@ -49,7 +54,9 @@ def _on_math_attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     compiler = _set_eval_frame(None)
     try:
         if type(query) is torch.Tensor and query.is_cuda and not torch.compiler.is_compiling():
-            _report_math(query, *args, **kwargs)
+            if _TRIES_FUSED and (output := _fused(_as_sdpa(query, *args, **kwargs))) is not None:
+                return output, query.new_empty(0)
+            _report_math(_as_sdpa(query, *args, **kwargs))
         math = torch.ops.aten._scaled_dot_product_attention_math.default
         return call_original(math.decompose, query, *args, **kwargs)
     except BaseException as error:
@@ -59,22 +66,7 @@ def _on_math_attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         _set_eval_frame(compiler)
 
 
-def _report_math(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-    lines = [(each.f_code.co_filename, each.f_lineno) for each in stack.frames()]
-    line = next((each for each in lines if owner_of(each[0]) is not Owner.TORCH), None)
-    if line is None or line in _reported:
-        return
-    _reported.add(line)
-    # The choice of backends is global, so to ask about others could disturb the replicas of `DataParallel`.
-    is_main = threading.current_thread() is threading.main_thread()
-    usable, reasons = _why_math(query, key, *args, **kwargs) if is_main else ([], [])
-    # A line that calls one of torch's own layers also holds all else that the layer allocates.
-    scores = query.shape[:-1].numel() * key.shape[-2] * max(query.element_size(), 4)
-    one_call = None if line == lines[0] else scores
-    probe.report(facts.math_attention(usable=usable, reasons=reasons, scores=one_call), at=line)
-
-
-def _why_math(
+def _as_sdpa(
     query: Any,
     key: Any,
     value: Any,
@@ -83,22 +75,74 @@ def _why_math(
     causal: bool = False,
     *_: Any,
     **rest: Any,
-) -> tuple[list[str], list[str]]:
-    """The backends that would take the call, or else PyTorch's reasons against each."""
+) -> Any:
+    """The call of SDPA that led to the math backend's."""
     is_grouped = rest.get("enable_gqa", False)
-    call = torch.backends.cuda.SDPAParams(query, key, value, mask, dropout, causal, is_grouped)
-    fused = [getattr(torch.nn.attention.SDPBackend, name) for name in _BACKENDS]
-    with warnings.catch_warnings(record=True) as said, torch.nn.attention.sdpa_kernel(fused):
+    return torch.backends.cuda.SDPAParams(query, key, value, mask, dropout, causal, is_grouped)
+
+
+def _fused(call: Any) -> torch.Tensor | None:
+    """Make a call with all the fused backends, and no other. If none takes it, PyTorch warns of each."""
+    # Others may have wrapped the public name, to count its calls.
+    attend = torch._C._nn.scaled_dot_product_attention
+    arguments = call.query, call.key, call.value, call.attn_mask, call.dropout, call.is_causal
+    with _only_fused():
+        try:
+            return attend(*arguments, enable_gqa=call.enable_gqa)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            return None
+
+
+def _only_fused() -> AbstractContextManager[Any]:
+    attention = torch.nn.attention
+    return attention.sdpa_kernel([getattr(attention.SDPBackend, name) for name in _BACKENDS])
+
+
+def _report_math(call: Any) -> None:
+    lines = ((each.f_code.co_filename, each.f_lineno) for each in stack.frames())
+    depth, line = next(
+        (each for each in enumerate(lines) if owner_of(each[1][0]) is not Owner.TORCH), (0, None)
+    )
+    if line is None or line in _reported:
+        return
+    _reported.add(line)
+    # The choice of backends is global, so to ask about others could disturb the replicas of `DataParallel`.
+    is_main = threading.current_thread() is threading.main_thread()
+    usable, reasons = _why_math(call) if is_main else ([], [])
+    # A line that calls one of torch's own layers also holds all else that the layer allocates.
+    scores = call.query.shape[:-1].numel() * call.key.shape[-2] * max(call.query.element_size(), 4)
+    probe.report(
+        facts.math_attention(usable=usable, reasons=reasons, scores=scores if depth else None), at=line
+    )
+
+
+def _why_math(call: Any) -> tuple[list[str], list[str]]:
+    """The backends that would take the call, or else PyTorch's reasons against each."""
+    with warnings.catch_warnings(record=True) as said, _only_fused():
         warnings.simplefilter("always")
         usable = [name for name, check in _BACKENDS.items() if getattr(torch.backends.cuda, check)(call)]
         if not usable:
-            # With no backend left, PyTorch gives each one's reason as a warning, and allocates nothing.
-            with contextlib.suppress(RuntimeError):
-                # Others may have wrapped the public name, to count its calls.
-                attend = torch._C._nn.scaled_dot_product_attention
-                attend(query, key, value, mask, dropout, causal, enable_gqa=is_grouped)
+            _fused(call)
     reasons = (str(each.message).partition(" (Triggered")[0].strip().rstrip(".") for each in said)
     return usable, [each for each in dict.fromkeys(reasons) if not each.endswith("because:")]
+
+
+def keep_gradients_off(set_enabled: Callable[[bool], None]) -> Callable[[bool], None]:
+    """For the run that shows what the program would need under `no_grad`."""
+    set_enabled(False)
+    return lambda _wanted: set_enabled(False)
+
+
+def note_checkpointing(call: Call) -> Any:
+    _report_checkpointing()
+    return call()
+
+
+@functools.cache
+def _report_checkpointing() -> None:
+    probe.record(Checkpointing())
 
 
 def watch_references(call: Call) -> Callable[[Any], Any]:

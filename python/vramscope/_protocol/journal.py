@@ -79,6 +79,9 @@ class Process(Message):
     is_compile_worker: bool
     versions: dict[str, str]
     allocator_settings: str | None = None
+class RanOutIn(Message):
+    functions: list[str]
+class Checkpointing(Message): ...
 class Card(Message):
     index: int
     name: str
@@ -104,4 +107,4 @@ class Undone(Message):
 class Unusable(Message):
     message: str
 class Stopped(Message): ...
-Entry = Exited | Process | Card | Measured | Found | Oom | CacheFreed | Peaks | Failed | LastError | Undone | Unusable | Stopped | Engine | EngineRank
+Entry = Exited | Process | RanOutIn | Checkpointing | Card | Measured | Found | Oom | CacheFreed | Peaks | Failed | LastError | Undone | Unusable | Stopped | Engine | EngineRank

@@ -22,7 +22,7 @@ pub struct Arguments {
     #[arg(long, value_name = "WHAT", value_parser = choice::<Axis>())]
     max: Option<Axis>,
 
-    /// Exit with status 0 only if every verdict is `fits`, with no caveat that could change it
+    /// Exit with status 0 only if every verdict is `fits`
     #[arg(long, conflicts_with = "max")]
     strict: bool,
 

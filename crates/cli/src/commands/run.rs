@@ -36,7 +36,7 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE")]
     budget: Option<Bytes>,
 
-    /// Exit with status 0 only if every verdict is `fits`, with no caveat that could change it
+    /// Exit with status 0 only if every verdict is `fits`
     #[arg(long, conflicts_with = "max")]
     strict: bool,
 

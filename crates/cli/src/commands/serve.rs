@@ -34,7 +34,7 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = values::count)]
     new_tokens: Option<u64>,
 
-    /// Exit with status 0 only if every verdict is `fits`, with no caveat that could change it
+    /// Exit with status 0 only if every verdict is `fits`
     #[arg(long)]
     strict: bool,
 

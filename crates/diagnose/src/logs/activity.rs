@@ -9,7 +9,8 @@ use vramscope_report::Activity;
 pub const TRACEBACK: usize = 1500;
 
 /// For compact text, in which "in forward" is `inforward`.
-const SIGNS: [(Activity, &str); 8] = [
+const SIGNS: [(Activity, &str); 9] = [
+    (Activity::GraphNetwork, r"into_dense_adj|inpropagate|self\.propagate\("),
     (
         Activity::Evaluation,
         r"in(?:nested_concat|torch_pad_and_concatenate|distributed_concat)|cat\((?:all_)?(?:preds|predictions)[,)]",
@@ -36,6 +37,17 @@ const SIGNS: [(Activity, &str); 8] = [
 ];
 
 const HEADING: &str = "Traceback(mostrecentcalllast)";
+/// It runs the whole model, so it is the cause whatever is further in.
+const CAPTURE: &str = "incapture_model";
+
+/// The activity of a run, from the names of the functions on its stack. A run has the split of its peak, which says
+/// more than the layer that asked last.
+pub fn on_stack(functions: &[String]) -> Option<Activity> {
+    use Activity::*;
+    let traceback: String = functions.iter().flat_map(|name| ["in", name]).collect();
+    of(&traceback, "")
+        .filter(|it| matches!(it, Unpacking | Checkpoint | Evaluation | GraphCapture | GraphNetwork))
+}
 
 /// The activity in a traceback. `before` and `after` are the compact text on each side of the error's start.
 /// Some programs log an error, and then its traceback.
@@ -43,11 +55,15 @@ pub fn of(before: &str, after: &str) -> Option<Activity> {
     let near = &before[before.len().saturating_sub(TRACEBACK)..];
     let own = near.rsplit(HEADING).next()?;
     let following = Some(after).filter(|_| !own.contains(".py"));
+    let whole = before.rsplit(HEADING).next().into_iter();
+    if whole.chain(following).any(|traceback| traceback.contains(CAPTURE)) {
+        return Some(Activity::GraphCapture);
+    }
     innermost(own).or_else(|| innermost(following?))
 }
 
 fn innermost(traceback: &str) -> Option<Activity> {
-    static PATTERNS: LazyLock<[(Activity, Regex); 8]> =
+    static PATTERNS: LazyLock<[(Activity, Regex); 9]> =
         LazyLock::new(|| SIGNS.map(|(activity, sign)| (activity, super::regex(sign))));
     let last = |(activity, sign): &(Activity, Regex)| {
         // A progress bar that got to its end is of work that is over.

@@ -89,7 +89,7 @@ pub fn for_activity(oom: &Oom) -> Option<&'static str> {
             | Cause::Limit
             | Cause::Unknown
     );
-    Some(match oom.during.filter(|_| is_caused_by_work)? {
+    Some(match oom.during.filter(|during| is_caused_by_work || *during == Activity::GraphCapture)? {
         Activity::Loss => {
             "It was computing the loss, whose logits take batch × length × vocabulary × 4 bytes, several times over. \
              Use a fused or chunked loss, such as Liger's, or a smaller batch with gradient accumulation."
@@ -122,6 +122,14 @@ pub fn for_activity(oom: &Oom) -> Option<&'static str> {
         Activity::Weights => {
             "It was putting the weights on the card, so the batch has no part in it. Load them in 16 bits or \
              quantized, or spread them over more cards."
+        }
+        Activity::GraphCapture => {
+            "vLLM was capturing CUDA graphs, which take memory beside the KV cache that it had sized already. Lower \
+             --gpu-memory-utilization or --max-num-seqs, or capture none with --enforce-eager."
+        }
+        Activity::GraphNetwork => {
+            "It was working on a graph, whose memory follows its nodes and edges. If that is one whole graph, there \
+             is no batch to shrink: sample its neighbourhoods, as NeighborLoader does, and keep the adjacency sparse."
         }
         Activity::Evaluation => {
             "Evaluation keeps the logits of every batch, and was joining them. Shrink each batch's first, as the \

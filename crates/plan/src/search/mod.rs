@@ -103,7 +103,8 @@ impl Search {
         let is_clear = |run: &Run| {
             let taken = run.devices.iter().filter_map(Device::taken).max();
             let reserved = taken.map(|taken| taken.saturating_sub(self.gpu.card.context()));
-            run.verdict == Verdict::Fits && reserved.is_some_and(|peak| peak + self.margin <= self.room)
+            let has_room = run.verdict == Verdict::Fits || run.is_in_doubt();
+            has_room && reserved.is_some_and(|peak| peak + self.margin <= self.room)
         };
         match self.runs.get(&value) {
             Some(run) if is_clear(run) => Some(true),

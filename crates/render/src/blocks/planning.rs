@@ -72,13 +72,15 @@ pub fn suggestions(report: &Report) -> Table {
     let row = |each: &Suggestion| {
         let time = known(each.estimated_time.map(estimate));
         let change = known(each.slowdown.map(|factor| format!("{:+.0}%", 100.0 * (factor - 1.0))));
-        row![command(&each.flags), each.peak_allocated, time, change, trade_off(each)]
+        let what = each.change.map_or_else(|| command(&each.flags), |cure| cure.in_words().into());
+        row![what, each.peak_allocated, time, change, trade_off(each)]
     };
     let title = match run.cell().filter(|_| report.runs.len() > 1) {
         Some(cell) => format!("Each of these was run, and makes {cell} fit"),
         None => "Each of these was run, and fits".into(),
     };
-    let head = ["append", "peak allocated", "estimated time", "for the same data", "trade-off"];
+    let how = if report.program.is_empty() { "append" } else { "change" };
+    let head = [how, "peak allocated", "estimated time", "for the same data", "trade-off"];
     Table::new(&title, "lrrrl", &head, run.suggestions.iter().map(row))
 }
 

@@ -46,7 +46,8 @@ fn for_one_card(run: &Run, serving: &Serving, card: &str, is_program: bool) -> V
         (Verdict::Unknown, _) => vec![no_verdict(run)],
         (_, None) => vec![(tone, format!("vLLM starts on {card}. This model keeps no KV cache."))],
         (verdict, Some((count, tokens))) => {
-            let tight = if verdict == Verdict::Tight { ", but it is tight" } else { "" };
+            let tight =
+                if verdict == Verdict::Tight && !run.is_in_doubt() { ", but it is tight" } else { "" };
             let answer = (tone, format!("Holds {} of {length} tokens on {card}{tight}.", users(count)));
             let cache = format!("The KV cache has {} tokens.", thousands(tokens));
             let limit = format!("vLLM runs at most {most_running} at once, unless you raise --max-num-seqs.");
@@ -170,6 +171,7 @@ fn every_card(runs: &[Run]) -> Table {
         let (gpu, serving) = (run.gpu.clone().unwrap_or_default(), run.serving.clone().unwrap_or_default());
         let remark = match (run.verdict, serving.longest_length) {
             (Verdict::Fits, _) => String::new(),
+            (Verdict::Tight, _) if run.is_in_doubt() => "in doubt".into(),
             (Verdict::Tight, _) => "tight".into(),
             (Verdict::Oom, Some(longest)) => {
                 format!("does not start; the longest length is {}", thousands(longest))

@@ -7,7 +7,9 @@ use std::{collections::BTreeMap, ops::Range};
 pub enum Level {
     /// A kernel would have written them. They read as zeros.
     Unknown,
-    /// Computed from a placeholder value.
+    /// Computed from a comparison of unknown floats.
+    Guessed,
+    /// Computed from another placeholder.
     Assumed,
     /// What a real card could hold: random draws, and bytes that an unhooked kernel may have left alone.
     Plausible,
@@ -18,8 +20,9 @@ impl Level {
     pub fn from_number(number: u8) -> Self {
         match number {
             0 => Self::Unknown,
-            1 => Self::Assumed,
-            2 => Self::Plausible,
+            1 => Self::Guessed,
+            2 => Self::Assumed,
+            3 => Self::Plausible,
             _ => Self::Known,
         }
     }

@@ -19,7 +19,7 @@ def _keep_every_box(_boxes: object) -> None:
         with reads.of_unknown_masks():
             kept = run()
         if kept.numel() and memory.is_small(kept):
-            memory.write(kept, torch.arange(len(kept), device="cpu"), memory.ASSUMED)
+            memory.write(kept, torch.arange(len(kept), device="cpu"), memory.GUESSED)
         return kept
 
     operators.observe_operator("torchvision::nms", observer)

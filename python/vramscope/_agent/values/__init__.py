@@ -15,7 +15,6 @@ These files join them:
 - `reads` handles the operators through which a value reaches the host or decides a shape.
 - `sites` analyses each place in the program that makes such a read, once.
 - `reports` tells vramscope what was found.
-- `sizes` adds up the tensors whose size a placeholder set.
 
 An omission is safe: bytes that nothing here writes stay unknown, and are flagged when they matter.
 """
@@ -29,8 +28,7 @@ from ..._protocol import variables
 @functools.cache
 def install() -> None:
     if os.environ.get(variables.VALUES) != "off":
-        from .. import failures, operators
-        from . import observer, sizes
+        from .. import operators
+        from . import observer
 
         operators.observe(observer.on_operator)
-        failures.observe_out_of_memory(sizes.on_out_of_memory)

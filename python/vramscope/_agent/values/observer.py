@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..operators import Arguments, Observer, Run, Signature
-from . import reads, sizes
+from . import reads
 from .computing import cpu, memory, ones, placeholders
-from .computing.memory import KNOWN, PLAUSIBLE, UNKNOWN, signals
+from .computing.memory import GUESSED, KNOWN, PLAUSIBLE, UNKNOWN, signals
 
 
 def on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
@@ -48,7 +48,7 @@ def _grouped_mm(signature: Signature, arguments: Arguments, run: Run) -> Any:
 def _usually_unknown(signature: Signature, arguments: Arguments, run: Run) -> Any:
     """Only run an operator whose first input is unknown floats, as nearly every one of a model's is."""
     first = arguments.get(signature.read[0])
-    if not (isinstance(first, Tensor) and memory.is_unknown_float(first)) or sizes.followed or ones.storages:
+    if not (isinstance(first, Tensor) and memory.is_unknown_float(first)) or ones.storages:
         return _run_and_compute(signature, arguments, run)
     generation = signals.generation
     result = run()
@@ -64,6 +64,9 @@ def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> An
     if signature.name == "isin" and trust < KNOWN:
         # This is how `generate` asks whether a token, itself a placeholder, ends the sequence.
         trust = UNKNOWN
+    elif signature.name == "all" and trust == GUESSED:
+        # This is how a program checks its values, which in a healthy run pass.
+        trust = UNKNOWN
     inputs = None
     if trust != UNKNOWN:
         inputs = cpu.save_inputs(signature, arguments)
@@ -73,7 +76,7 @@ def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> An
             inputs = cpu.save_inputs(signature, substituted)
 
     generation = signals.generation
-    result = sizes.run(arguments, run)
+    result = run()
 
     if inputs is not None:
         outputs = signature.outputs(arguments, result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -13,11 +14,11 @@ from torch import Tensor
 from .. import native, stack
 from ..contexts import setting
 from ..operators import Arguments, Observer, Run, Signature
-from . import reports, sizes
-from .computing import cpu, memory, placeholders
-from .computing.memory import ASSUMED, KNOWN, PLAUSIBLE, UNKNOWN
+from . import reports
+from .computing import cpu, leaning, memory, placeholders
+from .computing.memory import GUESSED, KNOWN, UNKNOWN
 from .loops import watch
-from .sites import Site, site_of
+from .sites import site_of
 from .tracing.flow import Kind
 
 #: The count that the running operator is going to read back from the device.
@@ -54,21 +55,24 @@ def _kind(dtype: torch.dtype) -> Kind:
     return Kind.TRUTH if dtype == torch.bool else Kind.INTEGER
 
 
-def _report(kind: Kind, trust: int, value: object, operator: str = "") -> tuple[Site, Any]:
-    """Flag a read that gave the placeholder `value`.
-
-    Returns its site, and the value to give instead in order to end a loop, or None.
-    """
+def _report(kind: Kind, trust: int, value: Any, operator: str = "") -> Any:
+    """Flag a read of the placeholder `value`. Returns what to give in its place, or None to leave it."""
     frames = list(stack.frames())
     site = site_of(frames, kind)
-    is_upper_bound = type(value) is int and value in placeholders.full_counts
-    reports.flag_read(site, kind, trust, operator, is_upper_bound)
-    return site, watch.on_read(site, frames, value)
+    reports.flag_read(site, kind, trust, operator, not value)
+    other = None
+    if kind is not Kind.SHAPE and (site.is_compared or (kind is Kind.FLOAT and trust == UNKNOWN)):
+        # A loop that only a placeholder can end is ended once its values stop changing.
+        is_waited_for = any(not wait.loop.is_finite for wait in site.waits)
+        other = leaning.number(value, min(site.reads, watch.MAX_IDLE_TURNS) if is_waited_for else site.reads)
+    other = None if other is value else other
+    to_end_loop = watch.on_read(site, frames, value if other is None else other)
+    return other if to_end_loop is None else to_end_loop
 
 
 def _hand_over(kind: Kind, trust: int, value: Any) -> Any:
     """Flag a placeholder, and return what the program gets."""
-    _, replacement = _report(kind, trust, value)
+    replacement = _report(kind, trust, value)
     return value if replacement is None else replacement
 
 
@@ -85,7 +89,7 @@ def item(_signature: Signature, arguments: Arguments, run: Run) -> Any:
         # The operator around this one is reading its count, and has flagged it.
         return number_type(count)
     if trust == UNKNOWN:
-        return _hand_over(kind, trust, number_type(placeholders.FLOAT if kind is Kind.FLOAT else 0))
+        return _hand_over(kind, trust, number_type(leaning.FLOAT if kind is Kind.FLOAT else 0))
     value = memory.view(tensor).item()
     if value is True and placeholders.is_needless_redraw():
         value = False
@@ -102,7 +106,7 @@ def copy_to_host(arguments: Arguments, run: Run) -> Any:
     is_weight = trust == UNKNOWN and isinstance(source, torch.nn.Parameter) and source.nbytes > 1 << 20
     has_values = memory.is_small(source) and source.numel() > 0 and not is_weight
     if has_values and trust == UNKNOWN and source.is_floating_point():
-        target.detach().copy_(torch.scalar_tensor(placeholders.FLOAT))
+        target.detach().copy_(torch.scalar_tensor(leaning.FLOAT))
     elif has_values:
         target.detach().copy_(memory.view(source))
     if trust != KNOWN and not _is_private.get():
@@ -110,8 +114,8 @@ def copy_to_host(arguments: Arguments, run: Run) -> Any:
         is_storage = trust == UNKNOWN and source.dtype == torch.uint8 and source.dim() == 1
         kind = _kind(target.dtype if source.is_floating_point() else source.dtype)
         first = memory.view(source)[(0,) * source.dim()].item() if has_values else 0.0
-        _, replacement = _report(Kind.FLOAT if is_storage else kind, trust, first)
-        if replacement is not None and has_values:
+        replacement = _report(Kind.FLOAT if is_storage else kind, trust, first)
+        if replacement is not None and replacement != first and has_values:
             target.detach().fill_(replacement)
     return result
 
@@ -144,34 +148,31 @@ def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
     count = largest = source.numel() if dim is None else source.shape[dim]
     if values:
         count = values[0].shape[dim or 0] if values[0].dim() else 1
+    elif leaning.IS_LOW:
+        count = math.ceil(largest / leaning.SPARSENESS)
     # `_unique2` is `unique` to the user.
-    name, site = signature.name.strip("_2"), None
+    name = signature.name.strip("_2")
     if trust != KNOWN:
-        if count == largest:
-            placeholders.full_counts.add(count)
-        site, replacement = _report(Kind.SHAPE, trust, count, name)
-        if replacement is not None and name == "nonzero":
-            # A loop is waiting for the opposite: for nothing to be selected, or for something.
+        is_loop_waiting = _report(Kind.SHAPE, trust, count, name) is not None
+        if name == "nonzero" and (is_loop_waiting or (leaning.IS_HIGH and trust == GUESSED and not count)):
+            # It gets the opposite: nothing is selected, or everything.
             count = 0 if count else largest
             values = None
 
     with _answering(count):
         result = run()
     outputs = signature.outputs(arguments, result)
-    cpu.store(outputs, values if all(map(memory.is_small, outputs)) else None, max(trust, ASSUMED))
-    if site is None:
-        # The inputs were known, but the CUDA kernel may not have taken the count that it was given.
-        if values and values[0].shape != outputs[0].shape:
-            _report(Kind.SHAPE, UNKNOWN, count, name)
-    elif trust < PLAUSIBLE and not site.is_harmless:
-        sizes.follow(sizes.Count(count, largest, site.line), outputs)
+    cpu.store(outputs, values if all(map(memory.is_small, outputs)) else None, max(trust, GUESSED))
+    # The inputs were known, but the CUDA kernel may not have taken the count that it was given.
+    if trust == KNOWN and values and values[0].shape != outputs[0].shape:
+        _report(Kind.SHAPE, UNKNOWN, count, name)
     return result
 
 
 def _count_on_cpu(signature: Signature, arguments: Arguments) -> tuple[list[Tensor] | None, int]:
-    """The outputs and their level. For an unknown input, they are the largest that it could give."""
+    """The outputs and their level. An unknown input is made up."""
     trust = UNKNOWN if _are_masks_unknown.get() else cpu.input_level(signature, arguments, exact=True)
-    inputs = _largest_case(arguments[0]) if trust == UNKNOWN else cpu.save_inputs(signature, arguments)
+    inputs = _made_up(arguments[0]) if trust == UNKNOWN else cpu.save_inputs(signature, arguments)
     values = cpu.evaluate(signature, _with_empty_outputs(signature, arguments), inputs) if inputs else None
     return values, trust if values else UNKNOWN
 
@@ -202,10 +203,12 @@ def _count_broadcast(mask: Tensor) -> int | None:
     return int(memory.view(core).count_nonzero()) * (mask.numel() // core.numel())
 
 
-def _largest_case(source: Tensor) -> Arguments | None:
-    """An input with no zeros and no repeats."""
+def _made_up(source: Tensor) -> Arguments | None:
+    """An input with no zeros and no repeats, or in the low run one that is nearly all zeros."""
     if source.numel() > memory.MAX_ELEMENTS[torch.int64] or memory.signals.capturing:
         return None
+    if leaning.IS_LOW:
+        return {0: leaning.sparse_mask(source.shape).long()}
     return {0: torch.arange(1, source.numel() + 1, device="cpu").reshape(source.shape)}
 
 

@@ -35,6 +35,11 @@ class Site:
     #: How many placeholders it has given.
     reads: int = 0
 
+    @functools.cached_property
+    def is_compared(self) -> bool:
+        """Whether the value is tested as a float, as a loss or an accuracy is."""
+        return any(use is Use.BRANCH for use, _ in self.uses)
+
 
 #: Other such functions, with the ends of the paths of their files.
 _HARMLESS = {

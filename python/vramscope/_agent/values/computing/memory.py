@@ -14,10 +14,11 @@ from ... import native
 
 #: How far a byte can be trusted, numbered as in the vgpu crate's `Level`. An enum would slow every operator.
 #: - `UNKNOWN`: a kernel would have written it. It reads as zero.
-#: - `ASSUMED`: it is a placeholder, or was computed from one.
+#: - `GUESSED`: it comes from comparing unknown floats, which a healthy run may answer either way.
+#: - `ASSUMED`: it is another placeholder, or was computed from one.
 #: - `PLAUSIBLE`: a real card could hold it, as with a random draw.
 #: - `KNOWN`: a real card would hold it.
-UNKNOWN, ASSUMED, PLAUSIBLE, KNOWN = range(4)
+UNKNOWN, GUESSED, ASSUMED, PLAUSIBLE, KNOWN = range(5)
 
 #: The most elements that are computed. Integers and booleans are masks, indices and tokens.
 MAX_ELEMENTS = {
@@ -71,9 +72,9 @@ def is_small(tensor: Tensor) -> bool:
     return is_dense(tensor) and tensor.numel() <= MAX_ELEMENTS.get(tensor.dtype, -1)
 
 
-def allocated(which: str = "current") -> int:
-    """The allocator's `current` or `peak` bytes on the current card."""
-    return int(torch._C._cuda_memoryStats(torch._C._cuda_getDevice())["allocated_bytes"]["all"][which])
+def allocated() -> int:
+    """The allocator's bytes on the current card."""
+    return int(torch._C._cuda_memoryStats(torch._C._cuda_getDevice())["allocated_bytes"]["all"]["current"])
 
 
 def level(tensor: Tensor) -> int:

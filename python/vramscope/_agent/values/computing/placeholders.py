@@ -16,13 +16,8 @@ from torch import Tensor
 
 from ... import stack
 from ...operators import Arguments, Signature
-from . import memory
-
-#: What the host gets for a float that is not known: finite, positive, and safe to divide by.
-FLOAT = 1.0
-
-#: The sizes of the masks that were assumed to select everything. Such a count is an upper bound.
-full_counts: set[int] = set()
+from . import leaning, memory
+from .leaning import FLOAT
 
 #: The operators with which a router may place its scores.
 SCATTERS = ("scatter", "scatter_")
@@ -44,12 +39,14 @@ def _equality(equal: bool, signature: Signature, arguments: Arguments, output: T
 def _order(
     compare: Callable[[Any, Any], bool], signature: Signature, arguments: Arguments, output: Tensor
 ) -> Tensor | None:
-    """A mask selects everything, except that nothing is negative. A single value is compared as `FLOAT`."""
+    """A single value is compared as the host would get it, and nothing is negative. The rest is a guess."""
     other = signature.get(arguments, "other")
-    decidable = isinstance(other, int | float) and (output.numel() == 1 or other <= 0)
-    selects = compare(FLOAT, other) if decidable else True
-    if selects and output.numel() > 1:
-        full_counts.add(output.numel())
+    if isinstance(other, int | float) and (output.numel() == 1 or other <= 0):
+        selects = compare(leaning.number(FLOAT, 0), other)
+    else:
+        selects = not (leaning.IS_LOW and output.numel() == 1)
+    if selects and leaning.IS_LOW and not output.is_floating_point():
+        return leaning.sparse_mask(output.shape)
     return _constant(selects, signature, arguments, output)
 
 
@@ -79,11 +76,12 @@ def _nothing_overflowed(signature: Signature, arguments: Arguments, output: Tens
     return torch.scalar_tensor(0.0) if output is signature.get(arguments, "found_inf") else None
 
 
+_ORDERS = ("lt", "le", "gt", "ge")
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("argmax", "argmin", "max", "min", "median", "kthvalue", "mode"), _round_robin),
     **dict.fromkeys(("topk", "sort", "multinomial"), _round_robin),
     **dict.fromkeys(("any", "isin", "isnan", "isposinf", "isneginf"), partial(_constant, False)),
-    **{name: partial(_order, getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
+    **{name: partial(_order, getattr(operator, name)) for name in _ORDERS},
     "all": partial(_constant, True),
     "eq": partial(_equality, True),
     "ne": partial(_equality, False),
@@ -92,8 +90,10 @@ RULES: dict[str, Rule] = {
 
 
 def apply(rule: Rule, signature: Signature, arguments: Arguments, outputs: list[Tensor]) -> None:
-    # Any index is one that a real card could have chosen.
-    trust = memory.PLAUSIBLE if rule is _round_robin else memory.ASSUMED
+    trust = memory.GUESSED if signature.name in _ORDERS else memory.ASSUMED
+    if rule is _round_robin:
+        # Any index is one that a real card could have chosen.
+        trust = memory.PLAUSIBLE
     for output in outputs:
         if output.is_cuda and output.numel() and memory.is_small(output):
             values = rule(signature, arguments, output)

@@ -133,6 +133,8 @@ class Flow:
             case ast.FormattedValue() | ast.BinOp(op=ast.Mod(), left=ast.Constant(value=str())):
                 # It becomes text.
                 pass
+            case ast.BinOp(op=ast.Div(), left=count) if node is count and kind is Kind.INTEGER:
+                self._reach([parent], Kind.FLOAT)
             case ast.expr() if not isinstance(getattr(parent, "ctx", None), ast.Store):
                 self._reach([parent], kind)
 
