@@ -256,3 +256,12 @@ def test_a_mask_of_ones_that_is_too_large_for_values_still_adds_up():
     assert made_here.sum(-1).tolist() == moved.cumsum(-1)[:, -1].tolist() == [480_000] * 20
     moved[:, 100:] = 0
     assert moved.sum(-1).tolist() != [480_000] * 20
+
+
+def test_what_deterministic_mode_fills_a_temporary_with_is_not_its_value():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        _, counts = torch.tensor([0.0, 0, 1], device="cuda").unique(return_counts=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert counts.tolist() == [2, 1]

@@ -12,31 +12,26 @@ pub fn bound_guesses<Error>(
     first: Run,
     mut rerun: impl FnMut(Leaning) -> Result<Option<Run>, Error>,
 ) -> Result<Run, Error> {
-    let (mut others, mut not_run) = (Vec::new(), None);
+    let (mut others, mut caveats) = (Vec::<Run>::new(), Vec::new());
     for leaning in [Leaning::High, Leaning::Low] {
-        let is_settled = others.iter().any(|(_, run): &(_, Run)| run.verdict == Verdict::Oom);
-        let Some(cause) = cause_for(&first, leaning).filter(|_| !is_settled) else { continue };
-        match rerun(leaning)? {
-            Some(run) => others.push((cause.clone(), run)),
-            None => not_run = Some(cause.clone()),
-        }
-    }
-    let mut caveats = Vec::from_iter(others.iter().filter_map(|(cause, run)| unfinished(cause, run)));
-    if let Some(cause) = not_run {
-        let message =
-            format!("{DECIDES} It could not be run with others, so a real run may need more or less.");
-        caveats.push(Caveat { decisive: is_open(&cause), ..note(&cause, message) });
+        let is_settled = others.iter().any(|run| run.verdict == Verdict::Oom);
+        let Some(cause) = cause_for(&first, leaning, Way::More).filter(|_| !is_settled) else { continue };
+        let other = rerun(leaning)?;
+        caveats.extend(unfinished(cause, other.as_ref()));
+        others.extend(other);
     }
 
-    let all = || [&first].into_iter().chain(others.iter().map(|(_, run)| run));
+    let all = || [&first].into_iter().chain(&others);
     let extremes = if others.is_empty() { Vec::new() } else { all().map(extreme).collect() };
     let judged = || all().filter(|run| run.verdict != Verdict::Unknown);
     let worst = judged().rev().max_by_key(|run| gravity(run)).unwrap_or(&first);
-    let best = judged().min_by_key(|run| gravity(run)).unwrap_or(&first);
-    let other = if worst.placeholders.is_usual() { best } else { worst };
-    let cause = others.iter().find(|(_, run)| run.placeholders == other.placeholders);
-    let cause = cause.or(others.iter().find(|(_, run)| run.verdict != Verdict::Unknown));
-    caveats.extend(cause.map(|(cause, _)| compare(cause, worst, best)));
+    let best = judged().rev().min_by_key(|run| gravity(run)).unwrap_or(&first);
+    let cause = match (worst.placeholders, best.placeholders) {
+        (Leaning::Usual, Leaning::Usual) => None,
+        (Leaning::Usual, leaning) => cause_for(&first, leaning, Way::Less),
+        (leaning, _) => cause_for(&first, leaning, Way::More),
+    };
+    caveats.extend(cause.map(|cause| compare(cause, worst, best)));
 
     // The program's output and status are the first run's, and so is what was saved from it.
     let mut run = Run { extremes, exit_code: first.exit_code, ..worst.clone() };
@@ -50,8 +45,15 @@ pub fn bound_guesses<Error>(
 
 const DECIDES: &str = "A value that no kernel computed decides a branch or a size.";
 
-/// The last guess of a run that a leaning would change, and so the nearest to where it ended.
-fn cause_for(run: &Run, leaning: Leaning) -> Option<&Caveat> {
+/// How another run's need differs from the first's.
+#[derive(PartialEq)]
+enum Way {
+    More,
+    Less,
+}
+
+/// Of the guesses that a leaning changes, the last one that could move the need that way.
+fn cause_for(run: &Run, leaning: Leaning, way: Way) -> Option<&Caveat> {
     let is_changed = |guess| match (run.verdict, guess, leaning) {
         (Verdict::Unknown, ..) => false,
         // It has shown that it can run out. Only a size that was taken at its largest can excuse that.
@@ -62,7 +64,7 @@ fn cause_for(run: &Run, leaning: Leaning) -> Option<&Caveat> {
         (_, Guess::Comparison | Guess::Selection, _) => leaning == Leaning::Low,
     };
     let guesses = run.caveats.iter().filter(|caveat| caveat.guess.is_some_and(is_changed));
-    guesses.max_by_key(|caveat| is_open(caveat) != (run.verdict == Verdict::Oom))
+    guesses.max_by_key(|caveat| (is_open(caveat) == (way == Way::More), caveat.guess == Some(Guess::Float)))
 }
 
 /// Whether other placeholders could need more. A selection was taken at its largest.
@@ -116,13 +118,16 @@ fn compare(cause: &Caveat, worst: &Run, best: &Run) -> Caveat {
     note(cause, message)
 }
 
-fn unfinished(cause: &Caveat, run: &Run) -> Option<Caveat> {
-    let error = run.error.as_ref().filter(|_| run.verdict == Verdict::Unknown)?.trim_end_matches('.');
-    let reached = peak(run).map(|peak| format!(", having reached {peak}")).unwrap_or_default();
+fn unfinished(cause: &Caveat, run: Option<&Run>) -> Option<Caveat> {
+    let why = match run {
+        None => "could not be run with others".into(),
+        Some(run) => {
+            let error = run.error.as_ref().filter(|_| run.verdict == Verdict::Unknown)?.trim_end_matches('.');
+            let reached = peak(run).map(|peak| format!(", having reached {peak}")).unwrap_or_default();
+            format!("did not finish {}{reached}: {error}", with(cause, run))
+        }
+    };
     let more = if is_open(cause) { "more" } else { "less" };
-    let message = format!(
-        "{DECIDES} A real run may need {more}, since the program did not finish {}{reached}: {error}.",
-        with(cause, run)
-    );
+    let message = format!("{DECIDES} A real run may need {more}, since the program {why}.");
     Some(Caveat { decisive: is_open(cause), ..note(cause, message) })
 }

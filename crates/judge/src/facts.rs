@@ -68,7 +68,7 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         IntegerRead { .. } | CountRead { .. } | FloatUsedElsewhere => (UnknownValue, Nothing),
         NativeRead | PinnedWrite | SharedTensor => (UnknownValue, Nothing),
         PlaceholderUsed(value) if is_unbounded(value) => (UnknownValue, Anything),
-        UntraceableFloat | FloatCompared | PlaceholderUsed(Placeholder { is_float: true, .. }) => {
+        UntraceableFloat | EarlyStopping | PlaceholderUsed(Placeholder { is_float: true, .. }) => {
             (UnknownValue, Guessed(Guess::Float))
         }
         PlaceholderUsed(_) => (UnknownValue, Nothing),

@@ -90,7 +90,7 @@ pub fn of(fact: &Fact) -> String {
 
         FloatRead =>
             "The program read floats that no kernel computed, such as a loss. They were placeholders, mostly 1.0.",
-        FloatCompared => "A float that no kernel computed is compared or tested. The program got a placeholder.",
+        EarlyStopping => "The program has a callback for early stopping, and its floats are placeholders.",
         IntegerRead { .. } =>
             "An integer or a boolean that no kernel computed reached the host. The program got a placeholder.",
         CountRead { operator, .. } =>

@@ -52,7 +52,7 @@ pub enum Fact {
 
     // Values that no kernel computed. A guess comes from comparing unknown floats.
     FloatRead,
-    FloatCompared,
+    EarlyStopping,
     IntegerRead { is_guess: bool },
     CountRead { operator: String, is_guess: bool, is_zero: bool },
     NativeRead,

@@ -67,6 +67,9 @@ def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> An
     elif signature.name == "all" and trust == GUESSED:
         # This is how a program checks its values, which in a healthy run pass.
         trust = UNKNOWN
+    elif signature.name == "fill_" and signals.watched > 1 and torch.are_deterministic_algorithms_enabled():
+        # That mode fills each new tensor, and the operator around this one may have a kernel overwrite it.
+        trust = UNKNOWN
     inputs = None
     if trust != UNKNOWN:
         inputs = cpu.save_inputs(signature, arguments)

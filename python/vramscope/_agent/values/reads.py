@@ -60,6 +60,8 @@ def _report(kind: Kind, trust: int, value: Any, operator: str = "") -> Any:
     frames = list(stack.frames())
     site = site_of(frames, kind)
     reports.flag_read(site, kind, trust, operator, not value)
+    if kind is Kind.FLOAT and not site.is_harmless:
+        reports.flag_early_stopping(site)
     other = None
     if kind is not Kind.SHAPE and (site.is_compared or (kind is Kind.FLOAT and trust == UNKNOWN)):
         # A loop that only a placeholder can end is ended once its values stop changing.

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import gc
+import itertools
+import re
 
 from ..._protocol import facts
 from .. import probe
 from ..files import Owner, owner_of
-from ..hooks import Call
 from .computing.memory import GUESSED, PLAUSIBLE, UNKNOWN
 from .sites import Site
 from .tracing.flow import Kind, Use
 from .tracing.source import Line
+
+_STOPPER = re.compile("EarlyStop|StopTraining")
+_floats_read = itertools.count(1)
 
 
 @functools.cache
@@ -47,11 +51,14 @@ def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool) 
         probe.report(facts.float_used_elsewhere())
 
 
-def flag_comparison(call: Call) -> Any:
-    """For a library's function that tests a loss, which reaches it by a way that `tracing` cannot follow."""
-    code = call.function.__code__
-    probe.report(facts.float_compared(), at=(code.co_filename, code.co_firstlineno))
-    return call()
+def flag_early_stopping(site: Site) -> None:
+    """A library's callback gets the loss by ways that `tracing` cannot follow, so it is known by its name."""
+    read = next(_floats_read)
+    # To look at every object takes a tenth of a second, so it is done less and less often.
+    if read.bit_count() == 1:
+        classes = set(map(type, gc.get_objects()))
+        if any(_STOPPER.search(each.__name__) for each in classes):
+            probe.report(facts.early_stopping(), at=site.line)
 
 
 def _most_serious_uses(site: Site) -> dict[Line, Use]:

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterable
 from enum import Enum, auto
 
+from ...files import Owner, owner_of
 from . import calls
 from .source import Line, Source, files_defining, last_name
 
@@ -54,6 +55,8 @@ class Flow:
         self.uses: set[tuple[Use, Line]] = set()
         #: The kinds of value that the starting function returns because of it.
         self.returned: set[Kind] = set()
+        #: A library has too many uses of each name for a value to be followed by that alone.
+        self._follows_names = owner_of(source.file) is Owner.USER
         self._functions = {source.function_of(start) for start in self.starts}
         self._reached: set[tuple[ast.AST, Kind]] = set()
         self._assigned: set[tuple[ast.AST, Kind]] = set()
@@ -144,11 +147,14 @@ class Flow:
                 case ast.Name() | ast.arg() if (target, kind) not in self._assigned:
                     self._assigned.add((target, kind))
                     self._reach(self.source.loads(target), kind)
-                case ast.Attribute(attr=name):
+                case ast.Attribute(attr=name) if self._follows_names:
                     self._reach(self.source.attributes(name), kind)
-                case ast.Subscript(value=whole, slice=ast.Constant(value=str(key))):
+                case ast.Subscript(value=whole, slice=ast.Constant(value=str(key))) if self._follows_names:
                     self._reach(self.source.attributes(key), kind)
                     self._assign([whole], kind)
+                case ast.Subscript(slice=index) if kind is Kind.SHAPE and not isinstance(index, ast.Constant):
+                    # To write into a part of a tensor leaves its shape as it was.
+                    pass
                 case ast.Subscript(value=whole) | ast.Starred(value=whole):
                     self._assign([whole], kind)
                 case ast.Tuple(elts=parts) | ast.List(elts=parts):
@@ -159,7 +165,7 @@ class Flow:
         function = self.source.function_of(node)
         if function in self._functions:
             self.returned.add(kind)
-        if function is not None:
+        if function is not None and self._follows_names:
             self._reach(self.source.mentions(function.name), kind)
 
     def _branch(self, branch: ast.If) -> None:
