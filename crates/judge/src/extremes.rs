@@ -112,7 +112,7 @@ fn compare(cause: &Caveat, worst: &Run, best: &Run) -> Caveat {
         return Caveat { decisive: true, ..note(cause, message) };
     }
     let message = match most.to_string() == least.to_string() {
-        true => format!("{DECIDES} With values that pull the other way, the peak is the same."),
+        true => "With placeholders that pull the other way, the peak is the same.".into(),
         false => format!("{DECIDES} The allocated peak is {least} {low}, and {most} {high}."),
     };
     note(cause, message)
@@ -128,6 +128,6 @@ fn unfinished(cause: &Caveat, run: Option<&Run>) -> Option<Caveat> {
         }
     };
     let more = if is_open(cause) { "more" } else { "less" };
-    let message = format!("{DECIDES} A real run may need {more}, since the program {why}.");
+    let message = format!("A value that no kernel computed may decide what runs. A real run may need {more}, since the program {why}.");
     Some(Caveat { decisive: is_open(cause), ..note(cause, message) })
 }

@@ -65,10 +65,10 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         IntegerRead { is_guess: true } => (UnknownValue, Guessed(Guess::Comparison)),
         CountRead { is_guess: true, is_zero: false, .. } => (UnknownValue, Guessed(Guess::Selection)),
         CountRead { is_guess: true, .. } => (UnknownValue, Guessed(Guess::EmptySelection)),
-        IntegerRead { .. } | CountRead { .. } | FloatUsedElsewhere => (UnknownValue, Nothing),
+        IntegerRead { .. } | CountRead { .. } => (UnknownValue, Nothing),
         NativeRead | PinnedWrite | SharedTensor => (UnknownValue, Nothing),
         PlaceholderUsed(value) if is_unbounded(value) => (UnknownValue, Anything),
-        UntraceableFloat | EarlyStopping | PlaceholderUsed(Placeholder { is_float: true, .. }) => {
+        UntraceableFloat | FloatMayDecide | EarlyStopping | PlaceholderUsed(Placeholder { is_float: true, .. }) => {
             (UnknownValue, Guessed(Guess::Float))
         }
         PlaceholderUsed(_) => (UnknownValue, Nothing),
@@ -93,13 +93,12 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
     }
 }
 
-/// Whether it sets a size that no run can bound. Libraries size tensors by plausible values all the time.
+/// Whether it sets a size that no run can bound. The shapes that follow from tokens and routes are real ones.
 pub(crate) fn is_unbounded(value: Placeholder) -> bool {
-    let is_users_number = value.is_in_users_code && !value.is_shape;
     match value.used_as {
         _ if value.is_bounded => false,
-        Use::Size => !value.is_plausible || is_users_number,
-        Use::Bound => !value.is_plausible && is_users_number,
+        Use::Size => !value.is_plausible || !value.is_shape,
+        Use::Bound => !value.is_plausible && !value.is_shape,
         Use::Branch | Use::Integer => false,
     }
 }

@@ -42,8 +42,8 @@ pub fn of(fact: &Fact) -> String {
             "What the run's other processes held on the card could not be read, and is left out: {error}.",
         UncoveredCall { function } => "The virtual GPU does not cover {function}, so the call failed.",
         TimerRead =>
-            "The program timed the GPU, and read estimates with no range. An autotuner may choose differently on \
-             a real card.",
+            "The program timed the GPU, itself or through an autotuner such as cuDNN's, and read estimates with no \
+             range. An autotuner may choose differently on a real card.",
 
         ConvolutionWorkspace { bytes: Bytes::ZERO } =>
             "cuDNN's workspaces for these convolutions are estimated to be empty.",
@@ -100,7 +100,7 @@ pub fn of(fact: &Fact) -> String {
         SharedTensor => "It shares a tensor with another process. What one writes there, the other does not see.",
         UntraceableFloat =>
             "A float that no kernel computed reached code whose source is not at hand, and may decide anything there.",
-        FloatUsedElsewhere => "A float that no kernel computed is read here, and decides something on another line.",
+        FloatMayDecide => "A float that no kernel computed is read here, and may decide something further on.",
         PlaceholderUsed(value) if !is_unbounded(*value) => "{}. The program got a placeholder." + [used(*value)],
         PlaceholderUsed(value) => "{}, so a real run may need much more or less." + [used(*value)],
         LoopEnded { was_growing: true, .. } => "{LOOP} Each turn held more memory, so a real run may need much more.",

@@ -59,7 +59,7 @@ pub enum Fact {
     PinnedWrite,
     SharedTensor,
     UntraceableFloat,
-    FloatUsedElsewhere,
+    FloatMayDecide,
     PlaceholderUsed(Placeholder),
     LoopEnded { was_growing: bool, had_more_items: bool },
     BroadcastSkipped { rank: u32 },
@@ -134,7 +134,6 @@ pub struct Placeholder {
     pub is_plausible: bool,
     /// Whether it counts what a mask selects, which runs with other placeholders take at both extremes.
     pub is_bounded: bool,
-    pub is_in_users_code: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

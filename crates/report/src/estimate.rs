@@ -107,7 +107,7 @@ impl KernelKind {
             Self::Indexing => "indexing",
             Self::Optimizer => "optimizer",
             Self::Triton => "Triton's kernels",
-            Self::Copy => "copies off the card",
+            Self::Copy => "copies to or from the card",
             Self::Collective => "collectives",
             Self::Other => "other kernels",
         }

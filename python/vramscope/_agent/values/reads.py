@@ -16,7 +16,7 @@ from ..contexts import setting
 from ..operators import Arguments, Observer, Run, Signature
 from . import reports
 from .computing import cpu, leaning, memory, placeholders
-from .computing.memory import GUESSED, KNOWN, UNKNOWN
+from .computing.memory import GUESSED, KNOWN, PLAUSIBLE, UNKNOWN
 from .loops import watch
 from .sites import site_of
 from .tracing.flow import Kind
@@ -55,15 +55,15 @@ def _kind(dtype: torch.dtype) -> Kind:
     return Kind.TRUTH if dtype == torch.bool else Kind.INTEGER
 
 
-def _report(kind: Kind, trust: int, value: Any, operator: str = "") -> Any:
+def _report(kind: Kind, trust: int, value: Any, operator: str = "", is_single: bool = False) -> Any:
     """Flag a read of the placeholder `value`. Returns what to give in its place, or None to leave it."""
     frames = list(stack.frames())
     site = site_of(frames, kind)
     reports.flag_read(site, kind, trust, operator, not value)
-    if kind is Kind.FLOAT and not site.is_harmless:
+    if kind is Kind.FLOAT and trust < PLAUSIBLE and not site.is_harmless:
         reports.flag_early_stopping(site)
     other = None
-    if kind is not Kind.SHAPE and (site.is_compared or (kind is Kind.FLOAT and trust == UNKNOWN)):
+    if (is_single and site.is_compared) or (isinstance(value, float) and trust == UNKNOWN):
         # A loop that only a placeholder can end is ended once its values stop changing.
         is_waited_for = any(not wait.loop.is_finite for wait in site.waits)
         other = leaning.number(value, min(site.reads, watch.MAX_IDLE_TURNS) if is_waited_for else site.reads)
@@ -74,7 +74,7 @@ def _report(kind: Kind, trust: int, value: Any, operator: str = "") -> Any:
 
 def _hand_over(kind: Kind, trust: int, value: Any) -> Any:
     """Flag a placeholder, and return what the program gets."""
-    replacement = _report(kind, trust, value)
+    replacement = _report(kind, trust, value, is_single=True)
     return value if replacement is None else replacement
 
 
@@ -116,7 +116,7 @@ def copy_to_host(arguments: Arguments, run: Run) -> Any:
         is_storage = trust == UNKNOWN and source.dtype == torch.uint8 and source.dim() == 1
         kind = _kind(target.dtype if source.is_floating_point() else source.dtype)
         first = memory.view(source)[(0,) * source.dim()].item() if has_values else 0.0
-        replacement = _report(Kind.FLOAT if is_storage else kind, trust, first)
+        replacement = _report(Kind.FLOAT if is_storage else kind, trust, first, is_single=source.numel() == 1)
         if replacement is not None and replacement != first and has_values:
             target.detach().fill_(replacement)
     return result

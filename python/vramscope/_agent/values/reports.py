@@ -34,21 +34,22 @@ def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool) 
     uses = _most_serious_uses(site)
     for line, use in sorted(uses.items()):
         is_in_users_code = owner_of(line.file) is Owner.USER
-        used = facts.placeholder_used(
-            used_as=use.value,
-            is_float=is_float or use in (Use.BRANCH, Use.INTEGER),
-            is_shape=kind is Kind.SHAPE,
-            is_plausible=trust >= PLAUSIBLE,
-            is_bounded=is_guess and not is_float and (kind is Kind.SHAPE or not is_zero),
-            is_in_users_code=is_in_users_code,
-        )
-        # Much of a library's code never runs, and only the read is sure to have.
-        probe.report(used, at=line if is_in_users_code else site.line)
+        # Much of a library never runs, so only the read is named, and only for a size that it alone sets.
+        if is_in_users_code or (use is Use.SIZE and kind is not Kind.SHAPE and trust < PLAUSIBLE):
+            used = facts.placeholder_used(
+                used_as=use.value,
+                is_float=is_float or use in (Use.BRANCH, Use.INTEGER),
+                is_shape=kind is Kind.SHAPE,
+                is_plausible=trust >= PLAUSIBLE,
+                is_bounded=is_guess and not is_float and (kind is Kind.SHAPE or not is_zero),
+            )
+            probe.report(used, at=line if is_in_users_code else site.line)
 
     if is_float and site.is_untraceable:
         probe.report(facts.untraceable_float())
-    elif is_float and site.line not in uses and any(owner_of(line.file) is Owner.USER for line in uses):
-        probe.report(facts.float_used_elsewhere())
+    elif is_float and uses and (trust < PLAUSIBLE or site.is_compared):
+        if site.line is None or site.line not in uses or owner_of(site.line.file) is not Owner.USER:
+            probe.report(facts.float_may_decide(), at=site.line)
 
 
 def flag_early_stopping(site: Site) -> None:

@@ -37,8 +37,9 @@ class Site:
 
     @functools.cached_property
     def is_compared(self) -> bool:
-        """Whether the value is tested as a float, as a loss or an accuracy is."""
-        return any(use is Use.BRANCH for use, _ in self.uses)
+        """Whether the user's code tests it as a float, as it would a loss or an accuracy, and that is all."""
+        uses = {use for use, line in self.uses if owner_of(line.file) is Owner.USER}
+        return Use.BRANCH in uses and uses.isdisjoint((Use.BOUND, Use.SIZE))
 
 
 #: Other such functions, with the ends of the paths of their files.
