@@ -60,6 +60,18 @@ def run_tool(cli):
     return run
 
 
+def test_a_tensor_subclass_leaves_the_line_to_its_caller(cli):
+    source = """
+        import torch
+        class Tagged(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                return super().__torch_function__(function, types, args, kwargs)
+        kept = torch.empty(1, device="cuda").as_subclass(Tagged).repeat(2**20)
+    """
+    assert place(cli.run(source).device["top_sites"][0]) == ("train.py", 6)
+
+
 def test_a_console_script_names_the_librarys_line_in_a_run_its_log_and_its_snapshot(cli, run_tool):
     outcome = run_tool("env/bin/tool", 20)
     (oom,) = outcome.run["ooms"]

@@ -15,6 +15,8 @@ use crate::frames::{FileKey, Frame};
 
 /// The file through which every `nn.Module` is called.
 const MODULE_FILE: &str = "/torch/nn/modules/module.py";
+/// Every operator on a tensor subclass passes through these, so the line that matters is their caller's.
+const INTERCEPTORS: [&str; 2] = ["__torch_function__", "__torch_dispatch__"];
 /// A larger file is not read to see whether it is a console script.
 const MAX_SCRIPT_BYTES: u64 = 4096;
 /// Limits on the search for the distribution of a file: the folders above it, and the entries of each.
@@ -60,7 +62,9 @@ impl Files {
         if let Some(&id) = self.by_key.get(&key) {
             return id;
         }
-        let id = self.named(frame.file());
+        let intercepts = INTERCEPTORS.contains(&frame.function().as_str());
+        // A name in brackets is nobody's file.
+        let id = self.named(if intercepts { "<interceptor>".into() } else { frame.file() });
         self.by_key.insert(key, id);
         id
     }

@@ -97,8 +97,17 @@ impl Frame<'_> {
     }
 
     pub fn file(&self) -> String {
-        let FileKey { name, length, .. } = self.file_key();
-        let character = |index| char::from_u32((self.interpreter.character)(name, index));
+        self.text(self.file_key().name)
+    }
+
+    pub fn function(&self) -> String {
+        // SAFETY: as for `co_filename`, which `co_name` follows in every version that has a layout.
+        self.text(unsafe { field(self.code, self.interpreter.build.file_name + size_of::<usize>()) })
+    }
+
+    fn text(&self, string: usize) -> String {
+        let character = |index| char::from_u32((self.interpreter.character)(string, index));
+        let length = (self.interpreter.text_length)(string);
         (0..length).map(|index| character(index).unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
     }
 
