@@ -81,6 +81,7 @@ def test_a_config_is_enough_and_nothing_of_the_users_changes(cli, tmp_path, prot
     assert outcome.printed == [[size, 0, 77]] * 4 + [[size, 3, 77]]
     assert outcome.device["load_allocated"] == pytest.approx(size, rel=0.02)
     assert "models/bare has no weights" in json.dumps(outcome.caveats("model"))
+    assert not outcome.caveats("environment")
     assert "team/whole" not in json.dumps(outcome.caveats("model"))
     assert (contents(cli.folder / "models"), contents(tmp_path / "hub")) == before
 
@@ -151,6 +152,51 @@ def test_a_busy_hub_is_asked_again_and_a_dataset_is_fetched_whole(cli, server):
     """
     outcome = cli.run(source, "--no-weights", env={"HF_ENDPOINT": server.url})
     assert (outcome.printed, server.requests.count(busy)) == ([0, 1, 1], 3), outcome.stderr
+
+
+def test_a_second_format_is_not_fetched_and_cannot_be_read(cli, server):
+    import safetensors.numpy
+    from numpy import ones
+
+    copies = dict.fromkeys(["pytorch_model.bin", "onnx/model.onnx"], b"\1" * (17 * MIB))
+    tensors = safetensors.numpy.save({"weight": ones(1024, "uint8")})
+    server.add_model("me/model", {"model.safetensors": tensors, "small.bin": b"\1", **copies})
+    source = """
+        import huggingface_hub, json, numpy, os, safetensors.torch, torch
+        os.chdir(huggingface_hub.snapshot_download("me/model"))
+        safetensors.torch.load_file("model.safetensors", "cuda")
+        seen = [open("small.bin", "rb").read()[0]]
+        for read in (torch.load, numpy.fromfile, open):
+            try:
+                read("pytorch_model.bin")
+            except RuntimeError as error:
+                seen.append(str(error).partition(",")[0])
+        print(json.dumps(seen))
+        raise ValueError(f"Native code cannot parse {os.getcwd()}/onnx/model.onnx")
+    """
+    outcome = cli.run(source, "--no-weights", env={"HF_ENDPOINT": server.url})
+    assert outcome.printed == [1, *["--no-weights did not fetch pytorch_model.bin"] * 3], outcome.stderr
+    assert "--no-weights did not fetch onnx/model.onnx" in outcome.headline
+    assert not [each for each in server.requests if each.startswith("GET") and each.endswith(tuple(copies))]
+
+
+@pytest.mark.parametrize(
+    ("loading", "words"),
+    [
+        ("torch.load('small.pt'), torch.load('large.pt', mmap=True)", "found no checkpoint"),
+        ("torch.load('large.pt'), torch.load(open('large.pt', 'rb'))", "read all of large.pt"),
+    ],
+)
+def test_one_caveat_says_that_the_flag_did_not_help(cli, loading, words):
+    source = f"""
+        import torch
+        torch.save(torch.ones(8), "small.pt")
+        torch.save(torch.ones(5 << 20), "large.pt")
+        weights = [each.cuda() for each in ({loading})]
+    """
+    (caveat,) = cli.run(source, "--no-weights").caveats("environment")
+    assert words in caveat["message"]
+    assert not caveat.get("decisive")
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         HookMissing { .. } | NoKernelsForCard { .. } | RanOutOnEarlyBatch { .. } => (Environment, Anything),
         UntestedVersion { .. } | ServerLacks { .. } => (Environment, Nothing),
         KeptOffline { .. } | HubCallSkipped { .. } | HubRequestStopped { .. } => (Environment, Nothing),
+        WeightsNotSpared { .. } => (Environment, Nothing),
         WentWithoutFlash { .. } | HubLayersNotFetched { .. } => (Environment, Less),
 
         NoSourceLines { .. } | AllocatorNotHooked { .. } | DriverHidesProcess => (Unmeasured, Nothing),

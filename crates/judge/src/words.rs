@@ -140,6 +140,11 @@ pub fn of(fact: &Fact) -> String {
             "The cache gave {} of {repository}, which may be out of date: {cause}." + [files.join(", ")],
         WeightsFromConfig { model, dtype } =>
             "{model} has no weights here, so its checkpoint was taken to be what its config describes, in {dtype}.",
+        WeightsNotSpared { file: Some(file) } =>
+            "--no-weights does not cover torch.load, which read all of {file} into this machine's RAM.",
+        WeightsNotSpared { file: None } =>
+            "--no-weights found no checkpoint to leave out. It covers from_pretrained in transformers and \
+             diffusers, and downloads from the Hub.",
         RemoteCodeUnused { model_type } =>
             "The model has code of its own, which --trust-remote-code would run. These figures are for the \
              {model_type} code in transformers.",

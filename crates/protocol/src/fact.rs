@@ -83,6 +83,7 @@ pub enum Fact {
     // How the model differs from the one that was asked for.
     StaleCache { repository: String, files: Vec<String>, cause: String },
     WeightsFromConfig { model: String, dtype: String },
+    WeightsNotSpared { file: Option<String> },
     RemoteCodeUnused { model_type: String },
     TaskGuessed { file: String, cause: String },
     NoArchitecture { built: String },

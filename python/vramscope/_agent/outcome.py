@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from .._protocol import facts, journal, variables
 from . import endings, environment, failures, history, native, outside, probe, ranks
+from .checkpoints import unspared
 from .hooks import Call
 from .timing import clock
 
@@ -90,8 +91,10 @@ def finish(error: BaseException | None) -> None:
     _finished = os.getpid()
     if error is not None:
         failure = failures.describe(error, journal.Failed)
+        hint = unspared.hint_for(failure.message)
         if early := _batch_given_early():
             hint = f"--steps had given it batch {early} before its turn; --look-ahead 0 does not"
+        if hint:
             failure = dataclasses.replace(failure, message=f"{failure.message.rstrip('.')}. {hint}")
         probe.record(failure)
     elif _last_error and _is_last_error_fresh():
@@ -109,6 +112,8 @@ def finish(error: BaseException | None) -> None:
         probe.record(undone)
     if error is None and _last_error is None and phases.has_unused_graph():
         probe.report(facts.graph_unused())
+    if error is None:
+        unspared.report_if_unused()
     native.probe_sum_up()
     clock.end()
     torch = sys.modules["torch"]

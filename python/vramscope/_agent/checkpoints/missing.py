@@ -20,6 +20,7 @@ import torch
 from ..._protocol import facts
 from .. import probe, unwritten
 from ..tracebacks import call_original, wrapper_of
+from . import unspared
 
 #: The code that converts weights as it loads them, and `Module.to` with its kin.
 _LOADING = (
@@ -47,6 +48,7 @@ def supply_to_diffusers(load: Callable[..., Any]) -> Callable[..., Any]:
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         from . import sparse
 
+        unspared.note_checkpoint()
         name = str(pretrained_model_name_or_path)
         folder = Path(name, kwargs.get("subfolder") or "")
         if not _has_only_a_config(folder):
@@ -69,6 +71,7 @@ def supply_to_diffusers(load: Callable[..., Any]) -> Callable[..., Any]:
 def supply_to_transformers(load: Callable[..., Any]) -> Callable[..., Any]:
     @wrapper_of(load)
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        unspared.note_checkpoint()
         name = pretrained_model_name_or_path
         if name is None or kwargs.get("gguf_file") or kwargs.get("state_dict") is not None:
             return call_original(load, cls, name, *args, **kwargs)
@@ -117,7 +120,7 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _has_weights(file: Path) -> bool:
-    if not file.is_file():
+    if not file.is_file() or unspared.is_left_out(file):
         return False
     with file.open("rb") as opened:
         return opened.read(len(_POINTER)) not in (_POINTER, b"")

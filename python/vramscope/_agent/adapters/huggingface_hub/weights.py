@@ -13,13 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ...._protocol import variables
+from ...checkpoints import unspared
 from ...hooks import Call
 
 _SCRATCH = os.environ[variables.NO_WEIGHTS]
-#: Formats whose shapes cannot be had without the whole file.
-_OPAQUE = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
-#: Anything smaller is fetched whole, whatever it is.
-_SMALL = 16 << 20
 #: The limit that safetensors itself sets.
 _MAX_HEADER = 100_000_000
 #: The statuses that ask for another try, and the seconds to wait before each, unless the server says.
@@ -57,14 +54,16 @@ def fetch_only_header(call: Call) -> Any:
     # A dataset's tensors are inputs, whatever their format. With `local_dir`, only the address may show that.
     if "/datasets--" in str(target) or "/datasets/" in call["url_to_download"]:
         return call()
-    if name.endswith(".safetensors") and not target.resolve().is_relative_to(_SCRATCH):
+    is_opaque = name.endswith(unspared.OPAQUE) and size > unspared.SMALL
+    if not is_opaque and not name.endswith(".safetensors"):
+        return call()
+    if not target.resolve().is_relative_to(_SCRATCH):
         raise RuntimeError(
             f"--no-weights would leave an empty {name} in {target.parent}. Use the default cache."
         )
-    if name.endswith(_OPAQUE) and size > _SMALL:
-        raise RuntimeError(f"--no-weights works with safetensors files, and {name} is none. Drop the flag.")
-    if not name.endswith(".safetensors"):
-        return call()
+    unspared.note_checkpoint()
+    if is_opaque:
+        return unspared.leave_out(name, target)
     header = _fetch_header(call["url_to_download"], call["headers"])
     with target.open("wb") as file:
         file.write(header)

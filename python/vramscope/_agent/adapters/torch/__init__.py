@@ -47,6 +47,7 @@ _FILES = [
     Patch("torch.hub:download_url_to_file", "downloads.keep_checkpoint", SPEED, uses="dst", when=_IS_GUARDED),
     Patch("torch.hub:get_dir", "downloads.checkpoint_folder", SPEED, when=_IS_GUARDED),
     Prepare("torch", "checkpoints.missing.spare_the_ram", SPEED, when=variables.NO_WEIGHTS in os.environ),
+    Patch("torch:load", "checkpoints.unspared.load", SPEED, uses="f mmap", when=variables.NO_WEIGHTS in os.environ),
 ]
 _WORLD_SIZE = [
     Patch("torch.distributed.launcher.api:launch_agent", "world.launchers.keep_to_this_machine", SAFETY, uses="config", when=_IS_ALONE),

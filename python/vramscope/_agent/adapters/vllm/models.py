@@ -9,12 +9,14 @@ import traceback
 from typing import Any
 
 from ... import endings
+from ...checkpoints import unspared
 from ...hooks import Call
 
 
 def leave_out_weights(call: Call) -> Any:
     """Under `--no-weights`, have vLLM's own loader of random weights make them."""
     call["self"].load_format = "dummy"
+    unspared.note_checkpoint()
     return call()
 
 
