@@ -299,6 +299,21 @@ def test_the_probe_reads_the_line_in_every_python(cli, minor):
     assert outcome.device["top_sites"] == [{"file": "lines.py", "line": 6, "bytes": 512}]
 
 
+def test_a_weight_that_is_loaded_for_one_call_is_a_parameter(cli):
+    source = """
+        import torch
+        class Offloaded(torch.nn.Linear):
+            def forward(self, x):
+                self.load_state_dict({"weight": torch.empty(4096, 4096, device="cuda")}, assign=True)
+                y = super().forward(x)
+                self.to("meta")
+                return y
+        with torch.no_grad():
+            Offloaded(4096, 4096, bias=False, device="meta")(torch.empty(1, 4096, device="cuda"))
+    """
+    assert cli.run(source).device["at_peak"]["parameters"] == 64 * MIB
+
+
 def test_a_climb_is_flagged(cli):
     leaking = TRAINING.replace("optimizer.step()", "optimizer.step(); locals()[step] = batch.clone()")
     assert "768.0 MiB" in cli.run(leaking).caveats("climbing")[0]["message"]

@@ -102,6 +102,9 @@ def _on_new_parameter(module: torch.nn.Module, _name: str, parameter: Any) -> No
     if not torch.compiler.is_compiling():
         labels.modules[id(module)] = module
         labels.note_weights([parameter])
+        if labels.is_recording and not labels.is_loading:
+            # An offloaded weight may be gone again before everything is next labelled.
+            labels.label([parameter], Category.PARAMETERS)
 
 
 def _hook_next_forward() -> None:
