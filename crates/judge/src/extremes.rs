@@ -128,6 +128,8 @@ fn unfinished(cause: &Caveat, run: Option<&Run>) -> Option<Caveat> {
         }
     };
     let more = if is_open(cause) { "more" } else { "less" };
-    let message = format!("A value that no kernel computed may decide what runs. A real run may need {more}, since the program {why}.");
+    let message = format!(
+        "A value that no kernel computed may decide what runs. A real run may need {more}, since the program {why}."
+    );
     Some(Caveat { decisive: is_open(cause), ..note(cause, message) })
 }

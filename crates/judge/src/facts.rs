@@ -35,6 +35,7 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         HookMissing { .. } | NoKernelsForCard { .. } | RanOutOnEarlyBatch { .. } => (Environment, Anything),
         UntestedVersion { .. } | ServerLacks { .. } => (Environment, Nothing),
         KeptOffline { .. } | HubCallSkipped { .. } | HubRequestStopped { .. } => (Environment, Nothing),
+        WeightsNotSpared { .. } => (Environment, Nothing),
         WentWithoutFlash { .. } | HubLayersNotFetched { .. } => (Environment, Less),
 
         NoSourceLines { .. } | AllocatorNotHooked { .. } | DriverHidesProcess => (Unmeasured, Nothing),
@@ -68,9 +69,10 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         IntegerRead { .. } | CountRead { .. } => (UnknownValue, Nothing),
         NativeRead | PinnedWrite | SharedTensor => (UnknownValue, Nothing),
         PlaceholderUsed(value) if is_unbounded(value) => (UnknownValue, Anything),
-        UntraceableFloat | FloatMayDecide | EarlyStopping | PlaceholderUsed(Placeholder { is_float: true, .. }) => {
-            (UnknownValue, Guessed(Guess::Float))
-        }
+        UntraceableFloat
+        | FloatMayDecide
+        | EarlyStopping
+        | PlaceholderUsed(Placeholder { is_float: true, .. }) => (UnknownValue, Guessed(Guess::Float)),
         PlaceholderUsed(_) => (UnknownValue, Nothing),
         LoopEnded { was_growing: false, had_more_items: false } => (UnknownValue, Nothing),
         LoopEnded { .. } | BroadcastSkipped { .. } => (UnknownValue, Anything),

@@ -32,10 +32,10 @@ def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool) 
         probe.report(facts.integer_read(is_guess=is_guess), at=site.line)
 
     uses = _most_serious_uses(site)
+    named = {line for line in uses if owner_of(line.file) is Owner.USER}
     for line, use in sorted(uses.items()):
-        is_in_users_code = owner_of(line.file) is Owner.USER
         # Much of a library never runs, so only the read is named, and only for a size that it alone sets.
-        if is_in_users_code or (use is Use.SIZE and kind is not Kind.SHAPE and trust < PLAUSIBLE):
+        if line in named or (use is Use.SIZE and kind is not Kind.SHAPE and trust < PLAUSIBLE):
             used = facts.placeholder_used(
                 used_as=use.value,
                 is_float=is_float or use in (Use.BRANCH, Use.INTEGER),
@@ -43,13 +43,12 @@ def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool) 
                 is_plausible=trust >= PLAUSIBLE,
                 is_bounded=is_guess and not is_float and (kind is Kind.SHAPE or not is_zero),
             )
-            probe.report(used, at=line if is_in_users_code else site.line)
+            probe.report(used, at=line if line in named else site.line)
 
     if is_float and site.is_untraceable:
         probe.report(facts.untraceable_float())
-    elif is_float and uses and (trust < PLAUSIBLE or site.is_compared):
-        if site.line is None or site.line not in uses or owner_of(site.line.file) is not Owner.USER:
-            probe.report(facts.float_may_decide(), at=site.line)
+    elif is_float and uses and (trust < PLAUSIBLE or site.is_compared) and site.line not in named:
+        probe.report(facts.float_may_decide(), at=site.line)
 
 
 def flag_early_stopping(site: Site) -> None:
