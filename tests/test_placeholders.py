@@ -172,7 +172,8 @@ def test_a_detector_finds_as_many_objects_as_it_may(cli):
             model = build(weights=None, weights_backbone=None, box_score_thresh=0.0).eval()
             print(list(model([torch.rand(3, 400, 600)])[0]["masks"].shape))
     """
-    assert cli.run(source).printed == [100, 1, 400, 600]
+    outcome = cli.run(source)
+    assert (outcome.printed, outcome.run["verdict"]) == ([100, 1, 400, 600], "fits")
 
 
 @pytest.mark.slow

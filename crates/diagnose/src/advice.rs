@@ -154,7 +154,8 @@ fn against_a_full_card(run: &Run) -> String {
     let state = split.gradients + split.optimizer;
     let fixed = split.parameters + state;
     if capacity.is_none_or(|capacity| fixed + device.overhead() < capacity) {
-        let has_activations = !run.recomputes && split.activations.share_of(device.peak()) > MANY_ACTIVATIONS;
+        let has_activations =
+            run.could_recompute && split.activations.share_of(device.peak()) > MANY_ACTIVATIONS;
         let checkpointing = if has_activations { ", gradient checkpointing," } else { "," };
         format!("Use a smaller batch or input{checkpointing} or a larger card.")
     } else if state == Bytes::ZERO {

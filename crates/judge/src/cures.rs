@@ -13,12 +13,15 @@ pub fn try_cures<Error>(
     for cure in candidates(run) {
         let Some(cured) = rerun(cure)? else { continue };
         if let Some(device) = cured.fullest().filter(|_| cured.verdict.finished() && cured.ooms.is_empty()) {
+            let time = cured.estimated_timing.as_ref().map(|timing| timing.time);
             run.suggestions.push(Suggestion {
                 change: Some(cure),
                 price: trade_off(cure).into(),
                 verdict: cured.verdict,
                 peak_allocated: device.peak(),
                 peak_reserved: device.peak_reserved,
+                estimated_time: time,
+                slowdown: time.zip(run.seconds_with_no_limit).map(|(time, before)| time.seconds / before),
                 ..Suggestion::default()
             });
         } else if cured.verdict == Verdict::Oom {

@@ -1,5 +1,7 @@
 //! Bounds what placeholders decided, by runs with others that pull the other way.
 
+use std::collections::HashSet;
+
 use vramscope_report::{Bytes, Caveat, CaveatKind, Device, Extreme, Guess, Leaning, Run, Verdict};
 
 use crate::caveats::tidy_caveats;
@@ -115,7 +117,10 @@ fn compare(cause: &Caveat, worst: &Run, best: &Run) -> Caveat {
         true => "With placeholders that pull the other way, the peak is the same.".into(),
         false => format!("{DECIDES} The allocated peak is {least} {low}, and {most} {high}."),
     };
-    note(cause, message)
+    // Of several lines, it is not known which one moved the peak. Each has a note of its own.
+    let lines = worst.caveats.iter().filter(|caveat| caveat.guess == cause.guess).map(Caveat::place);
+    let is_only_one = lines.collect::<HashSet<_>>().len() == 1;
+    note(cause, message).at(cause.place().filter(|_| is_only_one))
 }
 
 fn unfinished(cause: &Caveat, run: Option<&Run>) -> Option<Caveat> {

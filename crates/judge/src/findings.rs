@@ -137,7 +137,7 @@ impl Findings {
                     .last_mut()
                     .into_iter()
                     .for_each(|oom| oom.during = activity::on_stack(functions)),
-                Entry::Checkpointing => self.run.recomputes = true,
+                Entry::KeptActivations => self.run.could_recompute = true,
                 Entry::CacheFreed => self.cache_freed = true,
                 Entry::Unusable { message } => return Err(Unusable(message.clone())),
                 _ => {}

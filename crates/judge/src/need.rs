@@ -42,6 +42,7 @@ fn add_need(run: &mut Run, unlimited: Option<Run>) {
     }
     correct_causes(run);
     if let Some(unlimited) = unlimited {
+        run.could_recompute |= unlimited.could_recompute;
         // It got further, and so shows more of what each fallback holds.
         run.caveats.retain(|caveat| caveat.kind != CaveatKind::Avoidable);
         add_new_caveats(run, unlimited.caveats);
@@ -105,5 +106,6 @@ fn add_new_caveats(run: &mut Run, mut caveats: Vec<Caveat>) {
         }
         _ => true,
     });
-    run.caveats.extend(caveats);
+    // What was guessed after the failure had no part in it.
+    run.caveats.extend(caveats.into_iter().map(|caveat| Caveat { guess: None, ..caveat }));
 }

@@ -150,8 +150,8 @@ pub enum Entry {
     RanOutIn {
         functions: Vec<String>,
     },
-    /// It recomputes activations.
-    Checkpointing,
+    /// It trained with no checkpointing.
+    KeptActivations,
     Card {
         index: u32,
         name: String,

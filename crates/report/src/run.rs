@@ -52,9 +52,9 @@ pub struct Run {
     pub extremes: Vec<Extreme>,
     #[serde(skip_serializing_if = "Leaning::is_usual")]
     pub placeholders: Leaning,
-    /// Whether it uses gradient checkpointing.
+    /// Whether it trains with no gradient checkpointing.
     #[serde(skip)]
-    pub recomputes: bool,
+    pub could_recompute: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<Host>,
     /// If it started an inference server.

@@ -114,6 +114,8 @@ def finish(error: BaseException | None) -> None:
         probe.report(facts.graph_unused())
     if error is None:
         unspared.report_if_unused()
+    if phases.keeps_activations():
+        probe.record(journal.KeptActivations())
     native.probe_sum_up()
     clock.end()
     torch = sys.modules["torch"]

@@ -26,6 +26,7 @@ _forward_hook: RemovableHandle | None = None
 #: How many nodes autograd had made when a first pass began with gradients on, and whether a graph is of use.
 _nodes_before: int | None = None
 _is_graph_wanted = False
+_recomputes = False
 
 
 def install() -> None:
@@ -53,6 +54,17 @@ def expect_graph() -> None:
     """Say that activations are kept on purpose, whether or not a backward pass follows."""
     global _is_graph_wanted
     _is_graph_wanted = True
+
+
+def note_checkpointing(call: Call) -> Any:
+    global _recomputes
+    _recomputes = True
+    return call()
+
+
+def keeps_activations() -> bool:
+    """At the program's end: whether it trained, and with no checkpointing."""
+    return _is_graph_wanted and not _recomputes
 
 
 def has_unused_graph() -> bool:

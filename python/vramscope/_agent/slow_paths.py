@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from .._protocol import facts, variables
-from .._protocol.journal import Checkpointing
 from . import probe, stack
 from .files import Owner, owner_of
 from .hooks import Call, answered_eagerly_by
@@ -133,16 +132,6 @@ def keep_gradients_off(set_enabled: Callable[[bool], None]) -> Callable[[bool], 
     """For the run that shows what the program would need under `no_grad`."""
     set_enabled(False)
     return lambda _wanted: set_enabled(False)
-
-
-def note_checkpointing(call: Call) -> Any:
-    _report_checkpointing()
-    return call()
-
-
-@functools.cache
-def _report_checkpointing() -> None:
-    probe.record(Checkpointing())
 
 
 def watch_references(call: Call) -> Callable[[Any], Any]:

@@ -81,7 +81,7 @@ class Process(Message):
     allocator_settings: str | None = None
 class RanOutIn(Message):
     functions: list[str]
-class Checkpointing(Message): ...
+class KeptActivations(Message): ...
 class Card(Message):
     index: int
     name: str
@@ -107,4 +107,4 @@ class Undone(Message):
 class Unusable(Message):
     message: str
 class Stopped(Message): ...
-Entry = Exited | Process | RanOutIn | Checkpointing | Card | Measured | Found | Oom | CacheFreed | Peaks | Failed | LastError | Undone | Unusable | Stopped | Engine | EngineRank
+Entry = Exited | Process | RanOutIn | KeptActivations | Card | Measured | Found | Oom | CacheFreed | Peaks | Failed | LastError | Undone | Unusable | Stopped | Engine | EngineRank

@@ -92,9 +92,11 @@ impl Steps {
 
     pub fn to_report(&self) -> (Timed, &Tally) {
         // A pipeline may call its first model twice, and then spend its time in others.
-        let explains_most =
-            |call: &&Tally| 2.0 * call.steady().likely * self.calls.count as f64 > self.whole.steady().likely;
-        match (self.steps.typical(), self.steps.ended.first(), self.calls.typical().filter(explains_most)) {
+        let time = |tally: &Tally| tally.steady().likely;
+        let repeats = |call| self.calls.count > 2 || time(call) <= 2.0 * time(&self.calls.ended[0]);
+        let explains_most = |call| 2.0 * time(call) * self.calls.count as f64 > time(&self.whole);
+        let call = self.calls.typical().filter(|call| repeats(*call) && explains_most(*call));
+        match (self.steps.typical(), self.steps.ended.first(), call) {
             _ if self.is_one_call => (Timed::Call, &self.whole),
             (Some(step), ..) => (Timed::Step, step),
             (_, Some(step), _) => (Timed::FirstStep, step),
@@ -148,5 +150,6 @@ mod tests {
         };
         assert_eq!(run(&[1, 1, 2, 1, 1, 2]), (Timed::Call, 3.0));
         assert_eq!(run(&[&[1, 2, 1, 2, 1][..], &[3; 15]].concat()), (Timed::Program, 20.0));
+        assert_eq!(run(&[&[1, 2, 1][..], &[3; 15]].concat()), (Timed::Program, 18.0));
     }
 }

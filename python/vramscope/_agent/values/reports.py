@@ -33,6 +33,11 @@ def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool) 
 
     uses = _most_serious_uses(site)
     named = {line for line in uses if owner_of(line.file) is Owner.USER}
+    if is_float and site.is_untraceable:
+        probe.report(facts.untraceable_float())
+    elif is_float and uses and (trust < PLAUSIBLE or site.is_compared) and site.line not in named:
+        probe.report(facts.float_may_decide(), at=site.line)
+
     for line, use in sorted(uses.items()):
         # Much of a library never runs, so only the read is named, and only for a size that it alone sets.
         if line in named or (use is Use.SIZE and kind is not Kind.SHAPE and trust < PLAUSIBLE):
@@ -44,11 +49,6 @@ def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool) 
                 is_bounded=is_guess and not is_float and (kind is Kind.SHAPE or not is_zero),
             )
             probe.report(used, at=line if line in named else site.line)
-
-    if is_float and site.is_untraceable:
-        probe.report(facts.untraceable_float())
-    elif is_float and uses and (trust < PLAUSIBLE or site.is_compared) and site.line not in named:
-        probe.report(facts.float_may_decide(), at=site.line)
 
 
 def flag_early_stopping(site: Site) -> None:

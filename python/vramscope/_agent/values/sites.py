@@ -47,6 +47,8 @@ _HARMLESS = {
     # These move weights to the host.
     "_apply": "/torch/nn/modules/module.py",
     "set_module_tensor_to_device": "/accelerate/utils/modeling.py",
+    # It reads a box, to size a mask that lies within its image.
+    "paste_mask_in_image": "/torchvision/models/detection/roi_heads.py",
     # These take a finished image's pixels, and decide whether to black it out.
     "pt_to_numpy": "/diffusers/image_processor.py",
     "forward": "/diffusers/pipelines/stable_diffusion/safety_checker.py",

@@ -26,7 +26,7 @@ _IN_ANY_RUN = [
     EagerPatch("torch:optim.Optimizer.add_param_group", "phases.add_to_optimizer", FIGURE, when=True),
     Replace("torch:nn.modules.module._has_any_global_hook", "phases.hide_forward_hook", SPEED, since=(2, 11), when=True),
     Prepare("torch.nn.attention:sdpa_kernel", "slow_paths.watch_attention", LABEL, after_cuda=True),
-    EagerPatch("torch.utils.checkpoint:_infer_device_type", "slow_paths.note_checkpointing", SPEED, when=True, after_cuda=True),
+    EagerPatch("torch.utils.checkpoint:_infer_device_type", "phases.note_checkpointing", SPEED, when=True, after_cuda=True),
     Replace("torch:_C._set_grad_enabled", "slow_paths.keep_gradients_off", SPEED, when=os.environ.get(variables.CURE) == "no_grad"),
     Patch(f"{_C10D}:init_process_group", "outcome.join_job", FIGURE, when=True),
     Patch(f"{_FSDP2}:foreach_all_gather", "adapters.torch.fsdp.gather", LABEL, when=True),
