@@ -50,7 +50,18 @@ STOPS = {
     "an accuracy that stops rising": (ACCURACY, "epoch > 2 and history[-1] <= history[-3]", "low"),
     "a target for the loss": (LOSS, "history[-1] < 2", "high"),
     "a target for a score": (LOSS, "history[-1] > 0.9", "low"),
-    "a test on the card": ("scores.mean()", "epoch and history[-1] > history[0]", "low"),
+    "a test on the card": ("scores.mean()", "epoch and history[-1] > history[0]", "high"),
+    "a loss on the card, and the best on the host": (
+        "scores.mean()",
+        "epoch and not history[-1] < history[0].item()",
+        "high",
+    ),
+    "an accuracy on the card": (
+        "(scores.argmax(1) == 0).float().mean()",
+        "epoch and not history[-1] > history[0]",
+        "low",
+    ),
+    "every score is high enough": ("scores", "(scores > 0.99).all()", "sparse"),
 }
 
 
@@ -78,6 +89,34 @@ def test_work_that_fits_either_way_has_a_clean_headline_and_the_higher_peak(cli)
 def test_a_program_that_only_logs_its_loss_is_run_once(cli):
     outcome = cli.run(PHASES.format(size=4, metric=LOSS, is_done="print(history[-1])"), gpu="t4")
     assert (outcome.run["verdict"], "extremes" in outcome.run) == ("fits", False)
+
+
+@pytest.mark.slow
+def test_checks_pass_in_every_run_and_a_run_that_does_less_is_not_the_worst(cli):
+    source = """
+        import torch
+        x = torch.empty(64, device="cuda")
+        assert (x > 0.5).all() and x.mean() < 5 and len(x[x > 0.5])
+        if x.max().item() < 5:
+            torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    """
+    outcome = cli.run(source)
+    assert [each["verdict"] for each in outcome.run["extremes"]] == ["fits"] * 4
+    assert outcome.device["peak_allocated"] > GIB
+
+
+@pytest.mark.slow
+def test_a_loss_goes_on_falling_through_the_long_epochs_of_an_endless_loop(cli):
+    source = """
+        import torch
+        best, waited, epoch = 99, 0, 0
+        while waited < 2:
+            loss = sum(torch.empty((), device="cuda").item() for _ in range(200)) / 200
+            best, waited, epoch = min(best, loss), 0 if loss < best else waited + 1, epoch + 1
+            if epoch == 8:
+                torch.empty(20 << 30, dtype=torch.uint8, device="cuda")
+    """
+    assert cli.run(source, gpu="t4").run["verdict"] == "oom"
 
 
 def test_a_run_with_other_values_that_fails_leaves_the_doubt(cli):
@@ -160,7 +199,7 @@ def test_training_with_early_stopping_and_generating_leave_the_headline_clean(cl
         print(model.eval().generate(prompt, max_new_tokens=120, do_sample=True, top_p=0.9).shape[1])
     """)
     assert (outcome.printed, outcome.run["verdict"], decisive(outcome)) == (124, "fits", [])
-    assert list(peaks(outcome)) == ["usual", "high", "low"]
+    assert list(peaks(outcome))[:3] == ["usual", "high", "low"]
 
 
 @pytest.mark.slow
@@ -180,7 +219,7 @@ def test_a_detector_finds_as_many_objects_as_it_may(cli):
 def test_a_detector_that_runs_out_gives_its_need_with_few_objects_too(cli, shared):
     outcome = cli.run((shared / "faults/programs/mask_rcnn.py").read_text(), gpu="t4")
     assert (outcome.run["verdict"], "which fits" in outcome.headline) == ("oom", True)
-    assert peaks(outcome)["low"] < 4 < 17.9 < peaks(outcome)["usual"]
+    assert peaks(outcome)["sparse"] < 4 < 17.9 < peaks(outcome)["usual"]
 
 
 @pytest.mark.slow

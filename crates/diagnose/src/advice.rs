@@ -256,7 +256,7 @@ pub fn fragmentation(device: &Device, settings: Option<&str>) -> Option<String> 
 
 /// What to do if it is the allocator's waste that makes a run tight.
 pub fn waste(run: &Run, settings: Option<&str>) -> Option<String> {
-    let device = run.fullest().filter(|_| run.verdict == Verdict::Tight)?;
+    let device = run.fullest().filter(|_| run.verdict == Verdict::Tight && !run.is_in_doubt())?;
     let reserved = device.peak_reserved?;
     is_serious(device.peak(), reserved)
         .then(|| over_reserved(reserved.saturating_sub(device.peak()), settings))

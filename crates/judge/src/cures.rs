@@ -1,6 +1,6 @@
 //! Proves the changes that may make a program fit, and that can be tried without editing it.
 
-use vramscope_report::{Cause, Caveat, CaveatKind, Cure, Run, Suggestion, Verdict};
+use vramscope_report::{Cause, Caveat, CaveatKind, Cure, Device, Run, Suggestion, Verdict};
 
 use crate::avoidable::NOTABLE_SHARE;
 
@@ -12,7 +12,11 @@ pub fn try_cures<Error>(
 ) -> Result<(), Error> {
     for cure in candidates(run) {
         let Some(cured) = rerun(cure)? else { continue };
-        if let Some(device) = cured.fullest().filter(|_| cured.verdict.finished() && cured.ooms.is_empty()) {
+        // A run that did less, as for want of its standard input, proves nothing.
+        let asked = run.ooms.last().and_then(|oom| Some(oom.allocated? + oom.requested?));
+        let got_as_far = |device: &&Device| cure != Cure::ExpandableSegments || Some(device.peak()) >= asked;
+        let fits = cured.verdict.finished() && cured.ooms.is_empty();
+        if let Some(device) = cured.fullest().filter(got_as_far).filter(|_| fits) {
             let time = cured.estimated_timing.as_ref().map(|timing| timing.time);
             run.suggestions.push(Suggestion {
                 change: Some(cure),

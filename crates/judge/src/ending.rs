@@ -64,6 +64,9 @@ impl Findings {
                 self.run.caveats.extend(left_out.chain(cut_off));
             }
         }
+        if ending.stop == Some(Stop::Time) {
+            self.run.no_verdict = Some(NoVerdict::OutOfTime);
+        }
         set_verdict(&mut self.run, pressure);
         log::info!("verdict: {}", self.run.verdict.name());
         if !self.run.verdict.finished() {

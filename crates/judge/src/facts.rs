@@ -63,10 +63,11 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         }
 
         FloatRead => (UnknownFloat, Nothing),
-        IntegerRead { is_guess: true } => (UnknownValue, Guessed(Guess::Comparison)),
+        IntegerRead { is_guess: true, may_be_single: true } => (UnknownValue, Guessed(Guess::Comparison)),
+        IntegerRead { is_guess: true, .. } => (UnknownValue, Guessed(Guess::MaskTest)),
         CountRead { is_guess: true, is_zero: false, .. } => (UnknownValue, Guessed(Guess::Selection)),
         CountRead { is_guess: true, .. } => (UnknownValue, Guessed(Guess::EmptySelection)),
-        IntegerRead { .. } | CountRead { .. } => (UnknownValue, Nothing),
+        IntegerRead { .. } | CountRead { .. } | FloatUsedElsewhere => (UnknownValue, Nothing),
         NativeRead | PinnedWrite | SharedTensor => (UnknownValue, Nothing),
         PlaceholderUsed(value) if is_unbounded(value) => (UnknownValue, Anything),
         UntraceableFloat

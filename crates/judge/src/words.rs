@@ -100,6 +100,7 @@ pub fn of(fact: &Fact) -> String {
         SharedTensor => "It shares a tensor with another process. What one writes there, the other does not see.",
         UntraceableFloat =>
             "A float that no kernel computed reached code whose source is not at hand, and may decide anything there.",
+        FloatUsedElsewhere => "A float that no kernel computed is read here, and may be used on another line.",
         FloatMayDecide => "A float that no kernel computed is read here, and may decide something further on.",
         PlaceholderUsed(value) if !is_unbounded(*value) => "{}. The program got a placeholder." + [used(*value)],
         PlaceholderUsed(value) => "{}, so a real run may need much more or less." + [used(*value)],

@@ -93,7 +93,12 @@ impl Runner {
             let message = format!("The causes could not be added to the snapshot: {error}.");
             run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
         }
-        let run = self.bound(program, run, progress)?;
+        let mut run = self.bound(program, run, None, progress)?;
+        if program.snapshot.is_some() && !run.placeholders.is_usual() {
+            let message =
+                "The snapshot is of the first run, and the figures are of one with other placeholders.";
+            run.caveats.push(Caveat::new(CaveatKind::Unmeasured, message));
+        }
         let mut run = self.complete(program, run, progress)?;
         self.suggest(program, &mut run, report.allocator_settings.as_deref(), progress)?;
         Ok(run)
@@ -108,7 +113,7 @@ impl Runner {
         findings.describe_setup(report);
         let run = findings.judge(ending);
         // A search takes the largest case, so what has run out is not tried with less.
-        let run = if run.verdict.finished() { self.bound(program, run, &mut |_| ())? } else { run };
+        let run = if run.verdict.finished() { self.bound(program, run, None, &mut |_| ())? } else { run };
         Ok(Some(run).filter(|_| !self.interrupts.any()))
     }
 
@@ -157,10 +162,16 @@ impl Runner {
         Ok(run)
     }
 
-    fn bound(&mut self, program: &Program, run: Run, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
+    fn bound(
+        &mut self,
+        program: &Program,
+        run: Run,
+        cure: Option<Cure>,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Run> {
         bound_guesses(run, |placeholders| {
             progress(Progress::Bounding);
-            self.run_whole(program, Changes { placeholders, cure: None }, progress)
+            self.run_whole(program, Changes { placeholders, cure }, progress)
         })
     }
 
@@ -181,7 +192,12 @@ impl Runner {
                 return Ok(None);
             }
             progress(Progress::Suggesting);
-            self.run_whole(program, Changes { placeholders, cure: Some(cure) }, progress)
+            match self.run_whole(program, Changes { placeholders, cure: Some(cure) }, progress)? {
+                Some(cured) if cured.verdict.finished() && placeholders.is_usual() => {
+                    self.bound(program, cured, Some(cure), progress).map(Some)
+                }
+                cured => Ok(cured),
+            }
         })
     }
 

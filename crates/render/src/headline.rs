@@ -5,7 +5,7 @@ use serde::Serialize;
 use vramscope_diagnose::{advice, fragmentation::is_fragmented};
 use vramscope_judge::decisive_caveats;
 use vramscope_report::{
-    Bound, Bytes, CaveatKind, Comparison, Device, Gpu, Maximum, Report, Run, Source, Verdict,
+    Bound, Bytes, Caveat, CaveatKind, Comparison, Device, Gpu, Maximum, Report, Run, Source, Verdict,
 };
 
 use crate::{blocks, grid::need, text::growth};
@@ -204,12 +204,13 @@ fn for_search(report: &Report, card: &str) -> Vec<Answer> {
 }
 
 fn for_run(run: &Run, card: &str) -> Answer {
-    let is_partial = decisive_caveats(run).any(|caveat| caveat.kind == CaveatKind::Incomplete);
+    let is_cut_short = |caveat: &Caveat| caveat.kind == CaveatKind::Incomplete;
+    let is_partial = decisive_caveats(run).any(is_cut_short);
     let card = if is_partial && run.verdict.finished() { &format!("{card} as far as it ran") } else { card };
     match (run.verdict, run.spare(), need(run)) {
         (Verdict::Fits, Some(spare), _) => (Tone::Good, format!("Fits on {card}, with {spare} to spare.")),
         (Verdict::Fits, None, _) => (Tone::Good, format!("Fits on {card}.")),
-        (Verdict::Tight, Some(spare), _) if run.is_in_doubt() && is_partial => {
+        (Verdict::Tight, Some(spare), _) if run.is_in_doubt() && decisive_caveats(run).all(is_cut_short) => {
             (Tone::Doubtful, format!("Fits on {card}, with {spare} to spare."))
         }
         (Verdict::Tight, Some(spare), _) if run.is_in_doubt() => {

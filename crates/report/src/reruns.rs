@@ -15,8 +15,10 @@ pub enum Leaning {
     Usual,
     /// Floats are high and fall, as a loss does.
     High,
-    /// Floats are low and rise, as a score does, and masks are nearly empty.
+    /// Floats are low and rise, as a score does.
     Low,
+    /// Masks are nearly empty.
+    Sparse,
 }
 
 impl Leaning {
@@ -30,8 +32,10 @@ impl Leaning {
 pub enum Guess {
     /// A float on the host, such as a loss.
     Float,
-    /// The result of comparing floats on the card.
+    /// The result of comparing floats on the card, which may be single ones.
     Comparison,
+    /// Whether a mask selects anything, or everything, or how much.
+    MaskTest,
     /// What a mask selects, taken at its largest.
     Selection,
     /// The same, where it came out as nothing.

@@ -204,6 +204,8 @@ pub enum NoVerdict {
     Interrupted,
     /// The program ended well, and never put a tensor on the GPU.
     GpuUnused,
+    /// Of a run that the user did not ask for, and that has a limit.
+    OutOfTime,
 }
 
 /// The highest peaks over all the times that a named part of a tracked block ran.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..operators import Arguments, Observer, Run, Signature
 from . import reads
-from .computing import cpu, memory, ones, placeholders
+from .computing import cpu, leaning, memory, ones, placeholders
 from .computing.memory import GUESSED, KNOWN, PLAUSIBLE, UNKNOWN, signals
 
 
@@ -64,9 +64,9 @@ def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> An
     if signature.name == "isin" and trust < KNOWN:
         # This is how `generate` asks whether a token, itself a placeholder, ends the sequence.
         trust = UNKNOWN
-    elif signature.name == "all" and trust == GUESSED:
-        # This is how a program checks its values, which in a healthy run pass.
-        trust = UNKNOWN
+    elif trust == PLAUSIBLE and placeholders.is_users_test(signature, arguments):
+        placeholders.has_compared_single = True
+        trust = GUESSED if leaning.IS_USUAL else UNKNOWN
     elif signature.name == "fill_" and signals.watched > 1 and torch.are_deterministic_algorithms_enabled():
         # That mode fills each new tensor, and the operator around this one may have a kernel overwrite it.
         trust = UNKNOWN

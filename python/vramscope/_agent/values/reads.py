@@ -59,14 +59,16 @@ def _report(kind: Kind, trust: int, value: Any, operator: str = "", is_single: b
     """Flag a read of the placeholder `value`. Returns what to give in its place, or None to leave it."""
     frames = list(stack.frames())
     site = site_of(frames, kind)
-    reports.flag_read(site, kind, trust, operator, not value)
+    reports.flag_read(site, kind, trust, operator, not value, placeholders.has_compared_single)
     if kind is Kind.FLOAT and trust < PLAUSIBLE and not site.is_harmless:
         reports.flag_early_stopping(site)
     other = None
     if (is_single and site.is_compared) or (isinstance(value, float) and trust == UNKNOWN):
+        other = leaning.number(value, site.improvements)
         # A loop that only a placeholder can end is ended once its values stop changing.
-        is_waited_for = any(not wait.loop.is_finite for wait in site.waits)
-        other = leaning.number(value, min(site.reads, watch.MAX_IDLE_TURNS) if is_waited_for else site.reads)
+        site.improvements += all(
+            wait.loop.is_finite or wait.loop.turns < watch.MAX_IDLE_TURNS for wait in site.waits
+        )
     other = None if other is value else other
     to_end_loop = watch.on_read(site, frames, value if other is None else other)
     return other if to_end_loop is None else to_end_loop
@@ -150,7 +152,7 @@ def counted(signature: Signature, arguments: Arguments, run: Run) -> Any:
     count = largest = source.numel() if dim is None else source.shape[dim]
     if values:
         count = values[0].shape[dim or 0] if values[0].dim() else 1
-    elif leaning.IS_LOW:
+    elif leaning.IS_SPARSE:
         count = math.ceil(largest / leaning.SPARSENESS)
     # `_unique2` is `unique` to the user.
     name = signature.name.strip("_2")
@@ -206,10 +208,10 @@ def _count_broadcast(mask: Tensor) -> int | None:
 
 
 def _made_up(source: Tensor) -> Arguments | None:
-    """An input with no zeros and no repeats, or in the low run one that is nearly all zeros."""
+    """An input with no zeros and no repeats, or in the sparse run one that is nearly all zeros."""
     if source.numel() > memory.MAX_ELEMENTS[torch.int64] or memory.signals.capturing:
         return None
-    if leaning.IS_LOW:
+    if leaning.IS_SPARSE:
         return {0: leaning.sparse_mask(source.shape).long()}
     return {0: torch.arange(1, source.numel() + 1, device="cpu").reshape(source.shape)}
 

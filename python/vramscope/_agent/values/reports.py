@@ -20,7 +20,7 @@ _floats_read = itertools.count(1)
 
 
 @functools.cache
-def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool) -> None:
+def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool, may_be_single: bool) -> None:
     """Flag a value that is not known: where it was read, and where it decides something."""
     is_float = kind is Kind.FLOAT
     is_guess = trust == GUESSED or (trust == UNKNOWN and kind is Kind.SHAPE)
@@ -29,14 +29,14 @@ def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool) 
     elif kind is Kind.SHAPE:
         probe.report(facts.count_read(operator=operator, is_guess=is_guess, is_zero=is_zero), at=site.line)
     else:
-        probe.report(facts.integer_read(is_guess=is_guess), at=site.line)
+        probe.report(facts.integer_read(is_guess=is_guess, may_be_single=may_be_single), at=site.line)
 
     uses = _most_serious_uses(site)
     named = {line for line in uses if owner_of(line.file) is Owner.USER}
     if is_float and site.is_untraceable:
         probe.report(facts.untraceable_float())
     elif is_float and uses and (trust < PLAUSIBLE or site.is_compared) and site.line not in named:
-        probe.report(facts.float_may_decide(), at=site.line)
+        probe.report(facts.float_used_elsewhere() if named else facts.float_may_decide(), at=site.line)
 
     for line, use in sorted(uses.items()):
         # Much of a library never runs, so only the read is named, and only for a size that it alone sets.

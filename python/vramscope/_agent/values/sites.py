@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from ..files import Owner, owner_of
 from .loops import waits
 from .loops.waits import Wait
-from .tracing import bytecode, source
+from .tracing import bytecode, lines, source
 from .tracing.flow import Flow, Kind, Use
 from .tracing.source import Line
 
@@ -34,6 +34,8 @@ class Site:
     is_in_untraceable_loop: bool = False
     #: How many placeholders it has given.
     reads: int = 0
+    #: How many of those have differed from the one before, in a run in which floats fall or rise.
+    improvements: int = 0
 
     @functools.cached_property
     def is_compared(self) -> bool:
@@ -67,10 +69,9 @@ def site_of(frames: list[FrameType], kind: Kind) -> Site:
 
 
 def _analyse(frames: list[FrameType], kind: Kind) -> Site:
-    lines = (Line(frame.f_code.co_filename, frame.f_lineno) for frame in frames)
     site = Site(
         codes=[frame.f_code for frame in frames],
-        line=next((line for line in lines if owner_of(line.file) is not Owner.TORCH), None),
+        line=lines.running(),
         is_harmless=any(_is_harmless(frame.f_code) for frame in frames),
     )
     if not site.is_harmless:
@@ -103,7 +104,7 @@ def _follow_outwards(site: Site, frames: list[FrameType], kind: Kind) -> None:
         starts = bytecode.expressions_at(parsed, code, frame.f_lasti, frame.f_lineno)
         flow = flows[depth] = _flow(parsed, starts, frozenset(kinds))
         if may_decide:
-            site.uses |= flow.uses
+            site.uses |= {(use, at) for use, at in flow.uses if at.number not in lines.checks(at.file)}
         if may_loop or owner is Owner.USER:
             site.waits += waits.find(flows, depth)
         kinds = flow.returned

@@ -16,8 +16,12 @@ from torch import Tensor
 
 from ... import stack
 from ...operators import Arguments, Signature
+from ..tracing import lines
 from . import leaning, memory
 from .leaning import FLOAT
+
+#: Whether a single unknown value has been compared, and not only masks.
+has_compared_single = False
 
 #: The operators with which a router may place its scores.
 SCATTERS = ("scatter", "scatter_")
@@ -39,15 +43,27 @@ def _equality(equal: bool, signature: Signature, arguments: Arguments, output: T
 def _order(
     compare: Callable[[Any, Any], bool], signature: Signature, arguments: Arguments, output: Tensor
 ) -> Tensor | None:
-    """A single value is compared as the host would get it, and nothing is negative. The rest is a guess."""
-    other = signature.get(arguments, "other")
-    if isinstance(other, int | float) and (output.numel() == 1 or other <= 0):
-        selects = compare(leaning.number(FLOAT, 0), other)
-    else:
-        selects = not (leaning.IS_LOW and output.numel() == 1)
-    if selects and leaning.IS_LOW and not output.is_floating_point():
-        return leaning.sparse_mask(output.shape)
+    """A mask selects everything, except that nothing is negative. A single value is compared as `FLOAT`."""
+    global has_compared_single
+    other, is_single = signature.get(arguments, "other"), output.numel() == 1
+    is_number = isinstance(other, int | float)
+    tests_sign = is_number and other <= 0
+    selects = compare(FLOAT, other) if tests_sign or (is_number and is_single) else True
+    has_compared_single |= is_single and not tests_sign
+    # A healthy run passes its checks.
+    if not (leaning.IS_USUAL or output.is_floating_point() or lines.is_checking()):
+        if leaning.IS_SPARSE and selects and not is_single:
+            return leaning.sparse_mask(output.shape)
+        if not leaning.IS_SPARSE and is_single and not tests_sign:
+            selects = compare(0, 1) == leaning.IS_HIGH
     return _constant(selects, signature, arguments, output)
+
+
+def is_users_test(signature: Signature, arguments: Arguments) -> bool:
+    """Whether the user's own line compares a single float, such as an accuracy, to choose its path."""
+    if signature.name not in _ORDERS or arguments[0].numel() != 1 or not arguments[0].is_floating_point():
+        return False
+    return lines.is_users() and not lines.is_checking()
 
 
 def _round_robin(signature: Signature, arguments: Arguments, output: Tensor) -> Tensor | None:

@@ -42,6 +42,8 @@ class Loop:
         self.terms: set[Term] | None = None
         #: Whether an earlier run of it had to be ended.
         self.was_ended = False
+        #: The turns of its latest run that made a read.
+        self.turns = 0
 
     def note_placeholders(self, nodes: set[ast.AST]) -> None:
         """Record that these expressions depend on a placeholder, and work out `terms` again."""

@@ -116,6 +116,7 @@ class _Watch:
     def _begin_turn(self) -> None:
         self.is_new_turn, self._reads_in_turn = False, 0
         self._turns += 1
+        self._loop.turns = self._turns
         self._idle_turns += 1
         if self._attempt is not None:
             # An attempt lasts for as long as it changes something.

@@ -4,6 +4,6 @@ The program gets an ordinary number. A subclass of `float` could report its own 
 `float()` and NumPy, and would break YAML, `torch.load` and every check of an exact type.
 
 - `bytecode` finds the expression that a frame is evaluating.
-- `source` parses and indexes a file.
+- `source` parses and indexes a file, and `lines` says what the running line is for.
 - `flow` follows a value through one, and `calls` knows what common functions do with their arguments.
 """
