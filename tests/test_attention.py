@@ -230,8 +230,31 @@ print(json.dumps([flash_attn.__version__, importlib.metadata.version("flash-attn
     assert cli.run(source).printed == [
         "2.8.3",
         "2.8.3",
-        "vramscope's stub of flash-attn has no module flash_attn.ops",
+        "vramscope's stub of flash-attn has no module flash_attn.ops.fused_dense",
     ]
+
+
+def test_the_loss_keeps_no_probabilities_and_can_overwrite_the_logits(cli):
+    source = """
+from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
+logits, labels = halves(128, 4096), torch.zeros(128, dtype=torch.long, device="cuda")
+print(json.dumps([
+    both_passes(lambda x: cross_entropy_loss(x, labels, inplace_backward=is_in_place)[0], logits)
+    for is_in_place in (False, True)
+]))
+"""
+    outcome = fits(cli.run(MEASURE + source))
+    # Each row has a loss, a sum and a z-loss. The last is dropped at once, but gets a gradient of zeros.
+    assert outcome.printed == [[1024, 1536, MIB - 512, MIB + 512], [1024, 1536, -512, 512]]
+    assert messages(outcome, "a stub made the allocations")
+
+
+def test_a_library_that_went_without_is_flagged_once_the_program_needs_the_package(cli):
+    cli.write("site-packages/losses.py", "try:\n    import flash_attn\nexcept ImportError:\n    pass")
+    env = {"PYTHONPATH": str(cli.folder / "site-packages")}
+    source = "import losses, torch; torch.ones(1, device='cuda')"
+    assert not messages(fits(cli.run(source, env=env)), "went on without it")
+    assert messages(fits(cli.run(source + "; import flash_attn", env=env)), "went on without it")
 
 
 def test_an_installed_package_is_the_one_that_is_used(cli):

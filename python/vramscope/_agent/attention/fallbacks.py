@@ -26,6 +26,11 @@ def asker() -> str:
     return next((frame.f_code.co_filename for frame in stack.frames() if not _is_importlib(frame)), "")
 
 
+def is_torch_or_transformers() -> bool:
+    """Whether one of these is asking. torch only registers a backend, and transformers is updated later."""
+    return owner_of(asker()) is Owner.TORCH or "/transformers/" in asker()
+
+
 def would_survive() -> bool:
     """Whether the program would catch an `ImportError` from here, and go on."""
     asking, is_in_import = asker(), False

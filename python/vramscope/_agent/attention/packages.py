@@ -23,6 +23,9 @@ _STUBS = {
     "flash_attn.bert_padding": "padding",
     "flash_attn.layers": None,
     "flash_attn.layers.rotary": "rotary",
+    "flash_attn.ops": None,
+    "flash_attn.ops.triton": None,
+    "flash_attn.ops.triton.cross_entropy": "loss",
     "flash_attn_interface": "flash3",
     "flash_attn_3": None,
     "flash_attn_3.flash_attn_interface": "flash3",
@@ -31,6 +34,8 @@ _SETTINGS = {"": (), "off": (), "2": (2,), "3": (3,), "2,3": (2, 3)}
 
 #: The versions that count as installed. The real machine has any that the program cannot do without.
 provided: set[int] = set()
+#: The versions that a library failed to import, and went on without.
+_missed: set[int] = set()
 
 
 def install() -> None:
@@ -70,6 +75,8 @@ class _Finder:
                 # Many libraries look for the package as they are imported, so they get no caveat.
                 if owner_of(fallbacks.asker()) is Owner.USER:
                     reports.went_without(version)
+                elif fallbacks.is_importing() and not fallbacks.is_torch_or_transformers():
+                    _missed.add(version)
                 return None
             provided.add(version)
         if version not in provided:
@@ -90,6 +97,9 @@ class _Finder:
             stubs.fill(module, file)
         if version := _VERSIONS.get(module.__name__):
             reports.name_stub(version)
+            if version in _missed:
+                # The real machine has it after all, so there that library takes another path.
+                reports.went_without(version)
             reloading.update_transformers(NAMES[version], metadata.RELEASES[version][0])
 
     def find_distributions(self, context: Any) -> list[Any]:
