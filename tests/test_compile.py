@@ -115,6 +115,47 @@ def test_a_triton_autotuner_stops_at_the_first_configuration_that_works(cli):
 
 
 @pytest.mark.slow
+def test_with_an_allocator_only_the_configurations_that_take_scratch_are_all_run(cli):
+    source = """
+        import counting, torch, triton, triton.language as tl
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+        sizes = (32, 64, 128)
+        configs = [triton.Config({"block": size, "tma": tma}) for tma in (False, True) for size in sizes]
+        @triton.autotune(configs, key=[])
+        @triton.jit
+        def clear(target, block: tl.constexpr, tma: tl.constexpr):
+            if tma:
+                tiles = tl.make_tensor_descriptor(target, [128, 128], [128, 1], [32, block])
+                tiles.store([0, 0], tl.zeros([32, block], tl.float32))
+            else:
+                tl.store(target + tl.arange(0, block), 0)
+        clear[(1,)](torch.empty(128, 128, device="cuda"))
+    """
+    outcome = cli.run(source)
+    assert (outcome.run["verdict"], outcome.printed["compiled"]) == ("fits", 1 + 3)
+
+
+@pytest.mark.slow
+def test_an_arbitrary_choice_that_a_later_call_cannot_use_gives_way_to_another(cli):
+    source = """
+        import torch, triton, triton.language as tl
+        @triton.autotune([triton.Config({"rows": size}) for size in (256, 16)], key=[])
+        @triton.jit
+        def square(target, depth: tl.constexpr, rows: tl.constexpr):
+            tile = tl.load(target + tl.arange(0, rows)[:, None] * depth + tl.arange(0, depth)[None, :])
+            other = tl.load(target + tl.arange(0, depth)[:, None] * 16 + tl.arange(0, 16)[None, :])
+            tl.store(target, tl.sum(tl.dot(tile, other)))
+        target = torch.empty(1 << 20, dtype=torch.float16, device="cuda")
+        square[(1,)](target, 16)
+        assert square.best_config.kwargs == {"rows": 256}
+        square[(1,)](target, 512)
+        assert square.best_config.kwargs == {"rows": 16}
+    """
+    outcome = cli.run(source)
+    assert outcome.run["verdict"] == "fits", outcome.stderr
+
+
+@pytest.mark.slow
 def test_a_constant_is_folded_to_its_true_value(cli):
     source = """
         import torch

@@ -59,6 +59,11 @@ class Call:
     def values(self) -> list[Any]:
         return [*self._args, *self._kwargs.values()]
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The arguments that were passed by name."""
+        return dict(self._kwargs)
+
     def __call__(self, **changes: Any) -> Any:
         """Make the call, with other values for those of these arguments that the function has."""
         args, kwargs = list(self._args), dict(self._kwargs)

@@ -19,8 +19,8 @@ from ..tracebacks import call_original
 
 #: Whether an autotuner is timing something. A program's own use of `do_bench` is left as it is.
 _is_tuning = ContextVar("is_tuning", default=False)
-#: The timing of the first configuration that worked, while one of Triton's autotuners goes through them.
-_first_timing: ContextVar[list[Any]] = ContextVar("first_timing")
+#: The timing of the first configuration of each kind that worked, while an autotuner of Triton's runs.
+_first_timings: ContextVar[dict[object, Any]] = ContextVar("first_timings")
 
 
 def shorten_do_bench(call: Call) -> Any:
@@ -28,8 +28,26 @@ def shorten_do_bench(call: Call) -> Any:
 
 
 def run_autotuner(call: Call) -> Any:
-    with setting(_first_timing, []):
-        return call()
+    """Try the other configurations if the chosen one is too large for the card. The choice was arbitrary.
+
+    It is kept for calls that are compiled differently, and those can need more shared memory.
+    """
+    from triton.compiler.errors import CompileTimeAssertionFailure
+    from triton.runtime.errors import OutOfResources
+
+    try:
+        with setting(_first_timings, {}):
+            return call()
+    except OutOfResources:
+        tuner, chosen = call.first, call.first.cache
+        try:
+            for config in tuner.prune_configs(call.keywords):
+                tuner.cache = dict.fromkeys(chosen, config)
+                with contextlib.suppress(OutOfResources, CompileTimeAssertionFailure):
+                    return call()
+        finally:
+            tuner.cache = chosen
+        raise
 
 
 def benchmark_for_inductor(call: Call) -> Any:
@@ -51,20 +69,35 @@ def benchmark_for_inductor(call: Call) -> Any:
 
 def benchmark_for_triton(call: Call) -> Any:
     """Time the first configuration that works, and skip those that allocate the same. It wins a tie."""
-    first = _first_timing.get([])
-    tuner = call["self"]
-    has_hooks = call["config"].pre_hook or tuner.user_defined_pre_hook or tuner.user_defined_post_hook
-    is_plain = not has_hooks and not _may_take_scratch()
-    if first and is_plain:
-        return first[0]
+    first = _first_timings.get({})
+    tuner, config = call["self"], call["config"]
+    has_hooks = config.pre_hook or tuner.user_defined_pre_hook or tuner.user_defined_post_hook
+    has_allocator = _has_allocator()
+    kind = _switches(config) if has_allocator else None
+    if kind in first and not has_hooks:
+        return first[kind]
     with setting(_is_tuning, True), clock.paused():
         timing = call()
-    if is_plain and timing[0] < math.inf:
-        first.append(timing)
+    if not has_hooks and timing[0] < math.inf and not (has_allocator and _has_taken_scratch(tuner)):
+        first[kind] = timing
     return timing
 
 
-def _may_take_scratch() -> bool:
+def _switches(config: Any) -> object:
+    """What could turn a kernel's scratch memory on. The size of a block changes only how much it takes."""
+    settings = {name: bool(each) if isinstance(each, int) else each for name, each in config.kwargs.items()}
+    return config.num_ctas, config.num_stages > 1, repr(settings)
+
+
+def _has_taken_scratch(kernel: Any) -> bool:
+    """Whether any compiled form of the kernel needs it. Decorators keep what they wrap in `fn`."""
+    while not hasattr(kernel, "device_caches"):
+        kernel = kernel.fn
+    compiled = (each for cache in kernel.device_caches.values() for each in cache[0].values())
+    return any(each.metadata.global_scratch_size for each in compiled)
+
+
+def _has_allocator() -> bool:
     """Whether `triton.set_allocator` was called, without which a kernel gets no memory of its own."""
     allocation = sys.modules.get("triton.runtime._allocation")
     if allocation is None:
