@@ -275,3 +275,19 @@ def test_state_that_is_kept_for_a_whole_group_is_not_missed(cli):
     """
     outcome = cli.run(source, "--steps", 3)
     assert (outcome.run["steps"], "no gradient yet" in str(outcome.run["caveats"])) == (3, False)
+
+
+def test_persistent_workers_do_not_hold_up_the_end_and_lose_the_time(cli):
+    source = """
+        import torch
+        options = dict(num_workers=3, persistent_workers=True, pin_memory=True)
+        loader = torch.utils.data.DataLoader(torch.ones(32, 8), **options)
+        model = torch.nn.Linear(8, 8).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in loader:
+            model(batch.cuda()).sum().backward()
+            optimizer.step()
+    """
+    outcome = cli.run(source, "--steps", "2")
+    assert "left waiting" not in outcome.stderr
+    assert outcome.run["estimated_timing"], outcome.stderr
