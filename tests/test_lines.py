@@ -107,3 +107,9 @@ def test_a_package_that_pip_put_in_any_folder_is_a_library(cli):
     outcome = cli.run("import tool\nheld = tool.make()", env={"PYTHONPATH": str(cli.folder / "vendor")})
     (site,) = outcome.device["top_sites"]
     assert (site["file"], site["line"], site["within"][0]["line"]) == ("train.py", 2, 2)
+
+
+def test_code_that_was_run_from_a_string_is_named_only_if_it_is_the_program(cli):
+    make = "import torch; kept = torch.empty(2**28, device='cuda')"
+    assert "train.py:2" in cli.run(f"source = {make!r}\nexec(source)").stderr
+    assert "<string>:1" in cli("run", "--gpu", "t4", "--", sys.executable, "-uc", make).stderr

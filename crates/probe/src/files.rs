@@ -113,11 +113,19 @@ impl Files {
 /// Whose code a file of this machine holds.
 pub fn owner_of(name: &str) -> Owner {
     match Owner::of(name) {
+        // Libraries patch each other with `exec`, and nobody can look such a line up.
+        Owner::User if name == "<string>" && !may_have_command() => Owner::Internal,
         Owner::User if holds_console_script(Path::new(name)) || is_installed(Path::new(name)) => {
             Owner::Library
         }
         owner => owner,
     }
+}
+
+/// Whether the program itself could be a string, as with `python -c` or `python -uc`.
+fn may_have_command() -> bool {
+    let is_flag = |word: &[u8]| matches!(word, [b'-', .., b'c'] if word[1] != b'-');
+    fs::read("/proc/self/cmdline").map_or(true, |words| words.split(|&byte| byte == 0).any(is_flag))
 }
 
 /// Whether an installer put it where it is, as `pip install --target` does in a folder of any name.
