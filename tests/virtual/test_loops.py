@@ -20,6 +20,10 @@ WAITING = {
             error = float(unknown(8).norm())
             step += 1
     """,
+    "reads in a comprehension": """
+        while max(each.item() for each in unknown(3)) > 1e-3:  # ended
+            pass
+    """,
     "a break": """
         step = 0
         while True:  # ended

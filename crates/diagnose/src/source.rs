@@ -83,7 +83,8 @@ pub fn is_console_script(source: &str) -> bool {
 /// An installed file by its path from the package's name on. Any other is left as it is.
 pub fn import_path(file: &str) -> &str {
     let after = |folder| file.rsplit_once(folder).and_then(|(_, rest)| rest.strip_prefix(['/', '\\']));
-    after("site-packages").or(after("dist-packages")).unwrap_or(file)
+    // Unsloth writes its own copies of other libraries into the working directory.
+    ["site-packages", "dist-packages", "unsloth_compiled_cache"].into_iter().find_map(after).unwrap_or(file)
 }
 
 /// Reads a line of a traceback, such as `File "train.py", line 7, in main`.

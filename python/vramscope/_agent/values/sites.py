@@ -105,6 +105,7 @@ def _follow_outwards(site: Site, frames: list[FrameType], kind: Kind) -> None:
         flow = flows[depth] = _flow(parsed, starts, frozenset(kinds))
         if may_decide:
             site.uses |= {(use, at) for use, at in flow.uses if at.number not in lines.checks(at.file)}
-        if may_loop or owner is Owner.USER:
+        # A comprehension's frame is not that of the loop around it.
+        if (may_loop or owner is Owner.USER) and not code.co_name.endswith(("comp>", "<genexpr>")):
             site.waits += waits.find(flows, depth)
         kinds = flow.returned

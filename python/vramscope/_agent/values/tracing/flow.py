@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from ...files import Owner, owner_of
 from . import calls
-from .source import Line, Source, files_defining, last_name
+from .source import Line, Source, file_defining, last_name
 
 #: The most files that a value is followed through, from one call to the next.
 MAX_FILES = 3
@@ -224,14 +224,15 @@ class Flow:
         self._assign(calls.parameters(own.get(name) or objects, call, argument), kind)
         if name in own or kind not in (Kind.FLOAT, Kind.INTEGER) or len(self._files) == MAX_FILES:
             return
-        for other in files_defining(name):
+        other = file_defining(name)
+        if other is not None and other not in self._files:
             parameters = calls.parameters(other.functions.get(name, []), call, argument)
-            if parameters and other not in self._files:
-                starts = [load for each in parameters for load in other.loads(each)]
-                inner = Flow(other, starts, [kind], self._files)
-                self.uses |= inner.uses
-                for returned in inner.returned:
-                    self._reach([call], returned)
+            inner = Flow(
+                other, [load for each in parameters for load in other.loads(each)], [kind], self._files
+            )
+            self.uses |= inner.uses
+            for returned in inner.returned:
+                self._reach([call], returned)
 
     def _known_call(self, call: ast.Call, part: ast.AST | None, kind: Kind) -> None:
         """What a known function, or a method of the value, makes of it."""

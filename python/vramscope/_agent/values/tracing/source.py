@@ -146,12 +146,12 @@ class Source:
         )
 
 
-def files_defining(name: str) -> list[Source]:
-    """The user's imported files that have a function or a class of this name."""
+def file_defining(name: str) -> Source | None:
+    """The user's imported file that has a function or a class of this name, if there is only one."""
     heads = (f"def {name}(", f"class {name}(", f"class {name}:")
     texts = _users_modules(len(sys.modules))
     files = [file for file, text in texts.items() if any(head in text for head in heads)]
-    return list(filter(None, map(parse, files)))
+    return parse(files[0]) if len(files) == 1 else None
 
 
 @functools.lru_cache(maxsize=1)
