@@ -26,13 +26,13 @@ def test_the_trainer_accumulates_evaluates_and_saves_memory_by_checkpointing(cli
     source = """
 arguments = transformers.TrainingArguments(
     **common, gradient_checkpointing=CHECKPOINTING, gradient_accumulation_steps=2, dataloader_num_workers=2,
-    eval_strategy="steps", eval_steps=1, save_strategy="no",
+    eval_strategy="steps", eval_steps=1, logging_steps=1,
 )
 model = transformers.LlamaForCausalLM(config)
 transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows).train()
 """
     plain, lean = (finished(cli, LLAMA + source.replace("CHECKPOINTING", on)) for on in ("False", "True"))
-    assert plain.run["steps"] == 2
+    assert (plain.run["steps"], "extremes" in plain.run) == (2, False)
     assert plain.device["at_peak"]["optimizer"] == pytest.approx(2 * plain.device["load_allocated"], rel=0.01)
     assert lean.device["peak_allocated"] < plain.device["peak_allocated"] - 500 * MIB
 

@@ -59,7 +59,7 @@ def _report(kind: Kind, trust: int, value: Any, operator: str = "", is_single: b
     """Flag a read of the placeholder `value`. Returns what to give in its place, or None to leave it."""
     frames = list(stack.frames())
     site = site_of(frames, kind)
-    reports.flag_read(site, kind, trust, operator, not value, placeholders.has_compared_single)
+    reports.flag_read(site, kind, trust, operator, not value, is_single, placeholders.has_compared_single)
     if kind is Kind.FLOAT and trust < PLAUSIBLE and not site.is_harmless:
         reports.flag_early_stopping(site)
     other = None

@@ -20,7 +20,9 @@ _floats_read = itertools.count(1)
 
 
 @functools.cache
-def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool, may_be_single: bool) -> None:
+def flag_read(
+    site: Site, kind: Kind, trust: int, operator: str, is_zero: bool, is_single: bool, may_be_single: bool
+) -> None:
     """Flag a value that is not known: where it was read, and where it decides something."""
     is_float = kind is Kind.FLOAT
     is_guess = trust == GUESSED or (trust == UNKNOWN and kind is Kind.SHAPE)
@@ -35,8 +37,11 @@ def flag_read(site: Site, kind: Kind, trust: int, operator: str, is_zero: bool, 
     named = {line for line in uses if owner_of(line.file) is Owner.USER}
     if is_float and site.is_untraceable:
         probe.report(facts.untraceable_float())
-    elif is_float and uses and (trust < PLAUSIBLE or site.is_compared) and site.line not in named:
-        probe.report(facts.float_used_elsewhere() if named else facts.float_may_decide(), at=site.line)
+    elif is_float and named and site.line not in named:
+        probe.report(facts.float_used_elsewhere(), at=site.line)
+    elif is_float and uses and not named and is_single and trust < PLAUSIBLE:
+        # A library steers by a loss or a score. A whole tensor is one that it saves or converts.
+        probe.report(facts.float_may_decide(), at=site.line)
 
     for line, use in sorted(uses.items()):
         # Much of a library never runs, so only the read is named, and only for a size that it alone sets.

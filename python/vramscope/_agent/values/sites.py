@@ -24,7 +24,7 @@ class Site:
     line: Line | None
     #: Whether a library is reading for a purpose that decides no size, such as to print a tensor.
     is_harmless: bool
-    #: Whether the value went into code that has no source.
+    #: Whether the value went into code of the user's that has no source.
     is_untraceable: bool = False
     #: What the value decides, and where.
     uses: set[tuple[Use, Line]] = field(default_factory=set)
@@ -98,7 +98,7 @@ def _follow_outwards(site: Site, frames: list[FrameType], kind: Kind) -> None:
             continue
         parsed = source.parse(code.co_filename)
         if parsed is None:
-            site.is_untraceable = True
+            site.is_untraceable = owner is Owner.USER
             site.is_in_untraceable_loop = bytecode.is_in_while(frame)
             return
         starts = bytecode.expressions_at(parsed, code, frame.f_lasti, frame.f_lineno)
