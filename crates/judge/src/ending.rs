@@ -131,7 +131,7 @@ impl Findings {
             ),
         };
         let caveat = Caveat {
-            is_asked_for: self.run.steps > Some(1),
+            is_asked_for: true,
             ..Caveat::decisive(CaveatKind::Incomplete, message)
         };
         (was_stopped && self.run.server().is_none()).then_some(caveat)
