@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Literal
 
+from . import _answerer
 from ._report import Report
 
-_PROGRAM = Path(__file__).with_name("_native") / "vramscope"
 _BAD_INPUT = 2
 
 
@@ -31,30 +29,25 @@ def fit(
 
     Any other flag is a keyword with `_` for `-`: `lora=16`, `checkpointing=True`, `no_suggestions=True`.
     The work runs in a process of its own, so it does not matter what this one has imported or allocated.
+    That process stays until this one ends, so only the first call waits for imports.
 
     Raises `ValueError` for bad input, and `RuntimeError` if the interpreter cannot do the job.
     """
     given = {"gpu": gpu, "mode": mode, "batch": batch, "length": length, "max": max, **flags}
     given |= {"python": python or sys.executable, "json": "-"}
     words = [_flag(name, value) for name, value in given.items() if value is not None and value is not False]
-    command = [str(_PROGRAM), "fit", *words, "--", os.fspath(model)]
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as process:
-        try:
-            output, printed = process.communicate()
-        except KeyboardInterrupt:
-            # Asked like this, it ends its workers and clears up after them.
-            process.terminate()
-            process.communicate()
-            raise
+    # The words of a command cannot hold a NUL, which separates them here.
+    command = [os.fsencode(word) for word in ("vramscope", "fit", *words, "--", model)]
+    if any(b"\0" in word for word in command):
+        raise ValueError("an argument holds a NUL character")
+    output, printed, status = _answerer.ask(command, is_fresh=bool(flags.get("verbose")))
     log, _, error = ("\n" + printed.decode(errors="replace")).partition("\nerror: ")
     if flags.get("verbose"):
         print(log.strip(), file=sys.stderr)
     if output:
         return Report(json.loads(output))
     message = (error or log).partition("\n\n")[0].strip()
-    raise (ValueError if process.returncode == _BAD_INPUT else RuntimeError)(message)
+    raise (ValueError if status == _BAD_INPUT else RuntimeError)(message)
 
 
 def _flag(name: str, value: object) -> str:

@@ -21,7 +21,7 @@ use crate::{
 pub struct Cells<'a> {
     pub bench: &'a Bench,
     pub resolved: &'a Resolved,
-    pub worker: Worker<'a>,
+    pub worker: Worker,
     /// With none, the work runs on the CPU.
     pub card: Option<RealCard>,
     pub driver: Option<Driver>,

@@ -41,7 +41,7 @@ impl Bench {
         progress(Progress::Starting);
         let mut scratch = Scratch::new(None)?;
         scratch.set_allocator(self.job.alloc_conf.as_deref());
-        let mut worker = Worker::start_bare(&self.python, Role::Bench, &scratch)?;
+        let mut worker = Worker::start_bare(&self.python, Role::Bench, scratch)?;
         let (job, method) = (self.job.clone(), self.method.clone());
         let load = Request::Load { packages: job.packages(), job, method };
         let prepared = Prepared { job: &self.job, resolved: worker.set_up(&load)? };
@@ -115,7 +115,7 @@ impl Bench {
             tf32: self.method.tf32,
         };
         let mut report = Report::new();
-        fit.run(&mut report, &mut |_| progress(Progress::Predicting))?;
+        fit.run(&mut None, &mut report, &mut |_| progress(Progress::Predicting))?;
         Ok(report.runs)
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use log::LevelFilter;
 use vramscope_render::text::plain;
 
-pub fn start(verbose: bool) {
+pub fn report_panics() {
     let report_panic = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         let _ = writeln!(
@@ -19,6 +19,9 @@ pub fn start(verbose: bool) {
         );
         report_panic(panic);
     }));
+}
+
+pub fn start(verbose: bool) {
     if !verbose {
         return;
     }

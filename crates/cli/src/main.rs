@@ -9,6 +9,7 @@ mod inputs;
 mod logging;
 mod outputs;
 mod progress;
+mod questions;
 mod results;
 mod status;
 
@@ -44,16 +45,18 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    logging::report_panics();
     let mut arguments = env::args_os().skip(1);
     match arguments.next().unwrap_or_default().to_str() {
         Some(vramscope_guard::HELPER_ARGUMENT) => return vramscope_guard::enter(arguments),
         Some(keeper::ARGUMENT) => return keeper::main(arguments),
+        Some(questions::ARGUMENT) => return questions::main().unwrap_or_else(status::report_error).into(),
         _ => {}
     }
     let cli = Cli::parse();
     logging::start(cli.verbose);
     let outcome = match cli.command {
-        Command::Fit(arguments) => arguments.run(),
+        Command::Fit(arguments) => arguments.run(&mut None),
         Command::Run(arguments) => arguments.run(),
         Command::Serve(arguments) => arguments.run(),
         Command::Bench(arguments) => arguments.run(),

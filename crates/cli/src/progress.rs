@@ -29,6 +29,7 @@ fn describe(progress: Progress) -> String {
         Progress::Trying(value) => format!("trying {value}"),
         Progress::Suggesting => "it does not fit; running changes that may".into(),
         Progress::Bounding => "a value that no kernel computed decides something; running with others".into(),
+        Progress::Unshortening => "a generation was not as predicted; running again with every token".into(),
         Progress::FindingNeed => {
             "out of memory; running again on a card with no limit, to see how much it needs".into()
         }
@@ -76,8 +77,10 @@ pub struct StatusLine {
 
 impl StatusLine {
     pub fn show(&mut self, progress: Progress) {
-        let is_new_stage =
-            matches!(progress, Progress::FindingNeed | Progress::Bounding | Progress::Suggesting);
+        let is_new_stage = matches!(
+            progress,
+            Progress::FindingNeed | Progress::Bounding | Progress::Suggesting | Progress::Unshortening
+        );
         let terminal = Term::stderr();
         let is_capable = terminal.is_term() && std::env::var_os("TERM").is_some_and(|kind| kind != "dumb");
         let Some((rows, columns)) = terminal.size_checked().filter(|(rows, _)| is_capable && *rows > 2)

@@ -10,6 +10,6 @@ mod syscalls;
 
 pub use files::{FileGuard, HELPER_ARGUMENT, Trial, enter, hub_cache, try_out};
 pub use libraries::quiet_libraries;
-pub use network::{Host, Policy, read_log};
+pub use network::{Host, Policy, take_log};
 pub use supervisor::{Rules, Supervisor};
 pub use syscalls::check_support;

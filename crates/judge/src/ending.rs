@@ -1,7 +1,7 @@
 //! Turns a run's findings, and the way that it ended, into its verdict and caveats.
 
 use vramscope_diagnose::logs::message;
-use vramscope_report::{Caveat, CaveatKind, NoVerdict, Oom, Run, Source};
+use vramscope_report::{Caveat, CaveatKind, Device, NoVerdict, Oom, Run, Source};
 
 use crate::{
     caveats::tidy_caveats,
@@ -130,8 +130,10 @@ impl Findings {
                 "It was stopped after {steps} steps. The rest of the program, such as evaluation, was not run."
             ),
         };
+        // A second step adds only what the first left behind, which is less than its peak.
+        let has_room = |device: &Device| device.spare() > device.peak_reserved;
         let caveat = Caveat {
-            is_asked_for: true,
+            is_asked_for: self.run.steps > Some(1) || self.run.devices.iter().all(has_room),
             ..Caveat::decisive(CaveatKind::Incomplete, message)
         };
         (was_stopped && self.run.server().is_none()).then_some(caveat)

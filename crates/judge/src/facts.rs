@@ -42,6 +42,7 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         NeighboursUnread { .. } => (OtherProcesses, Anything),
         Fact::UncoveredCall { .. } => (CaveatKind::UncoveredCall, Nothing),
         TimerRead => (VirtualTime, Nothing),
+        Mispredicted | RanOutInReplay => (Estimated, Anything),
 
         EmptyCudnnWorkspaces | EmptySolverWorkspaces | RecurrentScratch | AsyncPool => (Estimated, Nothing),
         ConvolutionWorkspace { .. } | EmptySparseWorkspaces => (Estimated, Nothing),

@@ -45,6 +45,11 @@ pub struct Findings {
 }
 
 impl Findings {
+    /// Whether steps of a generation were skipped wrongly, so that only a run of them all can answer.
+    pub fn has_false_history(&self) -> bool {
+        self.facts.iter().any(|(fact, _)| matches!(fact, Fact::Mispredicted | Fact::RanOutInReplay))
+    }
+
     /// `mirror` is the folder under which the program saw the user's files, if it was not `/`.
     pub fn of(records: &[Record], gpu: Option<VirtualGpu>, mirror: Option<&Path>) -> Result<Self, Unusable> {
         let mut findings = Self::default();
@@ -54,6 +59,11 @@ impl Findings {
         for record in records {
             engines.take(record);
             users.extend(findings.take(record, gpu, &paths)?);
+        }
+        // What a replay left behind is harmless if that error was the only one, and ended the program.
+        let ended_of_it = |process: &Process| process.failures.iter().any(|failure| failure.out_of_memory);
+        if findings.run.ooms.len() == 1 && findings.processes.iter().any(ended_of_it) {
+            findings.facts.retain(|(fact, _)| *fact != Fact::RanOutInReplay);
         }
         findings.share_cards(users, gpu);
         if let Some(gpu) = gpu {

@@ -41,6 +41,9 @@ pub fn of(fact: &Fact) -> String {
         NeighboursUnread { error } =>
             "What the run's other processes held on the card could not be read, and is left out: {error}.",
         UncoveredCall { function } => "The virtual GPU does not cover {function}, so the call failed.",
+        Mispredicted | RanOutInReplay =>
+            "Steps of a generation were replayed and not run, and may have left other blocks than a real run \
+             would. Set VRAMSCOPE_SKIP_TOKENS=off to run them all.",
         TimerRead =>
             "The program timed the GPU, itself or through an autotuner such as cuDNN's, and read estimates with no \
              range. An autotuner may choose differently on a real card.",

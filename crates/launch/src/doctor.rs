@@ -24,7 +24,7 @@ pub fn check_setup(python: &Path) -> Result<Vec<Check>> {
 
     // It imports each library that has an adapter, and some write files as they are imported.
     let guard = guard::choose(None);
-    let mut worker = Worker::start(python, Role::Doctor, &scratch, *guard.as_ref().unwrap_or(&Guard::None))?;
+    let mut worker = Worker::start(python, Role::Doctor, scratch, *guard.as_ref().unwrap_or(&Guard::None))?;
     while let Some(Reply::Check(check)) = worker.try_receive()? {
         checks.push(check);
     }

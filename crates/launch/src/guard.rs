@@ -91,8 +91,13 @@ impl Guarded {
     pub fn finish(mut self, scratch: &Scratch, run: &mut Run) -> Result<Contacts> {
         let messages = self.files.as_mut().map(FileGuard::keep).unwrap_or_default();
         run.caveats.extend(messages.into_iter().map(|message| Caveat::new(CaveatKind::Environment, message)));
+        self.take_contacts(scratch)
+    }
+
+    /// What has been sent since this was last called.
+    pub fn take_contacts(&self, scratch: &Scratch) -> Result<Contacts> {
         let events = match &self.rules {
-            Some(rules) => vramscope_guard::read_log(&rules.folder).to("read which hosts were contacted")?,
+            Some(rules) => vramscope_guard::take_log(&rules.folder).to("read which hosts were contacted")?,
             None if scratch.network.allows_all() => vec![Event::Sent("any host".into())],
             None => Vec::new(),
         };

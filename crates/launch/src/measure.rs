@@ -25,9 +25,8 @@ pub struct Measured {
 }
 
 pub fn measure_card(python: &Path) -> Result<Measured> {
-    let scratches = [Scratch::new(None)?, Scratch::new(None)?];
-    let mut first = Worker::start_bare(python, Role::Card, &scratches[0])?;
-    let mut second = Worker::start_bare(python, Role::Card, &scratches[1])?;
+    let mut first = Worker::start_bare(python, Role::Card, Scratch::new(None)?)?;
+    let mut second = Worker::start_bare(python, Role::Card, Scratch::new(None)?)?;
     let alone = read(&mut first)?;
     let (context, warning) = match read(&mut second) {
         Ok(together) => context(&alone, &together),

@@ -32,6 +32,8 @@ pub enum Progress {
     FindingNeed,
     /// A placeholder decided something, and the program is running again with others.
     Bounding,
+    /// Steps of a generation were skipped wrongly, and the program is running again with them all.
+    Unshortening,
     /// A benchmark is running its cells on the virtual GPU too.
     Predicting,
     Replaying,

@@ -40,9 +40,11 @@ enum Purpose {
     Hidden,
     /// To learn more about an earlier run.
     Again(Changes),
+    /// In place of a run whose generation was shortened wrongly. It takes as long as it needs.
+    Unshortened(Changes),
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Changes {
     placeholders: Leaning,
     cure: Option<Cure>,
@@ -53,6 +55,8 @@ pub struct Runner {
     guard: Guard,
     interrupts: Interrupts,
     longest_run: Duration,
+    /// Whether long generations are shortened. That ends with the first false prediction.
+    skips_tokens: bool,
     /// Where the snapshots of the run that was shown were saved.
     snapshots: Vec<PathBuf>,
     /// That of every run so far, hidden or not.
@@ -73,6 +77,7 @@ impl Runner {
             guard,
             interrupts: Interrupts::catch()?,
             longest_run: Duration::ZERO,
+            skips_tokens: true,
             snapshots: Vec::new(),
             contacts: Contacts::default(),
         })
@@ -233,10 +238,32 @@ impl Runner {
         purpose: Purpose,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Findings, Ending)> {
+        let first = self.launch_once(program, guard, purpose, progress)?;
+        let Some(guard) = first.0.has_false_history().then(|| self.guard_for_more(program)).flatten() else {
+            return Ok(first);
+        };
+        progress(Progress::Unshortening);
+        self.skips_tokens = false;
+        let changes = if let Purpose::Again(changes) = purpose { changes } else { Changes::default() };
+        let second = self.launch_once(program, guard, Purpose::Unshortened(changes), &mut |_| ())?;
+        Ok(if second.1.stop == first.1.stop { second } else { first })
+    }
+
+    fn launch_once(
+        &mut self,
+        program: &Program,
+        guard: Guard,
+        purpose: Purpose,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<(Findings, Ending)> {
         let (started, mut scratch, is_shown) =
             (Instant::now(), program.scratch()?, purpose == Purpose::Shown);
         let mut allowance = None;
-        if let Purpose::Again(Changes { placeholders, cure }) = purpose {
+        if !self.skips_tokens {
+            scratch.set(variables::SKIP_TOKENS, "off");
+        }
+        if let Purpose::Again(changes) | Purpose::Unshortened(changes) = purpose {
+            let Changes { placeholders, cure } = changes;
             scratch.is_second_run = true;
             scratch.set(variables::PLACEHOLDERS, <&str>::from(placeholders));
             scratch.set(variables::CURE, cure.map_or("", Into::into));
@@ -245,6 +272,8 @@ impl Runner {
                     scratch.set(name, settings);
                 }
             }
+        }
+        if let Purpose::Again(_) = purpose {
             let until = started + SPARE_TIME + self.longest_run * 3;
             allowance = Some(Allowance { until, resident: host::peak_of_children() + SPARE_RAM });
         }

@@ -132,6 +132,12 @@ impl Scratch {
         Ok(path)
     }
 
+    /// The same, without what an earlier use left in it.
+    pub fn empty_folder(&self, name: &str) -> Result<PathBuf> {
+        fs::remove_dir_all(self.folder(name)?).to("clear a scratch folder in TMPDIR")?;
+        self.folder(name)
+    }
+
     /// Where processes record, unless they are told otherwise.
     pub fn records_folder(&self) -> PathBuf {
         self.root.join("records")

@@ -25,31 +25,31 @@ use crate::{
     supervise::Supervisor,
 };
 
-pub struct Worker<'a> {
+pub struct Worker {
     child: Child,
     lines: Receiver<Vec<u8>>,
     interrupts: Interrupts,
-    scratch: &'a Scratch,
     python: PathBuf,
     guarded: Guarded,
+    pub scratch: Scratch,
 }
 
-impl<'a> Worker<'a> {
+impl Worker {
     /// Starts a worker that has the scratch folder's libraries and agent.
-    pub fn start(python: &Path, role: Role, scratch: &'a Scratch, guard: Guard) -> Result<Self> {
+    pub fn start(python: &Path, role: Role, scratch: Scratch, guard: Guard) -> Result<Self> {
         let python = python::locate(python.as_os_str())?;
-        Self::spawn(Guarded::new(guard, scratch, python.as_os_str())?, python, role, scratch)
+        Self::spawn(Guarded::new(guard, &scratch, python.as_os_str())?, python, role, scratch)
     }
 
     /// Starts a worker with nothing preloaded and no hooks, which would cost time.
-    pub fn start_bare(python: &Path, role: Role, scratch: &'a Scratch) -> Result<Self> {
+    pub fn start_bare(python: &Path, role: Role, scratch: Scratch) -> Result<Self> {
         let python = python::locate(python.as_os_str())?;
         let mut command = Command::new(&python);
         command.envs(scratch.variables());
         Self::spawn(Guarded::not(command), python, role, scratch)
     }
 
-    fn spawn(mut guarded: Guarded, python: PathBuf, role: Role, scratch: &'a Scratch) -> Result<Self> {
+    fn spawn(mut guarded: Guarded, python: PathBuf, role: Role, scratch: Scratch) -> Result<Self> {
         let (interrupts, role): (_, &str) = (Interrupts::catch()?, role.into());
         log::info!("starting the {role} worker in {python:?}");
         let command = guarded.command.arg(scratch.worker_script()).arg(role);
@@ -114,11 +114,7 @@ impl<'a> Worker<'a> {
 
     /// Sends the first request, and waits until the worker has built the model.
     pub fn set_up(&mut self, request: &Request) -> Result<Resolved> {
-        self.send(request)?;
-        match self.receive()? {
-            Reply::Ready { resolved } => Ok(*resolved),
-            other => Err(self.unexpected(&other)),
-        }
+        self.set_up_again(request)?.ok_or_else(|| self.cause_of_death())
     }
 
     /// Says that there are no more requests, and lets the worker end by itself.
@@ -132,7 +128,7 @@ impl<'a> Worker<'a> {
     pub fn run_to_end(mut self, request: &Request) -> Result<(Option<Reply>, Findings, Ending, Contacts)> {
         self.send(request)?;
         let supervisor = Supervisor {
-            scratch: self.scratch,
+            scratch: &self.scratch,
             exit_file: PathBuf::new(),
             has_terminal: false,
             allowance: None,
@@ -152,7 +148,25 @@ impl<'a> Worker<'a> {
     /// Ends the worker, and adds to `run` what its guard could not keep.
     pub fn finish(self, run: &mut Run) -> Result<Contacts> {
         drop(self.child);
-        self.guarded.finish(self.scratch, run)
+        self.guarded.finish(&self.scratch, run)
+    }
+
+    /// Has a worker with no file guard drop its model, to wait for another. Gives what it has sent so far.
+    pub fn rest(&mut self) -> Result<Contacts> {
+        self.send(&Request::Forget)?;
+        // A worker that cannot start afresh ends here.
+        while !matches!(self.try_receive()?, None | Some(Reply::Idle)) {}
+        self.guarded.take_contacts(&self.scratch)
+    }
+
+    /// Like [`Self::set_up`], after [`Self::rest`]. Gives `None` if the worker has ended, as a stale one does.
+    pub fn set_up_again(&mut self, request: &Request) -> Result<Option<Resolved>> {
+        self.send(request)?;
+        match self.try_receive()? {
+            Some(Reply::Ready { resolved }) => Ok(Some(*resolved)),
+            Some(other) => Err(self.unexpected(&other)),
+            None => Ok(None),
+        }
     }
 
     /// The error for a reply that does not answer the request.

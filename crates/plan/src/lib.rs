@@ -10,7 +10,7 @@ mod sizes;
 mod suggestions;
 mod what_if;
 
-pub use fit::Fit;
+pub use fit::{Fit, IdleWorker};
 pub use job::{Prepared, conflict};
 pub use program::search_program;
 pub use search::LIMIT;

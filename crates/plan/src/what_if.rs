@@ -63,7 +63,7 @@ impl WhatIf {
         fs::write(&path, words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())
             .to("write the trace to TMPDIR")?;
 
-        let mut worker = Worker::start(&self.python, Role::Replay, &scratch, Guard::None)?;
+        let mut worker = Worker::start(&self.python, Role::Replay, scratch, Guard::None)?;
         worker.send(&Request::Replay { path })?;
         let exit_code = match worker.receive()? {
             Reply::Done { exit_code, .. } => exit_code,
@@ -71,7 +71,7 @@ impl WhatIf {
         };
         // Its record is whole once it has ended.
         worker.try_receive()?;
-        let findings = scratch.findings(&scratch.records_folder(), Some(gpu), None)?;
+        let findings = worker.scratch.findings(&worker.scratch.records_folder(), Some(gpu), None)?;
         let mut setup = Report::default();
         findings.describe_setup(&mut setup);
         report.versions.extend(setup.versions);

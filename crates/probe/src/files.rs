@@ -49,6 +49,7 @@ pub struct Files {
     files: Vec<File>,
     by_key: FxHashMap<FileKey, FileId>,
     by_name: FxHashMap<String, FileId>,
+    lines: RefCell<FxHashMap<(FileKey, i32), u32>>,
 }
 
 impl Files {
@@ -67,6 +68,16 @@ impl Files {
         let id = self.named(if intercepts { "<interceptor>".into() } else { frame.file() });
         self.by_key.insert(key, id);
         id
+    }
+
+    /// The line that a frame of this file is at.
+    pub fn line_of(&self, file: FileId, frame: &Frame) -> LineId {
+        // Code from a string comes and goes under one name, and other code takes its address.
+        if self.get(file).name.starts_with('<') {
+            return LineId { file, line: frame.line() };
+        }
+        let key = (frame.file_key(), frame.instruction());
+        LineId { file, line: *self.lines.borrow_mut().entry(key).or_insert_with(|| frame.line()) }
     }
 
     pub fn get(&self, id: FileId) -> &File {

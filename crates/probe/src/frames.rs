@@ -118,16 +118,21 @@ impl Frame<'_> {
         unsafe { field::<usize>(self.frame, self.interpreter.layout.first_local) & !TAG_BITS }
     }
 
-    pub fn line(&self) -> u32 {
+    /// The offset of the running instruction in its function.
+    pub fn instruction(&self) -> c_int {
         let bytecode = self.code + self.interpreter.build.bytecode;
         // SAFETY: the frame is live, and the layout has a field of this type at this offset.
-        let offset = unsafe {
+        unsafe {
             match self.interpreter.layout.instruction {
                 Instruction::Index(at) => field::<c_int>(self.frame, at) * 2,
                 Instruction::Pointer(at) => field::<usize>(self.frame, at).wrapping_sub(bytecode) as c_int,
             }
-        };
-        (self.interpreter.line_of)(self.code, offset).max(0) as u32
+        }
+    }
+
+    /// It is slow, since Python reads the function's table of lines from its start.
+    pub fn line(&self) -> u32 {
+        (self.interpreter.line_of)(self.code, self.instruction()).max(0) as u32
     }
 }
 

@@ -96,7 +96,7 @@ impl Origins {
         for frame in self.interpreter.frames() {
             let file = self.files.of_frame(&frame);
             let owner = self.files.get(file).owner;
-            let line = || LineId { file, line: frame.line() };
+            let line = || self.files.line_of(file, &frame);
             if owner == Owner::Compiler {
                 let generated = line();
                 generated.hash(&mut stack.place);
@@ -123,7 +123,7 @@ impl Origins {
                 needs_caller = false;
             }
         }
-        stack.caller = caller.map(|(file, frame)| LineId { file, line: frame.line() });
+        stack.caller = caller.map(|(file, frame)| self.files.line_of(file, &frame));
         stack
     }
 }

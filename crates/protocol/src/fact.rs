@@ -25,6 +25,8 @@ pub enum Fact {
     NeighboursUnread { error: String },
     UncoveredCall { function: String },
     TimerRead,
+    Mispredicted,
+    RanOutInReplay,
 
     // Memory that is estimated, or left out.
     ConvolutionWorkspace { bytes: Bytes },

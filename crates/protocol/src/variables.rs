@@ -67,7 +67,7 @@ variables! {
     PLACEHOLDERS;
     /// The `Cure` that this run tries.
     CURE;
-    /// `off` has `fit` run every step of a generation.
+    /// `off` runs every step of a generation.
     SKIP_TOKENS;
     /// `off` runs without the virtual clock, and `timeline` has it keep every kernel, for `--trace`.
     CLOCK;

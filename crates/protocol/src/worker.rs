@@ -2,8 +2,9 @@
 //!
 //! | Role | Request | Replies |
 //! |---|---|---|
-//! | `fit` | `Build`, once | `Ready` |
+//! | `fit` | `Build` | `Ready`; or the worker ends, if it is too stale for another |
 //! | | `RunCells` | any number of `Tokens` and `Irregular`, and then one `Done` |
+//! | | `Forget` | `Idle`, and then it takes another `Build`; or the worker ends |
 //! | `bench` | `Load`, once | `Ready` |
 //! | | `DescribeHardware` | `Hardware`, `Done` |
 //! | | `Trial` | `Settled` |
@@ -49,7 +50,11 @@ pub enum Request {
     Build {
         job: Job,
         packages: Vec<String>,
+        /// The variables that describe the first card.
+        environment: BTreeMap<String, String>,
     },
+    /// End the cells that are still running, and drop the model.
+    Forget,
     /// Start each of these in a forked process, and wait until any cell that is running has ended.
     RunCells {
         cells: Vec<Cell>,
@@ -85,6 +90,7 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type")]
 pub enum Reply {
+    Idle,
     Ready {
         resolved: Box<Resolved>,
     },

@@ -156,9 +156,8 @@ fn c_type(rust: &str) -> String {
         "usize" => "c.c_size_t".into(),
         "f64" => "c.c_double".into(),
         "Text" | "*const c_char" => "c.c_char_p".into(),
-        _ if rust == "Handle" || rust.starts_with(['&', '*']) || rust.starts_with("Out<") => {
-            "c.c_void_p".into()
-        }
+        "Handle" | "Callback" => "c.c_void_p".into(),
+        _ if rust.starts_with(['&', '*']) || rust.starts_with("Out<") => "c.c_void_p".into(),
         _ if rust.starts_with('u') => format!("c.c_uint{}", &rust[1..]),
         _ if rust.starts_with('i') => format!("c.c_int{}", &rust[1..]),
         _ => panic!(

@@ -189,6 +189,7 @@ fn split_alone(color: c_int) -> Result<Handle> {
 
 /// Runs a group of calls. All are sent before any is waited for, so that their order cannot deadlock.
 pub fn run(calls: &[Call]) -> Result {
+    machine::count_collective();
     let sent: Vec<_> = calls.iter().map(|call| call.send(call.source(calls))).collect::<Result<_>>()?;
     calls.iter().zip(sent).try_for_each(|(call, sent)| call.receive(sent))
 }

@@ -21,6 +21,7 @@ mod liveness;
 mod machine;
 mod nccl_buffers;
 mod nccl_times;
+mod operators;
 mod peers;
 mod probe;
 mod shared_usage;

@@ -24,10 +24,10 @@ use crate::{
     constants::CUDA_SUCCESS,
     error::{Error, Result},
     global::{self, Global},
-    ledger::{CardSize, Holder, Level, LevelMap, Memory, Streams},
+    ledger::{CardSize, Holder, Level, LevelMap, Memory, Streams, Strided},
     probe,
     shared_usage::SharedUsage,
-    timing,
+    timing, transfer,
 };
 
 pub struct Machine {
@@ -49,24 +49,22 @@ pub struct Pinned {
     pub mapping: Option<MmapMut>,
 }
 
-/// Variables that the agent reads and writes directly around every operator, since a call would be too slow.
+/// Variables that the agent reads directly around every operator, since a call would be too slow.
 #[repr(C)]
 pub struct Signals {
-    /// How many hooked operators are running. The agent marks their outputs itself.
-    hooked_operators: AtomicI32,
     /// Goes up whenever bytes stop being unknown.
     generation: AtomicU32,
+    collectives: AtomicU32,
     /// 1 while a graph is being captured.
     capturing: AtomicI32,
 }
 
 #[unsafe(export_name = "vramscope_vgpu_signals")]
-static SIGNALS: Signals = Signals {
-    hooked_operators: AtomicI32::new(0),
-    generation: AtomicU32::new(0),
-    capturing: AtomicI32::new(0),
-};
+static SIGNALS: Signals =
+    Signals { generation: AtomicU32::new(0), collectives: AtomicU32::new(0), capturing: AtomicI32::new(0) };
 
+/// How many hooked operators are running. Their outputs are marked when they end.
+static WATCHED: AtomicI32 = AtomicI32::new(0);
 static MACHINE: Global<Machine> = Global::new();
 
 thread_local! {
@@ -129,10 +127,54 @@ pub fn launch_on(stream: Handle) {
     if let Some(mut machine) = lock_if_capturing() {
         machine.streams.note_kernel();
     }
-    if SIGNALS.hooked_operators.load(Relaxed) == 0
+    if WATCHED.load(Relaxed) == 0
         && let Some(mut machine) = lock_if_started()
     {
         machine.run_unhooked_kernel();
+    }
+}
+
+pub fn count_collective() {
+    SIGNALS.collectives.fetch_add(1, Relaxed);
+}
+
+pub fn watch(change: i32) -> i32 {
+    WATCHED.fetch_add(change, Relaxed) + change
+}
+
+/// Runs a hooked operator, which may throw. Returns whether any bytes were given values meanwhile.
+pub fn watching(operator: impl FnOnce()) -> bool {
+    let generation = SIGNALS.generation.load(Relaxed);
+    watch(1);
+    scopeguard::defer! { watch(-1); }
+    operator();
+    SIGNALS.generation.load(Relaxed) != generation
+}
+
+/// Whether this is the address of a device's byte that has no value. An empty tensor's address is null.
+pub fn is_unknown(address: usize) -> bool {
+    let byte = address..address + 1;
+    lock_if_started().is_some_and(|machine| machine.arena.contains(&byte) && !machine.levels.any(byte))
+}
+
+/// Sets the level of a tensor's bytes.
+pub fn mark_tensor(tensor: &Strided, level: Level) {
+    let Some(mut machine) = lock_if_started() else { return };
+    if machine.is_pinned(tensor.span().start) {
+        drop(machine);
+        return transfer::wrote_to_host(level);
+    }
+    match tensor.runs() {
+        _ if level == Level::Unknown && !machine.levels.any(tensor.span()) => {
+            machine.invalidate(tensor.span())
+        }
+        Some(runs) if level == Level::Unknown => runs.for_each(|run| machine.invalidate(run)),
+        Some(runs) => runs.for_each(|run| machine.mark(run, level)),
+        None => {
+            // The span includes the gaps between the elements, and their level must not rise.
+            let lowest = level.min(machine.levels.level(tensor.span()));
+            machine.mark(tensor.span(), lowest);
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::{
     sync::{LazyLock, MutexGuard},
 };
 
+use scopeguard::ScopeGuard;
 use vramscope_cost::{Kernel, Model, Times};
 use vramscope_protocol::fact::Fact;
 use vramscope_protocol::{
@@ -55,6 +56,7 @@ struct Launches {
 }
 
 /// What an operator launched itself. The operators within it have times of their own.
+#[derive(Clone, Copy, PartialEq)]
 #[repr(i32)]
 pub enum Launched {
     Nothing = 0,
@@ -63,7 +65,16 @@ pub enum Launched {
     BesideArithmetic = 2,
 }
 
+/// What an operator launched, and the number of its description if that was anything.
+#[derive(Clone, Copy)]
+pub struct Timed {
+    pub launched: Launched,
+    pub described: usize,
+}
+
 thread_local! {
+    /// Of the operator that ended last.
+    pub static LAST_TIMED: Cell<Option<Timed>> = const { Cell::new(None) };
     /// The running operators, the innermost last.
     static RUNNING: RefCell<Vec<Launches>> = const { RefCell::new(Vec::new()) };
     /// Those of the operator that has just ended.
@@ -117,11 +128,22 @@ pub fn leave_operator() -> Launched {
     if ended.has_arithmetic_within {
         note_arithmetic();
     }
-    match ended {
+    let launched = match ended {
         Launches { count: 0, .. } => Launched::Nothing,
         Launches { has_arithmetic_within: true, .. } => Launched::BesideArithmetic,
         _ => Launched::Kernels,
-    }
+    };
+    LAST_TIMED.set(Some(Timed { launched, described: 0 }));
+    launched
+}
+
+/// Runs an operator, which may throw.
+pub fn within_operator(operator: impl FnOnce()) -> Launched {
+    enter_operator();
+    let if_thrown = scopeguard::guard((), |()| _ = leave_operator());
+    operator();
+    ScopeGuard::into_inner(if_thrown);
+    leave_operator()
 }
 
 fn note_arithmetic() {
@@ -135,6 +157,7 @@ fn note_arithmetic() {
 /// Queues the kernel of the operator that has just ended. `node` is autograd's number for it, or in a backward
 /// pass for the operator that it differentiates.
 pub fn time_operator(described: usize, node: u64, is_backward: bool) {
+    LAST_TIMED.set(LAST_TIMED.get().map(|timed| Timed { described, ..timed }));
     let (Launches { count, stream, .. }, mut source) = (ENDED.take(), probe::source(true));
     let Some(mut state) = state() else { return };
     let (kernel, forward) = (state.described.get(described).copied(), &mut state.forward);
@@ -162,8 +185,12 @@ pub fn time_operator(described: usize, node: u64, is_backward: bool) {
 pub fn launch(stream: Handle) {
     let count = |launches: &mut Launches| (launches.count, launches.stream) = (launches.count + 1, stream);
     if RUNNING.with_borrow_mut(|running| running.last_mut().map(count)).is_none() {
-        run_with(stream, |model| model.kernel("kernels of extensions", &contiguous(0), 1).at_least());
+        run_with(stream, undescribed);
     }
+}
+
+pub fn undescribed(model: &Model) -> Kernel {
+    model.kernel("kernels of extensions", &contiguous(0), 1).at_least()
 }
 
 /// The work of reading and writing so many bytes in all.

@@ -36,6 +36,8 @@ class Trial(Message):
 class Build(Message):
     job: Job
     packages: list[str]
+    environment: dict[str, str]
+class Forget(Message): ...
 class RunCells(Message):
     cells: list[Cell]
 class Load(Message):
@@ -53,7 +55,7 @@ class StartEngine(Message):
     model: str
     flags: list[str]
     new_tokens: int | None = None
-Request = Build | RunCells | Load | DescribeHardware | Trial | Time | Replay | ReadCard | ReadRates | StartEngine
+Request = Build | Forget | RunCells | Load | DescribeHardware | Trial | Time | Replay | ReadCard | ReadRates | StartEngine
 class RealCard(Message):
     index: int
     name: str
@@ -110,6 +112,7 @@ class Served(Message):
     prefill: Estimate
     decoding: list[Decoding]
     has_unpriced_layers: bool
+class Idle(Message): ...
 class Ready(Message):
     resolved: Resolved
 class Tokens(Message):
@@ -136,4 +139,4 @@ class CannotRun(Message):
     fact: Fact
 class Crashed(Message):
     message: str
-Reply = Ready | Tokens | Irregular | Done | Hardware | Settled | Timed | TrialFailed | Check | CardReading | CardRates | Served | Refused | Unusable | CannotRun | Crashed
+Reply = Idle | Ready | Tokens | Irregular | Done | Hardware | Settled | Timed | TrialFailed | Check | CardReading | CardRates | Served | Refused | Unusable | CannotRun | Crashed

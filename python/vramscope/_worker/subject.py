@@ -28,6 +28,9 @@ TRAINING_STEPS = 3
 class Subject(ABC):
     """It is made once, in a process that never touches CUDA. A forked child then places it and runs it."""
 
+    #: What building any subject of its kind imports.
+    shared_modules: tuple[str, ...]
+
     def __init__(self, plan: Plan, method: Method | None) -> None:
         """Only a subject for a real device has a `method`."""
         self.plan, self.job = plan, plan.job

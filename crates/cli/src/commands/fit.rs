@@ -1,6 +1,6 @@
 use anyhow::Result;
 use clap::Args;
-use vramscope_plan::Fit;
+use vramscope_plan::{Fit, IdleWorker};
 use vramscope_protocol::job::Axis;
 use vramscope_report::{Report, Strategy};
 
@@ -50,7 +50,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn run(self) -> Result<Status> {
+    pub fn run(self, idle: &mut Option<IdleWorker>) -> Result<Status> {
         let mut report = Report::new();
         let gpus = self.card.resolve_some(&mut report.assumed)?;
         if self.strategy.is_some() && self.card.count.is_none() {
@@ -76,7 +76,7 @@ impl Arguments {
             trace,
             tf32: false,
         }
-        .run(&mut report, &mut progress::bar())?;
+        .run(idle, &mut report, &mut progress::bar())?;
         report.interrupted = vramscope_launch::was_interrupted();
         prices.apply(&mut report, self.card.count());
         self.outputs.deliver(&report, false).and(self.time.save_trace(&report))?;

@@ -38,7 +38,7 @@ use self::{
     upstream::Route,
 };
 pub use self::{
-    log::read_log,
+    log::take_log,
     policy::{Host, Policy},
 };
 use crate::syscalls::{Address, Answer, Call, Trap};

@@ -23,7 +23,7 @@ const NAME_SERVICES: [&str; 7] = [
 /// With one of these, a server takes a GET for another method.
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
     /// Whether even reads are refused.
     pub offline: bool,

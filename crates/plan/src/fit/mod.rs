@@ -5,6 +5,7 @@ mod pool;
 mod rates;
 mod remedies;
 mod suggest;
+mod worker;
 
 use std::path::PathBuf;
 
@@ -13,14 +14,18 @@ use vramscope_gpus::VirtualGpu;
 use vramscope_guard::Policy;
 use vramscope_judge::tidy_caveats;
 use vramscope_judge::{find_needs, stand_for_ranks};
-use vramscope_launch::{Progress, Result, Scratch, Worker, guard};
+use vramscope_launch::{Progress, Result, guard};
 use vramscope_protocol::{
     job::{Axis, Choice, Job, Resolved},
-    worker::{Request, Role},
+    worker::Request,
 };
 use vramscope_report::{Gpu, Guard, Maximum, Media, Report, Run, Verdict};
 
-use self::pool::{Cell, Order, WorkerPool};
+pub use self::worker::IdleWorker;
+use self::{
+    pool::{Cell, Order, WorkerPool},
+    worker::Settings,
+};
 use crate::{
     job::Prepared,
     search::{self, Attempt, Search},
@@ -48,7 +53,14 @@ pub struct Fit {
 
 impl Fit {
     /// Adds the runs to `report`. After an interruption it holds the cells that were finished.
-    pub fn run(&self, report: &mut Report, progress: &mut dyn FnMut(Progress)) -> Result<()> {
+    ///
+    /// It takes the `idle` worker if that suits, and may leave one there.
+    pub fn run(
+        &self,
+        idle: &mut Option<IdleWorker>,
+        report: &mut Report,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<()> {
         // transformers itself writes only to the download cache. A model's own code could write anywhere.
         let mut guard = Guard::None;
         if self.job.trust_remote_code {
@@ -59,19 +71,21 @@ impl Fit {
         report.guard = Some(guard);
 
         progress(Progress::Starting);
-        let first = self.cell(self.gpus[0], Shape { batch: 1, length: None }, self.job.media);
-        let mut scratch = Scratch::new(Some(first.machine()))?;
-        scratch.network = self.network.clone();
-        scratch.keep_timeline(self.trace);
-        if self.tf32 {
-            scratch.set("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1");
-        }
-        scratch.set_allocator(self.job.alloc_conf.as_deref());
-        let mut worker = Worker::start(&self.python, Role::Fit, &scratch, guard)?;
+        let machine = self.cell(self.gpus[0], Shape { batch: 1, length: None }, self.job.media).machine();
+        let settings = Settings {
+            python: self.python.clone(),
+            guard,
+            network: self.network.clone(),
+            trace: self.trace,
+            tf32: self.tf32,
+            allocator: self.job.alloc_conf.clone(),
+        };
         let lacks_bfloat16 = !self.gpus.iter().any(|gpu| gpu.card.has_bfloat16());
         let job = Job { lacks_bfloat16, ..self.job.clone() };
-        let build = Request::Build { packages: job.packages(), job };
-        let prepared = Prepared { job: &self.job, resolved: worker.set_up(&build)? };
+        let environment = machine.to_env().map(|(name, value)| (name.into(), value)).into();
+        let build = Request::Build { packages: job.packages(), job, environment };
+        let (worker, resolved) = settings.set_up(idle.take(), machine, &build)?;
+        let prepared = Prepared { job: &self.job, resolved };
         let cells = self.cells(&prepared, report)?;
         prepared.describe(report);
         if let Some(workload) = &mut report.workload {
@@ -79,7 +93,7 @@ impl Fit {
             workload.media = varying.fold(workload.media, sizes::without);
         }
 
-        let mut pool = WorkerPool::new(worker, &scratch, progress, prepared.resolved.new_tokens.unwrap_or(0));
+        let mut pool = WorkerPool::new(worker, progress, prepared.resolved.new_tokens.unwrap_or(0));
         let mut results = match self.max {
             Some(axis) => self.search(axis, &cells, &prepared, &mut pool, report)?,
             None => sweep(cells, &prepared.resolved, &mut pool)?,
@@ -95,7 +109,12 @@ impl Fit {
         report.allocator_settings = pool.setup.allocator_settings;
         // All cells share one worker, and so one guard.
         let mut guarded = Run::default();
-        let contacts = pool.worker.finish(&mut guarded)?;
+        let mut worker = pool.worker;
+        let contacts = if self.job.trust_remote_code || worker.is_interrupted() {
+            worker.finish(&mut guarded)?
+        } else {
+            idle.insert(IdleWorker { worker, settings }).worker.rest()?
+        };
         for (cell, mut run) in results {
             contacts.describe(&mut run);
             run.caveats.extend_from_slice(&guarded.caveats);

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_judge::Ending;
-use vramscope_launch::{Error, Progress, Result, Scratch, Worker, allocator_variables};
+use vramscope_launch::{Error, Progress, Result, Worker, allocator_variables};
 use vramscope_protocol::{
     job::Job,
     variables,
@@ -89,8 +89,7 @@ impl Process {
 }
 
 pub struct WorkerPool<'a> {
-    pub worker: Worker<'a>,
-    scratch: &'a Scratch,
+    pub worker: Worker,
     progress: &'a mut dyn FnMut(Progress),
     /// The versions and settings that the cells have recorded.
     pub setup: Report,
@@ -102,15 +101,10 @@ pub struct WorkerPool<'a> {
 }
 
 impl<'a> WorkerPool<'a> {
-    pub fn new(
-        worker: Worker<'a>,
-        scratch: &'a Scratch,
-        progress: &'a mut dyn FnMut(Progress),
-        new_tokens: u64,
-    ) -> Self {
+    pub fn new(worker: Worker, progress: &'a mut dyn FnMut(Progress), new_tokens: u64) -> Self {
         let slots = parallel::slots(RAM_OF_A_CELL);
         log::info!("running up to {slots} cells at a time");
-        Self { worker, scratch, progress, setup: Report::default(), new_tokens, slots, processes: Vec::new() }
+        Self { worker, progress, setup: Report::default(), new_tokens, slots, processes: Vec::new() }
     }
 
     pub fn is_interrupted(&mut self) -> bool {
@@ -166,7 +160,7 @@ impl<'a> WorkerPool<'a> {
                 Some(_) => continue,
             };
             let id = self.processes.len();
-            let records = self.scratch.folder(&format!("cell{id}"))?;
+            let records = self.worker.scratch.empty_folder(&format!("cell{id}"))?;
             let process =
                 Process { cell: cell.clone(), records, mistakes, is_void: false, tokens: 0, exit_code: None };
             cells.push(process.message(id));
@@ -214,7 +208,7 @@ impl<'a> WorkerPool<'a> {
             return Ok(None);
         };
         let ending = Ending::by_itself(*exit_code);
-        let findings = self.scratch.findings(records, Some(cell.machine()), None)?;
+        let findings = self.worker.scratch.findings(records, Some(cell.machine()), None)?;
         if self.setup.versions.is_empty() {
             findings.describe_setup(&mut self.setup);
         }

@@ -23,7 +23,7 @@ impl Launcher<'_> {
         let Serve { python, model, new_tokens, network, .. } = self.serve;
         let mut scratch = Scratch::new(Some(VirtualGpu { count: flags.cards()?, ..gpu }))?;
         scratch.network = network.clone();
-        let worker = Worker::start(python, Role::Serve, &scratch, self.guard)?;
+        let worker = Worker::start(python, Role::Serve, scratch, self.guard)?;
         let request =
             Request::StartEngine { model: model.clone(), flags: flags.words(), new_tokens: *new_tokens };
         let (reply, findings, ending, contacts) = worker.run_to_end(&request)?;

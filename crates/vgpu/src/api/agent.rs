@@ -7,7 +7,7 @@ use crate::{
     collectives, config,
     ledger::{Dimension, Level, Strided},
     machine, timing,
-    transfer::{self, AGENT_ANSWER},
+    transfer::AGENT_ANSWER,
 };
 
 /// The handshake: true if the environment names the cards to simulate.
@@ -87,12 +87,10 @@ pub unsafe extern "C" fn vramscope_vgpu_level(
     level as u8
 }
 
-/// Whether this is the address of a device's byte that has no value. An empty tensor's address is null.
+/// An operator begins or ends whose outputs the agent will mark. Returns how many such are running.
 #[unsafe(no_mangle)]
-pub extern "C" fn vramscope_vgpu_is_unknown(address: usize) -> bool {
-    let byte = address..address + 1;
-    machine::lock_if_started()
-        .is_some_and(|machine| machine.arena.contains(&byte) && !machine.levels.any(byte))
+pub extern "C" fn vramscope_vgpu_watch(change: i32) -> i32 {
+    machine::watch(change)
 }
 
 /// Sets the level of a tensor's bytes. Unless that is unknown, the agent has just written them.
@@ -108,25 +106,7 @@ pub unsafe extern "C" fn vramscope_vgpu_mark(
     level: u8,
 ) {
     // SAFETY: the caller guarantees that `dimensions` has `rank` elements.
-    let tensor = unsafe { strided(address, run, dimensions, rank) };
-    let Some(mut machine) = machine::lock_if_started() else { return };
-    let level = Level::from_number(level);
-    if machine.is_pinned(address) {
-        drop(machine);
-        return transfer::wrote_to_host(level);
-    }
-    match tensor.runs() {
-        _ if level == Level::Unknown && !machine.levels.any(tensor.span()) => {
-            machine.invalidate(tensor.span())
-        }
-        Some(runs) if level == Level::Unknown => runs.for_each(|run| machine.invalidate(run)),
-        Some(runs) => runs.for_each(|run| machine.mark(run, level)),
-        None => {
-            // The span includes the gaps between the elements, and their level must not rise.
-            let lowest = level.min(machine.levels.level(tensor.span()));
-            machine.mark(tensor.span(), lowest);
-        }
-    }
+    machine::mark_tensor(&unsafe { strided(address, run, dimensions, rank) }, Level::from_number(level));
 }
 
 /// While `answering`, the agent adds the caveats for this thread's reads, and a read of one integer gets

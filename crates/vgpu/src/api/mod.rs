@@ -12,6 +12,7 @@ mod driver;
 mod multicast;
 mod nccl;
 mod nvml;
+mod operators;
 mod properties;
 mod recurrent;
 mod runtime;

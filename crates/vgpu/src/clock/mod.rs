@@ -74,7 +74,8 @@ impl Clock {
     }
 
     pub fn mark(&mut self, mark: Mark) {
-        self.steps.mark(mark, self.queues.horizon());
+        let skipped = self.steps.mark(mark, self.queues.horizon());
+        self.queues.skip(skipped);
     }
 
     /// The estimate, if any kernel has run.

@@ -55,6 +55,14 @@ impl Queues {
         self.note_progress();
     }
 
+    /// Moves on by the time of work that was not run, so that the program's own timers count it.
+    pub fn skip(&mut self, time: Times) {
+        let queues = self.streams.values_mut().flat_map(|it| it.pending.iter_mut().chain([&mut it.free_at]));
+        for moment in queues.chain(self.engines.values_mut()).chain([&mut self.host, &mut self.horizon]) {
+            *moment += time;
+        }
+    }
+
     pub fn note_progress(&mut self) {
         self.polls.clear();
     }

@@ -22,9 +22,13 @@ struct Series {
 impl Series {
     fn end_one(&mut self) {
         let ended = mem::take(&mut self.open);
+        self.add(|| ended);
+    }
+
+    fn add(&mut self, ended: impl FnOnce() -> Tally) {
         self.count += 1;
         if self.ended.len() < MAX_KEPT {
-            self.ended.push(ended);
+            self.ended.push(ended());
         }
     }
 
@@ -55,7 +59,8 @@ pub struct Steps {
 }
 
 impl Steps {
-    pub fn mark(&mut self, mark: Mark, now: Times) {
+    /// Returns the time of the work that the mark stands for.
+    pub fn mark(&mut self, mark: Mark, now: Times) -> Times {
         self.cut(now);
         match mark {
             Mark::Begin { is_one_call } if is_one_call || !self.is_one_call => {
@@ -67,10 +72,13 @@ impl Steps {
             Mark::Repeat { times } => {
                 self.steps.open.add(&self.last_lap, times);
                 self.whole.add(&self.last_lap, times);
+                (0..times.round() as usize).for_each(|_| self.calls.add(|| self.last_lap.clone()));
+                self.cut_at += self.last_lap.elapsed * times;
             }
             Mark::FirstToken => self.first_token = Some(self.whole.steady()),
             Mark::End => self.calls.end_one(),
         }
+        self.cut_at - now
     }
 
     /// A kernel is about to be launched from this place in a model. Coming back to the first begins a new call.
@@ -121,7 +129,7 @@ mod tests {
 
     fn marked(marks: &[(Mark, f64)]) -> (Timed, f64) {
         let mut steps = Steps::default();
-        marks.iter().for_each(|(mark, time)| steps.mark(*mark, at(*time)));
+        marks.iter().for_each(|(mark, time)| _ = steps.mark(*mark, at(*time)));
         reported(&steps)
     }
 
@@ -136,7 +144,7 @@ mod tests {
     fn a_lap_stands_for_those_that_were_not_run() {
         let begin = |is_one_call| Mark::Begin { is_one_call };
         let laps = [(begin(true), 1.0), (begin(false), 2.0), (Mark::Lap, 3.0), (Mark::Lap, 4.0)];
-        let rest = [(Mark::Repeat { times: 10.0 }, 4.5), (Mark::End, 5.0)];
+        let rest = [(Mark::Repeat { times: 10.0 }, 4.5), (Mark::End, 15.0)];
         assert_eq!(marked(&[&laps[..], &rest].concat()), (Timed::Call, 14.0));
     }
 

@@ -98,9 +98,9 @@ impl LevelMap {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Dimension {
-    count: usize,
+    pub count: usize,
     /// In bytes.
-    stride: usize,
+    pub stride: usize,
 }
 
 /// The bytes of a tensor: a contiguous run of bytes, repeated along each dimension.

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..tracebacks import call_original, hide_own_frames
+from . import lessons
 from .signature import Arguments, Run, Signature, as_tensor, tensors
 
 #: Is called in place of an operator. It calls `Run` once, and returns what the program is to get.
@@ -36,6 +37,7 @@ _WRITING_FACTORIES = ("aten::tril_indices", "aten::triu_indices")
 _WITHOUT_CUDA_KERNEL = ("aten::copy_", "aten::_coalesce")
 
 _observers: list[Observer] = []
+_routines: list[lessons.Routine] = []
 _host_observers: list[Observer] = []
 #: For each set of dispatch keys seen: the keys below the hook, and whether they lead to a dense CUDA kernel.
 _routes: dict[int, tuple[Any, bool]] = {}
@@ -44,19 +46,22 @@ _libraries: list[Any] = []
 _extensions: list[Any] = []
 
 
-def observe(observer: Observer) -> None:
+def observe(observer: Observer, routine: lessons.Routine = lambda *_: None) -> None:
     """Pass every CUDA operator through `observer`, which wraps the observers that came before it.
 
     Operators nest: those that a kernel calls, as `index` calls `nonzero`, are observed within its `Run`.
     """
     _hook_all()
     _observers.append(observer)
+    _routines.append(routine)
+    lessons.forget()
 
 
 def observe_on_host(observer: Observer) -> None:
     """The same for the calls of those operators that have only dense CPU tensors."""
     _hook_all()
     _host_observers.append(observer)
+    lessons.forget()
 
 
 def observe_namespace(namespace: str, observer: Observer) -> None:
@@ -90,7 +95,10 @@ class Hook:
 
     @functools.cached_property
     def signature(self) -> Signature:
-        return Signature(self.name)
+        signature = Signature(self.name)
+        if type(self) is Hook and self.observers is _observers:
+            lessons.offer(signature)
+        return signature
 
     @hide_from_dynamo
     def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,21 +114,26 @@ class Hook:
             _set_eval_frame(compiler)
 
     def _dispatch(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        signature = self.signature
+        is_new, signature = lessons.is_wanted(), self.signature
         below, on_cuda = _routes.get(keys.raw_repr()) or _route(keys)
-        kernel = signature.bind(below, args, kwargs)
         if on_cuda or (self.name == "aten::_coalesce" and args[0].is_cuda):
             observers = self.observers
         elif _host_observers and below.highestPriorityTypeId() == _C.DispatchKey.CPU:
             observers = _host_observers
         else:
-            return call_original(kernel)
+            observers = []
         arguments: Arguments = dict(enumerate(args))
         arguments.update(kwargs)
-        run = functools.partial(call_original, kernel)
+        run = functools.partial(call_original, signature.bind(below, args, kwargs))
         for observer in observers:
             run = functools.partial(observer, signature, arguments, run)
-        return run()
+        result = run()
+        if is_new:
+            answers = (
+                [each(signature, arguments) for each in _routines] if on_cuda else [None] * len(observers)
+            )
+            lessons.give(signature, below, answers)
+        return result
 
 
 class FactoryHook(Hook):
@@ -158,6 +171,7 @@ def _hook_all() -> None:
         warnings.simplefilter("ignore")
         for name in _WRITING_FACTORIES:
             library.impl(name, "BackendSelect", FactoryHook(name, _observers), True)
+    lessons.start()
 
 
 def add_bitsandbytes(_operators: object) -> None:

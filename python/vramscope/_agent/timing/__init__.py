@@ -24,8 +24,9 @@ __all__ = ["clock", "install"]
 @functools.cache
 def install() -> None:
     if variables.has_clock():
-        from .. import operators
+        from .. import native, operators
         from . import observer
 
-        operators.observe(observer.on_operator)
+        operators.observe(observer.on_operator, observer.routine)
+        native.vgpu_queue_backward_with(observer.queue_from_rust)
         clock.start()

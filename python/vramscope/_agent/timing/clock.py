@@ -48,13 +48,15 @@ def repeat(times: float) -> None:
     _mark(Repeat(times))
 
 
-def token(is_first: bool, skipped: int = 0) -> None:
+def token(skipped: int) -> None:
     """A token is out. Those `skipped` since the last one each count as the mean of the two."""
     repeat(skipped / 2)
     lap()
     repeat(skipped / 2)
-    if is_first:
-        _mark(FirstToken())
+
+
+def first_token() -> None:
+    _mark(FirstToken())
 
 
 @contextlib.contextmanager

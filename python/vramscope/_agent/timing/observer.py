@@ -38,6 +38,12 @@ class _Entry(NamedTuple):
     #: For its own kernels, if an operator within it has done the arithmetic that `rule` describes.
     preparation: _Entry | None = None
 
+    def may_be_tf32(self, arguments: Arguments) -> bool:
+        return self.depends_on_tf32 and getattr(arguments.get(0), "itemsize", 4) == 4
+
+    def may_be_packed(self) -> bool:
+        return self.rule in (products.matmul, products.grouped_matmul) and packing.is_in_use()
+
 
 _BY_BYTES = _Entry(partial(traffic.through, "contiguous"), is_lower_bound=True)
 _PACKED = _Entry(products.packed_matmul, preparation=_Entry(products.unpacking))
@@ -74,7 +80,6 @@ _extensions: dict[str, _Entry] = {
     "bitsandbytes::gemm_4bit": _PACKED,
     "bitsandbytes::int8_linear_matmul": _PACKED,
 }
-_MAY_BE_PACKED = (products.matmul, products.grouped_matmul)
 _described: dict[Hashable, int] = {}
 
 _enter = native.vgpu_enter_operator
@@ -132,9 +137,10 @@ def on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
         launched = _leave()
     if launched:
         entry = _entry(signature)
-        may_be_tf32 = entry.depends_on_tf32 and getattr(arguments.get(0), "itemsize", 4) == 4
-        key = shapes(arguments.values(), (signature, launched, may_be_tf32 and allows_tf32()))
-        if entry.rule in _MAY_BE_PACKED and packing.is_in_use():
+        key = shapes(
+            arguments.values(), (signature, launched, entry.may_be_tf32(arguments) and allows_tf32())
+        )
+        if entry.may_be_packed():
             key += tuple(map(packing.of, arguments.values()))
         number = _described.get(key)
         if number is None:
@@ -144,12 +150,23 @@ def on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
     return result
 
 
+def routine(signature: Signature, arguments: Arguments) -> list[int | str] | None:
+    """A call is timed as the last with its shapes, unless a setting or its storage has a say."""
+    entry = _entry(signature)
+    return None if entry.may_be_tf32(arguments) or entry.may_be_packed() else []
+
+
+@operators.hide_from_dynamo
 def _queue(number: int) -> None:
     node = _backward_node()
     if node is None:
         _time(number, _next_node_number(), 0)
     else:
         _time(number, min(node._sequence_nr() + 1, _NO_NODE), 1)
+
+
+#: The virtual GPU calls it in a backward pass.
+queue_from_rust = ctypes.CFUNCTYPE(None, ctypes.c_uint32)(_queue)
 
 
 def remembered(key: Hashable, describe: Callable[[], int]) -> int:

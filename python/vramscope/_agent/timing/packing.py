@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._protocol.work import Matmul
+from ..operators import lessons
 
 #: What a format's kernel turns its input into before it multiplies.
 Arithmetic = Literal["float16", "int8", "fp8", "fp4"]
@@ -51,6 +52,8 @@ _declared: dict[int, Packing] = {}
 
 def declare(weight: Tensor, packing: Packing) -> None:
     """Time every product with this tensor, or with a view of it, as one with packed weights."""
+    if not _declared:
+        lessons.forget()
     storage = weight.untyped_storage()
     _declared[storage._cdata] = packing
     weakref.finalize(storage, _declared.pop, storage._cdata, None)

@@ -31,4 +31,4 @@ def install() -> None:
         from .. import operators
         from . import observer
 
-        operators.observe(observer.on_operator)
+        operators.observe(observer.on_operator, observer.routine)

@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..operators import Arguments, Observer, Run, Signature
+from ..operators import Arguments, Observer, Run, Signature, tensors
 from . import reads
 from .computing import cpu, leaning, memory, ones, placeholders
 from .computing.memory import GUESSED, KNOWN, PLAUSIBLE, UNKNOWN, signals
 
+#: A call of one of these can give values, or read them, though its inputs have none.
+_NEVER_ROUTINE = {*reads.HANDLERS, *placeholders.RULES, *placeholders.SCATTERS, "_grouped_mm"}
+
 
 def on_operator(signature: Signature, arguments: Arguments, run: Run) -> Any:
-    # The virtual GPU distrusts every value after a kernel that was launched while this count is 0.
-    signals.watched += 1
+    # The virtual GPU distrusts every value after a kernel that was launched while nothing is watched.
+    memory.watch(1)
     try:
-        return _handler(signature)(signature, arguments, run)
+        return _HANDLERS.get(signature.name, _run_and_compute)(signature, arguments, run)
     finally:
-        signals.watched -= 1
+        memory.watch(-1)
 
 
-@functools.cache
-def _handler(signature: Signature) -> Observer:
-    name = signature.name
-    if handler := {**reads.HANDLERS, "copy_": _copy, "_grouped_mm": _grouped_mm}.get(name):
-        return handler
-    has_placeholder = name in placeholders.RULES or name in placeholders.SCATTERS
-    may_count = torch.Tag.dynamic_output_shape in signature.op.tags
-    return _run_and_compute if has_placeholder or may_count or not signature.read else _usually_unknown
+def routine(signature: Signature, arguments: Arguments) -> list[int | str] | None:
+    """Nearly every operator of a model reads unknown floats, and only leaves its outputs unknown."""
+
+    def is_floats(tensor: Tensor | None) -> bool:
+        return tensor is not None and tensor.is_cuda and tensor.is_floating_point()
+
+    if signature.name in _NEVER_ROUTINE or torch.Tag.dynamic_output_shape in signature.op.tags:
+        return None
+    if not all(is_floats(each) for key in signature.written for each in tensors(arguments.get(key))):
+        return None
+    return [key for key in signature.read if is_floats(next(tensors(arguments.get(key)), None))] or None
 
 
 def _copy(signature: Signature, arguments: Arguments, run: Run) -> Any:
     if arguments[0].is_cuda:
-        return _usually_unknown(signature, arguments, run)
+        return _run_and_compute(signature, arguments, run)
     return reads.copy_to_host(arguments, run)
 
 
@@ -43,18 +48,6 @@ def _grouped_mm(signature: Signature, arguments: Arguments, run: Run) -> Any:
     """Flag none of its reads. A card with no kernel for it reads the offsets, to multiply each group."""
     with reads.private():
         return _run_and_compute(signature, arguments, run)
-
-
-def _usually_unknown(signature: Signature, arguments: Arguments, run: Run) -> Any:
-    """Only run an operator whose first input is unknown floats, as nearly every one of a model's is."""
-    first = arguments.get(signature.read[0])
-    if not (isinstance(first, Tensor) and memory.is_unknown_float(first)) or ones.storages:
-        return _run_and_compute(signature, arguments, run)
-    generation = signals.generation
-    result = run()
-    if signature.written or signals.generation != generation:
-        cpu.invalidate(signature.outputs(arguments, result))
-    return result
 
 
 def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> Any:
@@ -67,7 +60,7 @@ def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> An
     elif trust == PLAUSIBLE and placeholders.is_users_test(signature, arguments):
         placeholders.has_compared_single = True
         trust = GUESSED if leaning.IS_USUAL else UNKNOWN
-    elif signature.name == "fill_" and signals.watched > 1 and torch.are_deterministic_algorithms_enabled():
+    elif signature.name == "fill_" and torch.are_deterministic_algorithms_enabled() and memory.watch(0) > 1:
         # That mode fills each new tensor, and the operator around this one may have a kernel overwrite it.
         trust = UNKNOWN
     inputs = None
@@ -93,3 +86,6 @@ def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> An
             placeholders.apply(rule, signature, arguments, outputs)
     ones.follow(signature, arguments, result)
     return result
+
+
+_HANDLERS: dict[str, Observer] = {**reads.HANDLERS, "copy_": _copy, "_grouped_mm": _grouped_mm}

@@ -22,6 +22,7 @@ from .plan import PipelinePlan
 
 class Pipeline(Subject):
     plan: PipelinePlan
+    shared_modules = ("transformers.modeling_utils", "diffusers.pipelines.pipeline_utils")
 
     def __init__(self, plan: PipelinePlan, parts: components.Models, method: Method | None = None) -> None:
         super().__init__(plan, method)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+import os
+import signal
 import sys
 import time
 import traceback
@@ -16,21 +18,44 @@ from ..._agent import network, outcome, probe
 from ..._agent.timing import clock
 from ..._protocol import variables
 from ..._protocol.job import Job
-from ..._protocol.worker import Build, Cell, Done, Irregular, Ready, RunCells, Tokens
+from ..._protocol.worker import Build, Cell, Done, Idle, Irregular, Ready, RunCells, Tokens
 from .. import Misprediction, forking
 from ..channel import Channel
+from ..imported import Imported
 from . import subjects
 
 if TYPE_CHECKING:
+    from ..source import Source
     from ..subject import Subject
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
 
 
 def serve(channel: Channel) -> int:
-    build = channel.expect(Build)
-    with channel.setting_up(build.job.model):
-        subject = _set_up(build.job, build.packages)
+    """Each model is built in a fork, so that nothing of it is left for the next."""
+    imported: Imported | None = None
+    while isinstance(build := channel.receive(), Build):
+        if imported and imported.has_changed():
+            break
+        os.environ.update(build.environment)
+        with channel.setting_up(build.job.model):
+            found = subjects.find(build.job, build.packages)
+            if _may_use_cuda(found, build.job) and imported:
+                break
+            _import_for(found, build.job, build.packages)
+        work = partial(_serve_model, found, build.job, channel)
+        if _may_use_cuda(found, build.job):
+            return work()
+        child, imported = forking.start(work), Imported()
+        if status := forking.wait(child)[1]:
+            return status
+        channel.send(Idle())
+    return 0
+
+
+def _serve_model(found: Source, job: Job, channel: Channel) -> int:
+    with channel.setting_up(job.model):
+        subject = _build(found, job)
         # A fact may hold for one size and not another, so each cell records its own.
         channel.send(Ready(dataclasses.replace(subject.describe(), facts=[])))
     running: dict[int, Cell] = {}
@@ -42,23 +67,35 @@ def serve(channel: Channel) -> int:
         while child not in running:
             child, status = forking.wait()
         channel.send(Done(running.pop(child).id, status))
+    for child in running:
+        os.kill(child, signal.SIGKILL)
+        forking.wait(child)
     return 0
 
 
 def serve_as_child(channel: Channel) -> int:
     (cell,) = channel.expect(RunCells).cells
-    return _run_cell(_set_up(cell.job, cell.packages), cell, channel)
+    found = subjects.find(cell.job, cell.packages)
+    _import_for(found, cell.job, cell.packages)
+    return _run_cell(_build(found, cell.job), cell, channel)
 
 
-def _set_up(job: Job, packages: list[str]) -> Subject:
-    found = subjects.find(job, packages)
-    if not (job.trust_remote_code or "torchao" in str(found.config)):
-        # transformers imports it if it can. That starts CUDA, so that no cell could be forked.
+def _may_use_cuda(found: Source, job: Job) -> bool:
+    """Whether its imports may start CUDA, which does not survive a fork."""
+    return job.trust_remote_code or "torchao" in str(found.config)
+
+
+def _import_for(found: Source, job: Job, packages: list[str]) -> None:
+    if not _may_use_cuda(found, job):
+        # transformers imports it if it can.
         sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
     with forking.importing():
-        subject = subjects.kind_of(found).build(found, job)
-        _import(job, packages)
-    return subject
+        _import(job, [*subjects.kind_of(found).shared_modules, *packages])
+
+
+def _build(found: Source, job: Job) -> Subject:
+    with forking.importing():
+        return subjects.kind_of(found).build(found, job)
 
 
 def _import(job: Job, packages: list[str]) -> None:
@@ -125,12 +162,12 @@ def _place(subject: Subject) -> None:
 
 
 def _progress(cell: Cell, channel: Channel) -> Callable[[int], None]:
-    due, last = 0.0, -1
+    due = 0.0
 
     def report(token: int) -> None:
-        nonlocal due, last
-        clock.token(is_first=token == 0, skipped=token - last - 1)
-        last = token
+        nonlocal due
+        if token == 0:
+            clock.first_token()
         if time.monotonic() > due:
             channel.send(Tokens(cell.id, done=token + 1))
             due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS

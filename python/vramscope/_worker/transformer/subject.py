@@ -12,7 +12,7 @@ from ..._agent.checkpoints import matrices
 from ..._protocol import facts
 from ..._protocol.job import Job, Resolved, Technique, Weights
 from ..._protocol.worker import Method
-from .. import Refusal, liger, training
+from .. import Misprediction, Refusal, liger, training
 from ..quantized import checks, quantization
 from ..quantized.formats.base import UnknownFormat
 from ..source import Source
@@ -25,6 +25,7 @@ from .plan import ModelPlan
 
 class Transformer(Subject):
     plan: ModelPlan
+    shared_modules = ("transformers.modeling_utils", "transformers.models.llama.modeling_llama")
 
     def __init__(
         self, plan: ModelPlan, model: Any, method: Method | None = None, tokenizer: Any = None
@@ -174,9 +175,12 @@ class Transformer(Subject):
         # A hook would be compiled with the model.
         if self.plan.mode != "generate" or self.job.compile:
             return nullcontext()
-        from .. import skipping
+        from ..._agent import skipping
 
-        return skipping.shortened(self.model, self.plan.new_tokens or 0, mistakes, on_token)
+        def start_again(token: int) -> None:
+            raise Misprediction(token)
+
+        return skipping.shortened(self.model, self.plan.new_tokens or 0, start_again, mistakes, on_token)
 
 
 def _without_end_token(saved: Any) -> Any:

@@ -40,7 +40,7 @@ _STEPS = [
     Patch("torch:utils.data.dataloader._BaseDataLoaderIter.__init__", "steps.loaders.start_epoch", FIGURE, uses="loader", when=_HAS_STEPS),
     Patch("torch:utils.data.dataloader._BaseDataLoaderIter.__next__", "steps.loaders.next_batch", FIGURE, when=_HAS_STEPS),
     # At exit torch waits 5 s for each persistent worker before it ends it, and the run would look stalled.
-    Patch("torch:utils.data.dataloader._MultiProcessingDataLoaderIter._clean_up_worker", lambda call: call.first.terminate(), SPEED),
+    Patch("torch:utils.data.dataloader._MultiProcessingDataLoaderIter._clean_up_worker", lambda call: call.first.terminate(), SPEED, until=(2, 11)),
 ]
 _CLOCK = [
     Patch("torch.cuda:_sleep", "timing.launches.sleep", FIGURE, when=_IS_TIMED, after_cuda=True),

@@ -17,6 +17,7 @@ PATCHES = [
     Prepare("transformers.cache_utils:Cache.update", "adapters.transformers.caches.watch_all", LABEL, when=True),
     Replace("transformers.utils.import_utils:create_import_structure_from_path", "adapters.transformers.model_index.read_once", SPEED),
     Patch("transformers.integrations.hub_kernels:use_kernel_func_from_hub_with_fallback", "slow_paths.watch_references", LABEL, uses="package", since=(5, 27)),
+    Patch("transformers.generation.utils:GenerationMixin._sample", "skipping.programs.shorten", SPEED, uses="input_ids logits_processor stopping_criteria generation_config synced_gpus streamer"),
     Replace("transformers.utils:is_flash_attn_2_available", "attention.models.flag_checks_for_2", FIGURE),
     Replace("transformers.utils:is_flash_attn_3_available", "attention.models.flag_checks_for_3", FIGURE, since=(5, 0)),
     Patch(_CHECKS.format(_MODEL, 2), "attention.models.provide_2", SPEED, until=(4, 57)),

@@ -36,16 +36,21 @@ def expect_packed_weights() -> None:
 class _Signals(ctypes.Structure):
     """Shared with the virtual GPU.
 
-    `watched` counts the running operators whose outputs the values layer will handle. `generation` rises
-    whenever bytes are given values. `capturing` is set while a CUDA graph is being captured.
+    `generation` rises whenever bytes are given values, and `collectives` with each of those. `capturing` is
+    set while a CUDA graph is being captured.
     """
 
-    _fields_ = (("watched", ctypes.c_int32), ("generation", ctypes.c_uint32), ("capturing", ctypes.c_int32))
+    _fields_ = (
+        ("generation", ctypes.c_uint32),
+        ("collectives", ctypes.c_uint32),
+        ("capturing", ctypes.c_int32),
+    )
 
 
 signals = _Signals.in_dll(native.library, "vramscope_vgpu_signals")
 _level, _mark = native.vgpu_level, native.vgpu_mark
-_is_unknown: Callable[[int], bool] = native.vgpu_is_unknown
+#: Changes the count of the running operators whose outputs will be handled, and returns it.
+watch: Callable[[int], int] = native.vgpu_watch
 
 # `data_ptr` would copy a lazily cloned tensor, which allocates.
 _address = getattr(torch._C.TensorBase, "const_data_ptr", torch._C.TensorBase.data_ptr)
@@ -80,11 +85,6 @@ def allocated() -> int:
 def level(tensor: Tensor) -> int:
     """The level of a CUDA tensor's least trusted byte."""
     return int(_level(*_region(tensor)))
-
-
-def is_unknown_float(tensor: Tensor) -> bool:
-    """Whether it is of floats, and its first byte is unknown. That is far quicker to tell than `level`."""
-    return tensor.is_floating_point() and _is_unknown(_address(tensor))
 
 
 def invalidate(tensor: Tensor) -> None:

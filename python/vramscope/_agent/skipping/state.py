@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from ..._agent.values.computing import memory
+from ..values.computing import memory
 
 #: Describes a state by numbers, each of which may grow from step to step.
 Numbers = dict[Hashable, tuple[int, ...]]
@@ -31,7 +31,7 @@ class State:
             for number, address in enumerate(on_card)
         }
         storages, views = {}, []
-        # Many are only local variables of `generate`. The model was built before the collector was frozen.
+        # Many are only local variables of `generate`. Older objects are frozen, and so not listed.
         for tensor in gc.get_objects():
             if type(tensor) is Tensor and tensor.is_cuda and memory.is_dense(tensor):
                 storage = tensor.untyped_storage()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 #: FlashAttention splits its work, and sizes its buffers, by the number of tiles of 64, 128 or 256 keys.
 TILE = 64
@@ -12,11 +11,11 @@ _AROUND = 2
 
 
 class Boundaries:
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, settings: object) -> None:
         # Any number in a config may be such a length: a sliding window, a chunk, or the length past which
         # Phi-3 throws its cache away and reads the whole sequence again.
         self._near_setting = {
-            number + offset for number in _integers(config) for offset in range(-_AROUND, _AROUND + 1)
+            number + offset for number in _integers(settings) for offset in range(-_AROUND, _AROUND + 1)
         }
 
     def plain_steps(self, length: int) -> int:

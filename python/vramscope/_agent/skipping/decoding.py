@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -10,8 +11,9 @@ from typing import Any
 
 import torch
 
-from ..._protocol import variables
-from .. import Misprediction
+from ..._protocol import facts, variables
+from .. import probe
+from ..timing import clock
 from .boundaries import Boundaries
 from .requests import Block, Recorder, Script
 from .state import State
@@ -28,35 +30,64 @@ _MOST_IRREGULAR_STEPS = 64
 #: After this many false predictions, nothing is skipped.
 _MOST_MISTAKES = 3
 
+#: Whether a generation is being shortened. The probe has one tape.
+is_active = False
+
 
 @contextmanager
 def shortened(
-    model: torch.nn.Module, new_tokens: int, mistakes: Collection[int], on_token: Callable[[int], None]
+    model: torch.nn.Module,
+    new_tokens: int,
+    on_mistake: Callable[[int], None],
+    mistakes: Collection[int] = (),
+    on_token: Callable[[int], None] = lambda _: None,
+    lengths: Collection[int] = (),
 ) -> Iterator[None]:
     """Shorten the one call of `generate` within.
 
-    `on_token` is called after each forward pass that is really run, with the index of its token.
-    `mistakes` has the tokens of the `Misprediction`s of earlier tries.
+    - `on_mistake` is called with the first token of a skip that the next real step did not confirm.
+      `mistakes` has those of earlier tries.
+    - `on_token` is called after each forward pass that is really run, with the index of its token.
+    - `lengths` are those at which the caller knows that steps change.
     """
-    decoding = _Decoding(model, new_tokens, mistakes)
-    with (
-        model.register_forward_pre_hook(decoding.before_pass, with_kwargs=True),
-        model.register_forward_hook(lambda *_: on_token(decoding.token)),
-    ):
-        yield
+    global is_active
+    boundaries = Boundaries([model.config.to_dict(), [*lengths]])  # type: ignore[operator, union-attr]
+    decoding = _Decoding(boundaries, new_tokens, mistakes, on_mistake, on_token)
+    is_active = True
+    try:
+        with (
+            model.register_forward_pre_hook(decoding.before_pass, with_kwargs=True),
+            model.register_forward_hook(decoding.after_pass),
+        ):
+            yield
+    except torch.OutOfMemoryError:
+        if decoding.unchecked is not None and decoding.unchecked == decoding.token:
+            # The blocks of the step that was being replayed are lost, which matters if the program goes on.
+            probe.report(facts.ran_out_in_replay())
+        raise
+    finally:
+        is_active = False
+        decoding.stop()
     if decoding.unchecked is not None:
-        raise Misprediction(decoding.unchecked)
+        on_mistake(decoding.unchecked)
 
 
 class _Decoding:
-    def __init__(self, model: Any, new_tokens: int, mistakes: Collection[int]) -> None:
+    def __init__(
+        self,
+        boundaries: Boundaries,
+        new_tokens: int,
+        mistakes: Collection[int],
+        on_mistake: Callable[[int], None],
+        on_token: Callable[[int], None],
+    ) -> None:
         #: The index of the token whose pass is running. The prompt's pass gives token 0.
-        self.token = -1
+        self.token = self._last_run = -1
         #: The first token of the last skip, until a real step has confirmed it.
         self.unchecked: int | None = None
         self._final_steps = new_tokens - _FINAL_STEPS
-        self._mistakes = mistakes
-        self._boundaries = Boundaries(model.config.to_dict())
+        self._boundaries, self._mistakes = boundaries, mistakes
+        self._on_mistake, self._on_token = on_mistake, on_token
         self._recorder = Recorder()
         self._is_watching = (
             os.environ.get(variables.SKIP_TOKENS) != "off"
@@ -78,7 +109,9 @@ class _Decoding:
         self.token += 1
         if not self._is_watching or self.token == 0:
             return
-        if self.token > 1:
+        if self.token == 1:
+            gc.freeze()
+        else:
             requests = self._recorder.end()
             state = State(self._recorder.addresses, arguments)
             self._learn(Step(self.token - 1, requests, state.numbers) if requests else None, state)
@@ -91,11 +124,21 @@ class _Decoding:
         if self._is_watching:
             self._recorder.begin(_slot(self.token))
 
+    def after_pass(self, *_: object) -> None:
+        clock.token(skipped=self.token - self._last_run - 1)
+        self._last_run = self.token
+        self._on_token(self.token)
+
+    def stop(self) -> None:
+        if self._is_watching and self.token > 0:
+            self._recorder.stop()
+
     def _learn(self, step: Step | None, state: State) -> None:
         """Check the step that has just ended against the trend, or look for a new one."""
         if self._trend and not (step and self._trend.follows(step)):
             if self.unchecked is not None:
-                raise Misprediction(self.unchecked)
+                self._on_mistake(self.unchecked)
+                self._final_steps = 0
             # A new tile changes some buffers, and nothing else.
             is_slight = self._boundaries.is_only_a_new_tile((self._prompt or 0) + self.token - 1)
             self._periods, self._checks = ((self._trend.period,), 1) if is_slight else (PERIODS, _CHECKS)
@@ -130,6 +173,7 @@ class _Decoding:
         first, last = self.token, self.token + count - 1
         scripts: dict[int, list[Script]] = {}
         blocks: list[list[Block]] = [list(each) for each in state.storages]
+        self.unchecked = first
         state.save_values()
         for token in range(first, last + 1):
             base, slopes, times = trend.base(token)
@@ -143,7 +187,7 @@ class _Decoding:
         state.move_to(trend.predict(last).numbers)
         self._recorder.addresses = [[each.data_ptr() for each in on_card] for on_card in state.storages]
         self._steps.clear()
-        self.token, self.unchecked = last + 1, first
+        self.token = last + 1
 
 
 def _slot(token: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._agent import native
+from .. import native
+from ..values.computing.memory import signals
 
 #: In an order of events, where any other number frees the block of that number.
 ALLOCATE = -1
@@ -44,10 +45,10 @@ class Recorder:
         self.addresses: list[list[int]] = [[] for _ in range(torch.cuda.device_count())]
         #: Whether the last step gave cached memory back, which a replay would not.
         self.has_emptied_cache = False
-        self._retries = 0
+        self._retries = self._collectives = 0
 
     def begin(self, slot: int) -> None:
-        self._retries = self._count_retries()
+        self._retries, self._collectives = self._count_retries(), signals.collectives
         torch.cuda.memory._record_memory_history("all", context=None, max_entries=_MAX_EVENTS)
         native.probe_cut_tape(slot)
 
@@ -64,7 +65,9 @@ class Recorder:
         )
         self.has_emptied_cache = has_released and self._count_retries() == self._retries
         cards = [self._read(card, trace) for card, trace in enumerate(traces)]
-        return None if None in cards else [each for each in cards if each is not None]
+        # Other ranks would wait for the collectives of a step that was skipped.
+        is_alone = signals.collectives == self._collectives
+        return None if None in cards or not is_alone else [each for each in cards if each is not None]
 
     def _read(self, card: int, trace: list[dict[str, Any]]) -> Requests | None:
         inherited = len(self.addresses[card])
