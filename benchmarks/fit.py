@@ -5,7 +5,7 @@ fit.py [WORD...]    asks the questions whose names have a WORD, or all of them
 
 import sys
 
-from timing import GIB, ROOT, VRAMSCOPE, compare, judge
+from timing import GIB, IMPORTS, ROOT, VRAMSCOPE, compare, judge
 
 _TRAINING = "--gpu h200 --mode train"
 _GENERATING = "--gpu a100-80gb --mode generate"
@@ -35,8 +35,7 @@ def main(words: list[str]) -> bool:
         name: [str(VRAMSCOPE), "fit", str(ROOT / f"examples/{model}.json"), *flags.split()]
         for name, (model, flags, _) in asked.items()
     }
-    imports = [sys.executable, "-c", "import torch; from transformers import LlamaForCausalLM"]
-    costs = compare({"imports": imports, **commands}, rounds=3)
+    costs = compare({"imports": IMPORTS, **commands}, rounds=3)
     print(f"The imports took {costs['imports'].seconds:.1f} s.")
     verdicts = []
     for name, (*_, at_most) in asked.items():

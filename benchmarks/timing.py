@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 VRAMSCOPE = Path(sys.executable).with_name("vramscope")
+IMPORTS = [sys.executable, "-c", "import torch; from transformers import LlamaForCausalLM"]
 GIB = 1 << 30
 #: An exit status that is an answer.
 DOES_NOT_FIT = 3

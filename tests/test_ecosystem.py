@@ -123,3 +123,4 @@ def test_grpo_fits_with_no_doubt_in_its_headline(cli, hub, shared):
     outcome = finished(cli, f"import sys; sys.argv[1:] = [{name!r}, 4]\n{source}", "--steps", 2)
     assert [each["kind"] for each in outcome.run["caveats"] if each.get("decisive")] == ["incomplete"]
     assert all(each["file"] != "train.py" for each in outcome.caveats("unknown_value"))
+    assert not outcome.run.get("extremes")

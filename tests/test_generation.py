@@ -1,4 +1,4 @@
-"""`fit` skips most steps of a generation. `virtual/test_skipping.py` has more kinds of model."""
+"""`fit` and `run` skip most steps of a generation. `virtual/test_skipping.py` has more models."""
 
 import pytest
 from conftest import TINY_LLAMA
@@ -79,3 +79,77 @@ def test_a_cell_whose_steps_were_not_as_predicted_starts_again(cli):
     outcome = cli.fit(config, *flags, "--length", 12, "--new-tokens", 40)
     assert outcome.stderr.count("not as predicted") == 1
     assert (outcome.run["verdict"], outcome.device["peak_allocated"] >> 30) == ("fits", 1)
+
+
+PROGRAM = """
+    import json, torch, transformers
+    from transformers.models.llama import modeling_llama
+    config = transformers.AutoConfig.for_model(**{config})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.to_empty(device="cuda").eval()
+    ids = torch.randint(5, 500, ({batch}, 40)).cuda()
+    mask = (torch.arange(40) >= torch.arange({batch})[:, None] % 7).long().cuda()
+    seen, options = [], dict(attention_mask=mask, do_sample=True, max_new_tokens=100, pad_token_id=0)
+    {before}
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(2):
+        tokens = model.generate(ids, **options)
+    end.record()
+    requests = torch.cuda.memory_stats()["allocation.all.allocated"]
+    print(json.dumps([tokens.tolist(), len(seen), start.elapsed_time(end), requests]))
+"""
+
+
+def both_ways(cli, *flags, before="", config=LARGE, batch=8):
+    source = PROGRAM.format(config=config, batch=batch, before=before)
+    return cli.run(source, *flags), cli.run(source, *flags, env={"VRAMSCOPE_SKIP_TOKENS": "off"})
+
+
+def test_a_programs_generation_is_shortened_with_the_same_peaks_tokens_and_time(cli):
+    shortened, full = both_ways(cli)
+    for part in ("verdict", "devices", "caveats"):
+        assert shortened.run[part] == full.run[part], part
+    timing, expected = shortened.run["estimated_timing"], full.run["estimated_timing"]
+    assert timing["seconds"] == pytest.approx(expected["seconds"], rel=0.005)
+    (tokens, _, time, requests), (all_tokens, _, full_time, all_requests) = shortened.printed, full.printed
+    assert (tokens, time) == (all_tokens, pytest.approx(full_time, rel=0.005))
+    assert requests < all_requests / 2
+
+
+@pytest.mark.parametrize(
+    "watcher",
+    [
+        "model.model.norm.register_forward_hook(lambda *_: seen.append(1))",
+        pytest.param(
+            "options['logits_processor'] = [lambda _, scores: seen.append(1) or scores]", marks=slow
+        ),
+    ],
+    ids=["a hook", "a processor"],
+)
+def test_a_program_that_sees_each_token_gets_them_all(cli, watcher):
+    assert cli.run(PROGRAM.format(config=TINY_LLAMA, batch=8, before=watcher)).printed[1] == 200
+
+
+def test_a_program_whose_steps_were_not_as_predicted_is_run_again_in_full(cli):
+    change = """
+    def rotate(x, original=modeling_llama.rotate_half):
+        seen.append(1)
+        if len(seen) > 50:
+            torch.empty(1 << 33 if len(seen) == 350 else 1, dtype=torch.int8, device="cuda")
+        return original(x)
+    modeling_llama.rotate_half = rotate
+    """
+    outcome = cli.run(PROGRAM.format(config=TINY_LLAMA, batch=8, before=change))
+    assert (outcome.run["verdict"], outcome.device["peak_allocated"] >> 30) == ("fits", 8), outcome.stderr
+    assert "replayed" not in outcome.stderr
+
+
+@slow
+def test_a_program_runs_out_at_the_same_request_in_a_skipped_step(cli):
+    config = {**TINY_LLAMA, "num_key_value_heads": 8, "vocab_size": 512, "intermediate_size": 64}
+    shortened, full = both_ways(cli, "--capacity", "1500MiB", config=config, batch=1024)
+    assert shortened.run["verdict"] == "oom"
+    for figure in ("ooms", "needed_at_least", "devices", "caveats"):
+        assert shortened.run[figure] == full.run[figure], figure

@@ -391,11 +391,16 @@ def test_the_agent_keeps_no_tensor_alive_until_the_collector_runs(cli):
 
 
 @pytest.mark.parametrize(
-    ("steps", "extra", "status"),
-    [(2, "pass", 0), (1, "pass", 1), (2, "torch.empty(int(loss.item()), device='cuda')", 1)],
-    ids=["cut off as asked", "before the optimizer's state", "a placeholder sets a size"],
+    ("steps", "extra", "expected"),
+    [
+        (2, "torch.empty(12 << 30, device='cuda')", ("fits", 0)),
+        (1, "torch.empty(12 << 30, device='cuda')", ("tight", 1)),
+        (1, "pass", ("fits", 0)),
+        (2, "torch.empty(int(loss.item()), device='cuda')", ("tight", 1)),
+    ],
+    ids=["cut off as asked", "before the optimizer's state", "with room for it", "a placeholder sets a size"],
 )
-def test_strict_passes_only_a_plain_fit(cli, steps, extra, status):
+def test_strict_passes_only_a_plain_fit(cli, steps, extra, expected):
     source = f"""
         import torch
         model = torch.nn.Linear(8, 8, device="cuda")
@@ -407,4 +412,4 @@ def test_strict_passes_only_a_plain_fit(cli, steps, extra, status):
             {extra}
     """
     outcome = cli.run(source, "--steps", steps, "--strict")
-    assert (outcome.run["verdict"], outcome.status) == ("fits", status), outcome.stderr
+    assert (outcome.run["verdict"], outcome.status) == expected, outcome.stderr

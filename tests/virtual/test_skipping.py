@@ -1,12 +1,14 @@
 """A shortened generation against the full one, by every statistic that PyTorch's allocator keeps."""
 
 import gc
-from contextlib import nullcontext
+import os
+from unittest import mock
 
 import pytest
 import torch
 import transformers
-from _vramscope._worker import Misprediction, skipping
+from _vramscope._agent import skipping
+from _vramscope._worker import Misprediction
 
 PROMPT, NEW_TOKENS = 40, 64
 SMALL = {
@@ -32,13 +34,18 @@ def build(model_type, attention=None, **settings):
     return model.half().cuda().eval()
 
 
+def stop(token):
+    raise Misprediction(token)
+
+
 def generate(model, mistakes=None, batch=64, new_tokens=NEW_TOKENS):
     """Gives the output's shape with the allocator's statistics, and the tokens that were really run."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()
     prompt, real = torch.randint(5, 500, (batch, PROMPT)).cuda(), []
-    with nullcontext() if mistakes is None else skipping.shortened(model, new_tokens, mistakes, real.append):
+    in_full = mock.patch.dict(os.environ, VRAMSCOPE_SKIP_TOKENS="off")
+    with in_full if mistakes is None else skipping.shortened(model, new_tokens, stop, mistakes, real.append):
         tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens)
     return (tokens.shape, torch.cuda.memory_stats()), real
 

@@ -39,9 +39,14 @@ pub fn try_ideas<C: Candidate>(
     let (mut tries, mut errors, mut failures) = (vec![0; ideas.len()], Vec::new(), Vec::new());
     let mut is_interrupted = false;
     while !is_interrupted {
-        let mildest =
-            ideas.iter_mut().enumerate().filter_map(|(index, idea)| Some((index, idea.pop_front()?)));
-        let mut round: Vec<_> = mildest.take(C::MAX_SUGGESTIONS - proven.iter().flatten().count()).collect();
+        let mut round: Vec<(usize, C)> = Vec::new();
+        let open = ideas.iter_mut().enumerate().filter(|(_, idea)| !idea.is_empty());
+        for (index, idea) in open.take(C::MAX_SUGGESTIONS - proven.iter().flatten().count()) {
+            // One that includes another is needed only if that fails.
+            if !round.iter().any(|(_, milder)| idea[0].includes(milder)) {
+                round.extend(idea.pop_front().map(|candidate| (index, candidate)));
+            }
+        }
         match round[..] {
             [] => break,
             [(index, _)] if C::RUNS_AHEAD => round.extend(ideas[index].pop_front().map(|next| (index, next))),

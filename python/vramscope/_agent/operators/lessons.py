@@ -66,7 +66,7 @@ def give(signature: Signature, below: Any, answers: Iterable[list[int | str] | N
         backend=backend.value,
         arguments=len(signature.keys),
         is_on_card=backend == _C.DispatchKey.CUDA,
-        is_routine=None not in answers and backend in (_C.DispatchKey.CUDA, _C.DispatchKey.CPU),
+        is_routine=None not in answers,
         floats=bits([key for keys in answers for key in keys or ()]),
         written=bits(signature.written),
     )

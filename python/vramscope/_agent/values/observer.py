@@ -10,7 +10,7 @@ from torch import Tensor
 from ..operators import Arguments, Observer, Run, Signature, tensors
 from . import reads
 from .computing import cpu, leaning, memory, ones, placeholders
-from .computing.memory import GUESSED, KNOWN, PLAUSIBLE, UNKNOWN, signals
+from .computing.memory import ASSUMED, GUESSED, KNOWN, PLAUSIBLE, UNKNOWN, signals
 
 #: A call of one of these can give values, or read them, though its inputs have none.
 _NEVER_ROUTINE = {*reads.HANDLERS, *placeholders.RULES, *placeholders.SCATTERS, "_grouped_mm"}
@@ -33,8 +33,11 @@ def routine(signature: Signature, arguments: Arguments) -> list[int | str] | Non
 
     if signature.name in _NEVER_ROUTINE or torch.Tag.dynamic_output_shape in signature.op.tags:
         return None
-    if not all(is_floats(each) for key in signature.written for each in tensors(arguments.get(key))):
+    written = [each for key in signature.written for each in tensors(arguments.get(key))]
+    if not all(map(is_floats, written)):
         return None
+    if written and not any(map(memory.is_small, written)):
+        return []
     return [key for key in signature.read if is_floats(next(tensors(arguments.get(key)), None))] or None
 
 
@@ -57,6 +60,8 @@ def _run_and_compute(signature: Signature, arguments: Arguments, run: Run) -> An
     if signature.name == "isin" and trust < KNOWN:
         # This is how `generate` asks whether a token, itself a placeholder, ends the sequence.
         trust = UNKNOWN
+    elif trust == GUESSED and signature.name in placeholders.FINITENESS_TESTS:
+        trust = ASSUMED
     elif trust == PLAUSIBLE and placeholders.is_users_test(signature, arguments):
         placeholders.has_compared_single = True
         trust = GUESSED if leaning.IS_USUAL else UNKNOWN

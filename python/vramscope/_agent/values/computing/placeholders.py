@@ -26,6 +26,9 @@ has_compared_single = False
 #: The operators with which a router may place its scores.
 SCATTERS = ("scatter", "scatter_")
 
+#: A healthy run answers these one way, whatever its comparisons gave.
+FINITENESS_TESTS = ("isnan", "isposinf", "isneginf")
+
 #: Gives the values of one output, or None to leave it unknown.
 Rule = Callable[[Signature, Arguments, Tensor], Tensor | None]
 
@@ -96,7 +99,7 @@ _ORDERS = ("lt", "le", "gt", "ge")
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("argmax", "argmin", "max", "min", "median", "kthvalue", "mode"), _round_robin),
     **dict.fromkeys(("topk", "sort", "multinomial"), _round_robin),
-    **dict.fromkeys(("any", "isin", "isnan", "isposinf", "isneginf"), partial(_constant, False)),
+    **dict.fromkeys(("any", "isin", *FINITENESS_TESTS), partial(_constant, False)),
     **{name: partial(_order, getattr(operator, name)) for name in _ORDERS},
     "all": partial(_constant, True),
     "eq": partial(_equality, True),

@@ -151,7 +151,8 @@ def file_defining(name: str) -> Source | None:
     heads = (f"def {name}(", f"class {name}(", f"class {name}:")
     texts = _users_modules(len(sys.modules))
     files = [file for file, text in texts.items() if any(head in text for head in heads)]
-    return parse(files[0]) if len(files) == 1 else None
+    found = [source for source in map(parse, files) if source and name in source.functions]
+    return found[0] if len(found) == 1 else None
 
 
 @functools.lru_cache(maxsize=1)
