@@ -100,6 +100,14 @@ PROGRAM = """
     requests = torch.cuda.memory_stats()["allocation.all.allocated"]
     print(json.dumps([tokens.tolist(), len(seen), start.elapsed_time(end), requests]))
 """
+IRREGULAR = """
+    def rotate(x, original=modeling_llama.rotate_half):
+        seen.append(1)
+        if len(seen) > 50:
+            torch.empty(1 << 33 if len(seen) == 350 else 1, dtype=torch.int8, device="cuda")
+        return original(x)
+    modeling_llama.rotate_half = rotate
+"""
 
 
 def both_ways(cli, *flags, before="", config=LARGE, batch=8):
@@ -125,25 +133,29 @@ def test_a_programs_generation_is_shortened_with_the_same_peaks_tokens_and_time(
         pytest.param(
             "options['logits_processor'] = [lambda _, scores: seen.append(1) or scores]", marks=slow
         ),
+        pytest.param(
+            "model.lm_head.register_forward_hook(torch.no_grad()(lambda *_: seen.append(1)))", marks=slow
+        ),
     ],
-    ids=["a hook", "a processor"],
+    ids=["a hook", "a processor", "a decorated hook"],
 )
 def test_a_program_that_sees_each_token_gets_them_all(cli, watcher):
     assert cli.run(PROGRAM.format(config=TINY_LLAMA, batch=8, before=watcher)).printed[1] == 200
 
 
 def test_a_program_whose_steps_were_not_as_predicted_is_run_again_in_full(cli):
-    change = """
-    def rotate(x, original=modeling_llama.rotate_half):
-        seen.append(1)
-        if len(seen) > 50:
-            torch.empty(1 << 33 if len(seen) == 350 else 1, dtype=torch.int8, device="cuda")
-        return original(x)
-    modeling_llama.rotate_half = rotate
-    """
-    outcome = cli.run(PROGRAM.format(config=TINY_LLAMA, batch=8, before=change))
+    outcome = cli.run(PROGRAM.format(config=TINY_LLAMA, batch=8, before=IRREGULAR))
     assert (outcome.run["verdict"], outcome.device["peak_allocated"] >> 30) == ("fits", 8), outcome.stderr
     assert "replayed" not in outcome.stderr
+
+
+@slow
+def test_a_second_run_that_finds_its_work_done_leaves_the_first_flagged(cli):
+    resumes = "import os, sys; os.path.exists('done') and sys.exit(); open('done', 'w')"
+    outcome = cli.run(
+        PROGRAM.format(config=TINY_LLAMA, batch=8, before=resumes + IRREGULAR), "--allow-writes"
+    )
+    assert (outcome.run["verdict"], "VRAMSCOPE_SKIP_TOKENS=off" in outcome.headline) == ("tight", True)
 
 
 @slow

@@ -1,6 +1,7 @@
 """Placeholder values, as a whole run reports them. `virtual/` has the many forms that a program can take."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -220,6 +221,19 @@ def test_a_detector_that_runs_out_gives_its_need_with_few_objects_too(cli, share
     outcome = cli.run((shared / "faults/programs/mask_rcnn.py").read_text(), gpu="t4")
     assert (outcome.run["verdict"], "which fits" in outcome.headline) == ("oom", True)
     assert peaks(outcome)["sparse"] < 4 < 17.9 < peaks(outcome)["usual"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stack", "measured"), [("yolo-before", 1.52), ("yolo-after", 0.89)])
+def test_the_range_of_a_label_assigner_holds_what_a_real_card_took(cli, shared, stack, measured):
+    """The figures are GB above the inputs, to two places, from ultralytics#25240."""
+    packages = Path(sys.prefix, stack, "site-packages")
+    source = (shared / "faults/programs/yolo_assigner.py").read_text() + "print(base)"
+    outcome = cli.run(source, "--offline", gpu="a100-80gb", env={"PYTHONPATH": str(packages)})
+    gigabytes = [
+        round((each["peak_allocated"] - outcome.printed) / 1e9, 2) for each in outcome.run["extremes"]
+    ]
+    assert (outcome.run["verdict"], min(gigabytes) <= measured < max(gigabytes)) == ("fits", True)
 
 
 @pytest.mark.slow

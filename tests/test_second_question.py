@@ -68,3 +68,14 @@ def test_nothing_outlives_the_interpreter(cli, workers, ending):
             time.sleep(0.05)
         assert not any(scratch.glob("vramscope*"))
         assert not Path("/proc", workers()[-1]).exists()
+
+
+@pytest.mark.slow
+def test_a_bad_flag_leaves_nothing_behind(cli, monkeypatch, tmp_path):
+    config, scratch = cli.write("config.json", json.dumps(TINY_LLAMA)), tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    vramscope.fit(config, "t4")
+    with pytest.raises(ValueError, match="trian"):
+        vramscope.fit(config, "t4", mode="trian")
+    assert not any(scratch.glob("vramscope*"))

@@ -5,23 +5,38 @@
 
 use std::{
     ffi::OsStr,
-    io::{self, BufRead, Read, Write},
+    io::{self, Read, Write},
+    iter,
     os::unix::ffi::OsStrExt,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Result, bail};
 use clap::Parser;
+use vramscope_plan::IdleWorker;
 
 use crate::{Cli, Command, logging, status::Status};
 
 pub const ARGUMENT: &str = "--answer";
+/// How often it looks for a signal while it waits.
+const TICK: Duration = Duration::from_millis(500);
 
 pub fn main() -> Result<Status> {
-    let (mut input, mut idle) = (io::stdin().lock(), None);
-    while let Some(length) = input.by_ref().lines().next() {
-        let mut words = vec![0; length?.parse()?];
-        input.read_exact(&mut words)?;
-        let cli = Cli::parse_from(words.split(|&byte| byte == 0).map(OsStr::from_bytes));
+    let ((sender, questions), mut idle) = (mpsc::channel(), None::<IdleWorker>);
+    thread::spawn(move || iter::from_fn(read_question).try_for_each(|words| sender.send(words)));
+    while !idle.as_mut().is_some_and(IdleWorker::is_interrupted) {
+        let words = match questions.recv_timeout(TICK) {
+            Ok(words) => words,
+            Err(RecvTimeoutError::Timeout) => continue,
+            Err(RecvTimeoutError::Disconnected) => break,
+        };
+        let cli = Cli::try_parse_from(words.split(|&byte| byte == 0).map(OsStr::from_bytes));
+        let cli = cli.unwrap_or_else(|error| {
+            drop(idle.take());
+            error.exit()
+        });
         let Command::Fit(arguments) = cli.command else { bail!("only `fit` is answered here") };
         logging::start(cli.verbose);
         let status = arguments.run(&mut idle)?;
@@ -31,4 +46,10 @@ pub fn main() -> Result<Status> {
         io::stdout().write_all(b"\0\n")?;
     }
     Ok(Status::Done)
+}
+
+fn read_question() -> Option<Vec<u8>> {
+    let length = io::stdin().lines().next()?.ok()?;
+    let mut words = vec![0; length.parse().ok()?];
+    io::stdin().read_exact(&mut words).ok().map(|()| words)
 }

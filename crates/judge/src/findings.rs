@@ -38,6 +38,7 @@ pub struct Findings {
     pub(crate) processes: Vec<Process>,
     pub(crate) facts: Vec<(Fact, Option<Line>)>,
     pub(crate) cache_freed: bool,
+    allocations: u64,
     versions: BTreeMap<String, String>,
     allocator_settings: Option<String>,
     card: Option<Gpu>,
@@ -50,6 +51,13 @@ impl Findings {
         self.facts.iter().any(|(fact, _)| matches!(fact, Fact::Mispredicted | Fact::RanOutInReplay))
     }
 
+    /// Whether this run of every step did the work of a shortened one. With no input, or with the files that
+    /// the first left, a program may fail or find nothing to do.
+    pub fn can_replace(&self, shortened: &Self, ends_alike: bool) -> bool {
+        let has_run_out = !self.run.ooms.is_empty();
+        has_run_out || (ends_alike && self.allocations >= shortened.allocations / 10 * 9)
+    }
+
     /// `mirror` is the folder under which the program saw the user's files, if it was not `/`.
     pub fn of(records: &[Record], gpu: Option<VirtualGpu>, mirror: Option<&Path>) -> Result<Self, Unusable> {
         let mut findings = Self::default();
@@ -58,6 +66,7 @@ impl Findings {
         let (mut users, mut engines) = (Vec::new(), Engines::default());
         for record in records {
             engines.take(record);
+            findings.allocations += record.summary.devices.iter().map(|it| it.allocations).sum::<u64>();
             users.extend(findings.take(record, gpu, &paths)?);
         }
         // What a replay left behind is harmless if that error was the only one, and ended the program.

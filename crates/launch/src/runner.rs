@@ -26,7 +26,8 @@ use crate::{
     supervise::{Allowance, Supervisor},
 };
 
-/// A run that the user did not ask for may take this long, beyond three times the longest one that they did.
+/// A run that the user did not ask for may take this long, beyond three times the longest one that they did. If that
+/// was shortened and this is not, it is thirty times.
 const SPARE_TIME: Duration = Duration::from_secs(20);
 /// Each of its processes may take this much more RAM than the largest has so far.
 const SPARE_RAM: Bytes = Bytes::gib(2);
@@ -40,8 +41,6 @@ enum Purpose {
     Hidden,
     /// To learn more about an earlier run.
     Again(Changes),
-    /// In place of a run whose generation was shortened wrongly. It takes as long as it needs.
-    Unshortened(Changes),
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -239,14 +238,15 @@ impl Runner {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Findings, Ending)> {
         let first = self.launch_once(program, guard, purpose, progress)?;
-        let Some(guard) = first.0.has_false_history().then(|| self.guard_for_more(program)).flatten() else {
-            return Ok(first);
-        };
+        let is_void =
+            first.0.has_false_history() && !matches!(first.1.stop, Some(Stop::Time | Stop::HostMemory));
+        let Some(guard) = is_void.then(|| self.guard_for_more(program)).flatten() else { return Ok(first) };
         progress(Progress::Unshortening);
         self.skips_tokens = false;
         let changes = if let Purpose::Again(changes) = purpose { changes } else { Changes::default() };
-        let second = self.launch_once(program, guard, Purpose::Unshortened(changes), &mut |_| ())?;
-        Ok(if second.1.stop == first.1.stop { second } else { first })
+        let second = self.launch_once(program, guard, Purpose::Again(changes), &mut |_| ())?;
+        let ends_alike = second.1.stop == first.1.stop && second.1.exit_code == first.1.exit_code;
+        Ok(if second.0.can_replace(&first.0, ends_alike) { second } else { first })
     }
 
     fn launch_once(
@@ -262,8 +262,7 @@ impl Runner {
         if !self.skips_tokens {
             scratch.set(variables::SKIP_TOKENS, "off");
         }
-        if let Purpose::Again(changes) | Purpose::Unshortened(changes) = purpose {
-            let Changes { placeholders, cure } = changes;
+        if let Purpose::Again(Changes { placeholders, cure }) = purpose {
             scratch.is_second_run = true;
             scratch.set(variables::PLACEHOLDERS, <&str>::from(placeholders));
             scratch.set(variables::CURE, cure.map_or("", Into::into));
@@ -272,9 +271,7 @@ impl Runner {
                     scratch.set(name, settings);
                 }
             }
-        }
-        if let Purpose::Again(_) = purpose {
-            let until = started + SPARE_TIME + self.longest_run * 3;
+            let until = started + SPARE_TIME + self.longest_run * if self.skips_tokens { 3 } else { 30 };
             allowance = Some(Allowance { until, resident: host::peak_of_children() + SPARE_RAM });
         }
         let (snapshot, snapshots) =

@@ -27,7 +27,13 @@ use crate::{
 
 const DRIVER: &str = "libcuda.so.1";
 const PROBE: &str = "libprobe.so";
-const COMPILE_WORKERS: &str = "TORCHINDUCTOR_COMPILE_THREADS";
+/// Settings that speed a dry run up, unless the user has their own.
+const QUICKER: [(&str, &str); 2] = [
+    // Each of Inductor's workers would import torch, which takes longer than the little that is compiled.
+    ("TORCHINDUCTOR_COMPILE_THREADS", "1"),
+    // Values are computed in short bursts, between which OpenMP's threads would spin on cores that others need.
+    ("OMP_WAIT_POLICY", "PASSIVE"),
+];
 /// A disk with fewer free bytes, or room for fewer files, cannot hold a scratch folder.
 const LEAST_ROOM: u64 = 1 << 20;
 const LEAST_FILES: u64 = 200;
@@ -194,10 +200,7 @@ impl Scratch {
         if let Some(cache) = CompileCache::of_user() {
             command.env(variables::COMPILE_CACHE, cache.folder());
         }
-        // Each of Inductor's workers would import torch, which takes longer than the little that is compiled.
-        if env::var_os(COMPILE_WORKERS).is_none() {
-            command.env(COMPILE_WORKERS, "1");
-        }
+        command.envs(QUICKER.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
         // A list that was meant for this machine's real cards would hide the virtual ones.
         let names_all = |list: String| gpu.visible(&list).len() == gpu.count as usize;
         if !env::var("CUDA_VISIBLE_DEVICES").is_ok_and(names_all) {

@@ -73,7 +73,7 @@ pub struct Timed {
 }
 
 thread_local! {
-    /// Of the operator that ended last.
+    /// Of the operator that ended last. With no clock it stays `None`.
     pub static LAST_TIMED: Cell<Option<Timed>> = const { Cell::new(None) };
     /// The running operators, the innermost last.
     static RUNNING: RefCell<Vec<Launches>> = const { RefCell::new(Vec::new()) };

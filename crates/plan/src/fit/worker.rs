@@ -17,6 +17,12 @@ pub struct IdleWorker {
     pub(super) settings: Settings,
 }
 
+impl IdleWorker {
+    pub fn is_interrupted(&mut self) -> bool {
+        self.worker.is_interrupted()
+    }
+}
+
 /// What a worker is started with, and cannot change.
 #[derive(PartialEq)]
 pub(super) struct Settings {

@@ -51,6 +51,8 @@ pub struct Steps {
     /// The lap that is running, and the one before it.
     lap: Tally,
     last_lap: Tally,
+    /// Whether a call ended in each of those two.
+    laps_are_calls: [bool; 2],
     pub first_token: Option<Times>,
     is_one_call: bool,
     /// The places in the model of the first kernel, and of the latest.
@@ -68,11 +70,18 @@ impl Steps {
             }
             Mark::Begin { .. } => {}
             Mark::Step => self.steps.end_one(),
-            Mark::Lap => self.last_lap = mem::take(&mut self.lap),
+            Mark::Lap => {
+                self.last_lap = mem::take(&mut self.lap);
+                self.laps_are_calls = [false, self.laps_are_calls[0]];
+            }
             Mark::Repeat { times } => {
                 self.steps.open.add(&self.last_lap, times);
                 self.whole.add(&self.last_lap, times);
-                (0..times.round() as usize).for_each(|_| self.calls.add(|| self.last_lap.clone()));
+                if self.laps_are_calls[1] {
+                    (0..times.round() as usize).for_each(|_| self.calls.add(|| self.last_lap.clone()));
+                } else {
+                    self.calls.open.add(&self.last_lap, times);
+                }
                 self.cut_at += self.last_lap.elapsed * times;
             }
             Mark::FirstToken => self.first_token = Some(self.whole.steady()),
@@ -87,6 +96,7 @@ impl Steps {
         if *self.first_place.get_or_insert(place) == place && has_moved {
             self.cut(now);
             self.calls.end_one();
+            self.laps_are_calls[0] = true;
         }
     }
 
@@ -146,6 +156,21 @@ mod tests {
         let laps = [(begin(true), 1.0), (begin(false), 2.0), (Mark::Lap, 3.0), (Mark::Lap, 4.0)];
         let rest = [(Mark::Repeat { times: 10.0 }, 4.5), (Mark::End, 15.0)];
         assert_eq!(marked(&[&laps[..], &rest].concat()), (Timed::Call, 14.0));
+    }
+
+    #[test]
+    fn laps_that_were_not_run_lengthen_the_call_that_they_are_in() {
+        let (mut steps, mut now) = (Steps::default(), 0.0);
+        for _ in 0..3 {
+            for place in [1, 2, 2] {
+                steps.pass(place, at(now));
+                now += 1.0;
+                steps.mark(Mark::Lap, at(now));
+            }
+            now += steps.mark(Mark::Repeat { times: 10.0 }, at(now)).likely;
+        }
+        steps.mark(Mark::End, at(now));
+        assert_eq!(reported(&steps), (Timed::Call, 13.0));
     }
 
     #[test]

@@ -108,7 +108,6 @@ unsafe extern "C-unwind" fn front(functor: usize, operator: &Operator, keys: u64
         Plan::InPython => in_python(),
         Plan::Learn(shapes) => {
             WANTS_LESSON.set(true);
-            timing::LAST_TIMED.set(None);
             in_python();
             WANTS_LESSON.set(false);
             if let Some(lesson) = LESSON.take() {
@@ -181,7 +180,7 @@ impl Memory {
 
     fn learn(&mut self, route: (usize, u64), shapes: Option<Vec<i64>>, lesson: Lesson) {
         match shapes {
-            Some(shapes) => drop(self.routines.insert(shapes, (lesson, timing::LAST_TIMED.take()))),
+            Some(shapes) => drop(self.routines.insert(shapes, (lesson, timing::LAST_TIMED.get()))),
             None => drop(self.routes.insert(route, lesson)),
         }
     }

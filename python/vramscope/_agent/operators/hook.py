@@ -132,7 +132,7 @@ class Hook:
             answers = (
                 [each(signature, arguments) for each in _routines] if on_cuda else [None] * len(observers)
             )
-            lessons.give(signature, below, answers)
+            lessons.give(signature, below, answers, result)
         return result
 
 

@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import native
-from .signature import Arguments, Signature
+from .signature import Arguments, Signature, tensors
 
 #: An observer's word on calls that have these shapes, dtypes and integers. None means that it must see them
 #: all. Otherwise it need see none of which one of the arguments that it names has no values, or none at all.
@@ -54,19 +54,20 @@ def offer(signature: Signature) -> None:
         native.vgpu_attach(address, _C.DispatchKey.BackendSelect.value)
 
 
-def give(signature: Signature, below: Any, answers: Iterable[list[int | str] | None]) -> None:
+def give(signature: Signature, below: Any, answers: list[list[int | str] | None], result: object) -> None:
     """End a call with what the observers have said of it. `below` has the dispatch keys below the hook."""
 
     def bits(keys: list[int | str]) -> int:
         return sum(1 << position for position, key in enumerate(signature.keys.values()) if key in keys)
 
-    backend, answers = below.highestPriorityTypeId(), list(answers)
+    backend = below.highestPriorityTypeId()
+    is_dense = all(each.layout is torch.strided and not each.is_nested for each in tensors(result))
     lesson = _Lesson(
         below=below.raw_repr(),
         backend=backend.value,
         arguments=len(signature.keys),
         is_on_card=backend == _C.DispatchKey.CUDA,
-        is_routine=None not in answers,
+        is_routine=is_dense and None not in answers,
         floats=bits([key for keys in answers for key in keys or ()]),
         written=bits(signature.written),
     )

@@ -110,6 +110,9 @@ class _Decoding:
         if not self._is_watching or self.token == 0:
             return
         if self.token == 1:
+            # Young garbage would be collected within the next steps, and once frozen it could not be.
+            if gc.isenabled():
+                gc.collect(1)
             gc.freeze()
         else:
             requests = self._recorder.end()

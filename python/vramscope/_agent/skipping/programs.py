@@ -5,9 +5,12 @@ from __future__ import annotations
 import gc
 import re
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from ..._protocol import facts
 from .. import probe
@@ -54,20 +57,29 @@ def _can_replay(call: Call) -> bool:
 
 
 def _is_unobserved(call: Call) -> bool:
+    modes = [each for each in _get_current_function_mode_stack() if not isinstance(each, DeviceContext)]
     if call["streamer"] is not None or torch.autograd._profiler_enabled():
+        return False
+    if modes or torch._C._len_torch_dispatch_stack():
         return False
     kinds = map(type, [*call["logits_processor"], *call["stopping_criteria"]])
     if not all(_PLAIN.fullmatch(f"{kind.__module__}.{kind.__name__}") for kind in kinds):
         return False
-    everywhere = torch.nn.modules.module
+    model, everywhere = call.first, torch.nn.modules.module
     functions = [*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values()]
-    for module in call.first.modules():
+    functions += [model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation]
+    functions += [each.update for each in call.keywords.values() if hasattr(each, "get_seq_length")]
+    for module in model.modules():
         functions += [module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return all(owner_of(file) is not Owner.USER for file in set(map(_file_of, functions)))
+    return all(
+        owner_of(file) is not Owner.USER for file in {it for each in functions for it in _files_of(each)}
+    )
 
 
-def _file_of(function: Any) -> str:
-    """Where a function, a `partial` or a callable object was written."""
-    function = getattr(function, "func", function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return code.co_filename if code else __file__
+def _files_of(function: Any) -> Iterator[str]:
+    """Where a function, a `partial` or a callable object was written, and each that it wraps."""
+    for each in (function, getattr(function, "func", None), type(function).__call__):
+        if code := getattr(each, "__code__", None):
+            yield code.co_filename
+    if wrapped := getattr(function, "__wrapped__", None):
+        yield from _files_of(wrapped)

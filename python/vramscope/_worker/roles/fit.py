@@ -44,7 +44,7 @@ def serve(channel: Channel) -> int:
                 break
             _import_for(found, build.job, build.packages)
         work = partial(_serve_model, found, build.job, channel)
-        if _may_use_cuda(found, build.job):
+        if _may_use_cuda(found, build.job) or sys.modules["torch"].cuda.is_initialized():
             return work()
         child, imported = forking.start(work), Imported()
         if status := forking.wait(child)[1]:
