@@ -1,6 +1,7 @@
 //! Launches the user's program, and launches it again to learn more.
 
 use std::{
+    env,
     path::PathBuf,
     process::Stdio,
     time::{Duration, Instant},
@@ -174,6 +175,9 @@ impl Runner {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Run> {
         bound_guesses(run, |placeholders| {
+            if env::var_os(variables::PLACEHOLDERS).is_some() {
+                return Ok(None);
+            }
             progress(Progress::Bounding);
             self.run_whole(program, Changes { placeholders, cure }, progress)
         })

@@ -63,7 +63,7 @@ variables! {
     LOOK_AHEAD;
     /// `off` runs without the values layer.
     VALUES;
-    /// The `Leaning` of this run's placeholders.
+    /// The `Leaning` of this run's placeholders. If the user sets it, no others are tried.
     PLACEHOLDERS;
     /// The `Cure` that this run tries.
     CURE;
