@@ -31,6 +31,8 @@ pub(crate) struct Chip {
     pub half: f64,
     pub byte: f64,
     pub memory: f64,
+    /// Its clock under a steady load on the tensor cores, over that in the tables.
+    pub sustained: f64,
 }
 
 /// How far a matrix product falls short of a large one.
@@ -110,4 +112,8 @@ pub(crate) struct Links {
     pub pcie: f64,
     pub network: f64,
     pub network_latency: f64,
+    /// Of a ring's step from one machine to the next.
+    pub network_hop: f64,
+    /// The share of the card that a collective takes from the kernels beside it.
+    pub multiprocessors: f64,
 }

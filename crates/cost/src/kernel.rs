@@ -3,7 +3,7 @@
 use vramscope_protocol::work::{Pattern, Work};
 use vramscope_report::KernelKind;
 
-use crate::{Collective, KernelTime, Model, Route, Spread};
+use crate::{Collective, Group, KernelTime, Model, Route, Spread};
 
 /// What a card's streams share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,13 +21,15 @@ pub struct Kernel {
     pub engine: Option<Engine>,
     pub time: KernelTime,
     pub is_lower_bound: bool,
-    /// Whether it also waits for one other rank to get there, which no clock knows of.
-    pub waits_for_peer: bool,
+    /// Whether it is a product in a dtype for which the card has no tensor cores.
+    pub is_emulated: bool,
+    /// The share of the multiprocessors that it takes while it runs on another engine.
+    pub share_of_card: f64,
 }
 
 impl Kernel {
     fn new(name: &'static str, kind: KernelKind, engine: Option<Engine>, time: KernelTime) -> Self {
-        Self { name, kind, engine, time, is_lower_bound: false, waits_for_peer: false }
+        Self { name, kind, engine, time, is_lower_bound: false, is_emulated: false, share_of_card: 0.0 }
     }
 
     pub fn is_arithmetic(&self) -> bool {
@@ -65,14 +67,16 @@ impl Model<'_> {
                 _ => KernelKind::Reduction,
             },
             Work::AllReduce { .. } => KernelKind::Collective,
+            Work::HostOptimizer { .. } => KernelKind::HostOptimizer,
             Work::Spin { .. } => KernelKind::Other,
         };
         let engine = match work {
             Work::AllReduce { .. } => Some(Engine::Links),
-            Work::Spin { .. } => None,
+            Work::Spin { .. } | Work::HostOptimizer { .. } => None,
             _ => Some(Engine::Multiprocessors),
         };
-        Kernel::new(name, kind, engine, self.time(work).repeated(times.into()))
+        let is_emulated = matches!(work, Work::Matmul(matmul) if self.is_emulated(matmul));
+        Kernel { is_emulated, ..Kernel::new(name, kind, engine, self.time(work).repeated(times.into())) }
     }
 
     pub fn transfer(&self, route: Route, engine: Engine, bytes: u64) -> Kernel {
@@ -81,17 +85,17 @@ impl Model<'_> {
     }
 
     /// A group of NCCL's calls, each with its bytes, is one kernel. It has the latency only once.
-    pub fn group(&self, name: &'static str, ranks: u64, calls: &[(Collective, u64)]) -> Kernel {
-        let mut time = self.collective(Collective::Chain, 1, 0);
+    pub fn group(&self, name: &'static str, group: Group, calls: &[(Collective, u64)]) -> Kernel {
+        let mut time = self.collective(Collective::Chain, self.consecutive(1), 0);
         let latency = time.seconds;
         for &(collective, bytes) in calls {
-            let each = self.collective(collective, ranks, bytes);
+            let each = self.collective(collective, group, bytes);
             time.seconds += each.seconds - latency;
             time.peak_memory += each.peak_memory;
             time.spread = each.spread;
         }
-        let waits_for_peer =
-            calls.iter().any(|(collective, _)| matches!(collective, Collective::Pair { .. }));
-        Kernel { waits_for_peer, ..Kernel::new(name, KernelKind::Collective, Some(Engine::Links), time) }
+        let is_pair = calls.iter().all(|(collective, _)| matches!(collective, Collective::Pair { .. }));
+        let share_of_card = if is_pair { 0.0 } else { self.constants.links.multiprocessors };
+        Kernel { share_of_card, ..Kernel::new(name, KernelKind::Collective, Some(Engine::Links), time) }
     }
 }

@@ -6,6 +6,7 @@
 mod attention;
 mod constants;
 mod convolution;
+mod host;
 mod kernel;
 mod links;
 mod matmul;
@@ -14,12 +15,12 @@ pub mod serving;
 mod times;
 mod traffic;
 
-use vramscope_gpus::Card;
+use vramscope_gpus::{Card, Cluster};
 use vramscope_protocol::work::{Precision, Work};
 
 pub use constants::Constants;
 pub use kernel::{Engine, Kernel};
-pub use links::{Collective, Route};
+pub use links::{Collective, Group, Route};
 use rates::Rates;
 pub use times::Times;
 
@@ -71,17 +72,29 @@ impl KernelTime {
 pub struct Model<'a> {
     constants: &'a Constants,
     rates: Rates,
+    /// Whether the user has said what joins the machines.
+    has_network: bool,
 }
 
 impl Model<'static> {
     pub fn of(card: &Card) -> Self {
-        Self::with(Constants::fitted(), card)
+        Self::in_cluster(card, Cluster::default())
+    }
+
+    pub fn in_cluster(card: &Card, cluster: Cluster) -> Self {
+        let constants = Constants::fitted();
+        Self {
+            constants,
+            rates: Rates::of(card, constants, cluster, true),
+            has_network: cluster.network_gbits.is_some(),
+        }
     }
 }
 
 impl<'a> Model<'a> {
+    /// For single kernels, as the tables time them.
     pub fn with(constants: &'a Constants, card: &Card) -> Self {
-        Self { constants, rates: Rates::of(card, constants) }
+        Self { constants, rates: Rates::of(card, constants, Cluster::default(), false), has_network: false }
     }
 
     /// Whether the card has no table and no measured rates, so that a similar card's are scaled.
@@ -95,7 +108,10 @@ impl<'a> Model<'a> {
             Work::Attention(attention) => self.attention(attention),
             Work::Convolution(convolution) => self.convolution(convolution),
             Work::Traffic(traffic) => self.traffic(traffic),
-            Work::AllReduce { ranks, bytes } => self.collective(Collective::AllReduce, *ranks, *bytes),
+            Work::AllReduce { ranks, bytes } => {
+                self.collective(Collective::AllReduce, self.consecutive(*ranks), *bytes)
+            }
+            Work::HostOptimizer { parameters, is_fused } => host::optimizer(*parameters, *is_fused),
             Work::Spin { cycles } => self.on_card(*cycles as f64 / self.rates.clock, 0.0, 0.0),
         }
     }
@@ -122,7 +138,7 @@ fn width(precision: Precision) -> f64 {
         Precision::Float64 => 8.0,
         Precision::Float32 | Precision::Tf32 => 4.0,
         Precision::Half | Precision::Bfloat16 => 2.0,
-        Precision::Byte => 1.0,
+        Precision::Byte | Precision::Int8 => 1.0,
         Precision::Fp4 => 0.5,
     }
 }

@@ -1,6 +1,6 @@
 //! Copies and collectives.
 
-use vramscope_gpus::overheads::CARDS_IN_A_MACHINE;
+use vramscope_report::Wiring;
 
 use crate::{KernelTime, Model, Spread};
 
@@ -12,6 +12,8 @@ const PAGING_SPREAD: Spread = Spread::both_ways(2.0);
 const NVLINK_SPREAD: Spread = Spread::both_ways(1.25);
 /// The machine decides these: in the tables, the same cards differ by more than this from one to another.
 const UNKNOWN_WIRING: Spread = Spread { low: 0.8, high: 6.0 };
+/// A network of known rate still has its switches, and its other users.
+const NETWORK_SPREAD: Spread = Spread { low: 0.75, high: 2.0 };
 
 /// Where a copy goes, other than within one card.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,12 +39,11 @@ pub enum Collective {
     },
 }
 
-impl Collective {
-    /// What a rank sends to these peers and receives from them.
-    pub fn between(rank: usize, peers: &[usize]) -> Self {
-        let machine = |rank: usize| rank / CARDS_IN_A_MACHINE as usize;
-        Self::Pair { is_local: peers.iter().all(|peer| machine(*peer) == machine(rank)) }
-    }
+/// The ranks of a communicator, and the machines that they are on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Group {
+    pub ranks: u64,
+    pub machines: u64,
 }
 
 impl Model<'_> {
@@ -60,11 +61,31 @@ impl Model<'_> {
         transfer(latency + bytes / rate, spread, bytes / peak)
     }
 
-    /// `bytes` is the size of the whole buffer, as nccl-tests gives it.
-    pub fn collective(&self, collective: Collective, ranks: u64, bytes: u64) -> KernelTime {
-        let (links, ranks, bytes) = (&self.constants.links, ranks.max(1) as f64, bytes as f64);
-        let neighbours = ranks.min(CARDS_IN_A_MACHINE.into());
-        let others = (ranks - 1.0) / ranks;
+    /// The group of the job's first so many ranks.
+    pub fn consecutive(&self, ranks: u64) -> Group {
+        Group { ranks, machines: ranks.div_ceil(self.rates.cards_per_machine.into()) }
+    }
+
+    pub fn machine_of(&self, rank: u32) -> u32 {
+        rank / self.rates.cards_per_machine
+    }
+
+    pub fn wiring(&self, ranks: u32) -> Wiring {
+        Wiring {
+            machines: ranks.div_ceil(self.rates.cards_per_machine),
+            cards_per_machine: ranks.min(self.rates.cards_per_machine),
+            nvlink: self.rates.nvlink.is_some(),
+            network_gbits: self.rates.network * 8.0 / 1e9,
+            network_is_assumed: !self.has_network,
+        }
+    }
+
+    /// `bytes` is the size of the whole buffer, as nccl-tests gives it. The algorithms are those of NCCL's
+    /// `tuning.cc`.
+    pub fn collective(&self, collective: Collective, group: Group, bytes: u64) -> KernelTime {
+        let (links, bytes) = (&self.constants.links, bytes as f64);
+        let [ranks, machines] = [group.ranks, group.machines].map(|count| count.max(1) as f64);
+        let (neighbours, others) = (ranks / machines, (ranks - 1.0) / ranks);
         let (laps, sent) = match collective {
             _ if ranks == 1.0 => (0.0, 0.0),
             Collective::AllReduce => (2.0, 2.0 * others * bytes),
@@ -72,20 +93,37 @@ impl Model<'_> {
             Collective::Chain => (1.0, bytes),
             Collective::Pair { .. } => (0.0, bytes),
         };
+        // From Hopper on, the NVLink switch adds the ranks' parts up itself.
+        let has_sums_in_switch =
+            self.rates.capability.0 >= 9 && self.rates.nvlink.is_some() && neighbours > 4.0;
+        let sent_here = match collective {
+            Collective::Pair { is_local } => f64::from(u8::from(is_local)) * sent,
+            _ if neighbours == 1.0 => 0.0,
+            Collective::AllReduce if has_sums_in_switch => bytes * (1.0 + 1.0 / neighbours),
+            _ => sent,
+        };
         let (peak, share, spread) = self.local_link();
-        let within = links.latency + laps * (neighbours - 1.0) * links.hop + sent / (peak * share);
-        // A ring leaves a machine through all of its cards' ports at once.
+        let hops = laps * (neighbours - 1.0) * links.hop;
+        let within = sent_here / (peak * share);
+        // A ring leaves a machine through the ports of all its ranks there at once.
         let sent_away = match collective {
             Collective::Pair { is_local } => (!is_local).then_some(sent),
-            _ if ranks == neighbours => None,
+            _ if machines == 1.0 => None,
             Collective::AllToAll => Some(bytes * (ranks - neighbours) / ranks),
             _ => Some(sent / neighbours),
         };
-        let Some(sent_away) = sent_away else { return transfer(within, spread, sent / peak) };
-        // Between machines NCCL uses trees, so the steps grow only with the logarithm.
-        let latency = links.network_latency * (laps * (ranks / neighbours).log2()).max(1.0);
-        let seconds = latency + within.max(sent_away / (self.rates.network * links.network));
-        transfer(seconds, UNKNOWN_WIRING, (sent / peak).max(sent_away / self.rates.network))
+        let Some(sent_away) = sent_away else {
+            return transfer(links.latency + hops + within, spread, sent_here / peak);
+        };
+        let tree = hops + links.network_latency * (laps * machines.log2()).max(1.0);
+        let ring = machines * hops + laps * (machines - 1.0) * links.network_hop + links.network_latency;
+        let latency = match collective {
+            Collective::Ring if neighbours > 1.0 => ring,
+            _ => tree,
+        };
+        let seconds = links.latency + latency + within.max(sent_away / (self.rates.network * links.network));
+        let spread = if self.has_network { NETWORK_SPREAD } else { UNKNOWN_WIRING };
+        transfer(seconds, spread, (sent_here / peak).max(sent_away / self.rates.network))
     }
 
     /// Between two cards of one machine: the peak rate, the share of it that is reached, and how sure that is.

@@ -12,6 +12,11 @@ const UNALIGNED_PER_CYCLE: f64 = 600.0;
 
 impl Model<'_> {
     pub(crate) fn matmul(&self, matmul: &Matmul) -> KernelTime {
+        if matmul.is_serial {
+            let each = self.matmul(&Matmul { batch: 1, is_serial: false, ..*matmul });
+            // The weights stay in the cache.
+            return KernelTime { peak_memory: each.peak_memory, ..each.repeated(matmul.batch as f64) };
+        }
         if matmul.precision == Precision::Fp4 {
             // Tensor cores take the two values in a byte at the rate of one.
             let (k, weight_bits) = (matmul.k.div_ceil(2), matmul.weight_bits.map(|bits| 2.0 * bits));
@@ -26,7 +31,7 @@ impl Model<'_> {
         if matmul.is_unpacked_first {
             return self.unpacked_first(matmul, batch * k * n * (weight_width + width));
         }
-        let output_width = if matmul.precision == Precision::Byte { 2.0 } else { width };
+        let output_width = width.max(2.0);
         let bytes = batch * (m * k * width + k * n * weight_width + m * n * output_width);
 
         let curve = self.curve(flops);
@@ -36,8 +41,11 @@ impl Model<'_> {
         let memory = bytes / (self.rates.bandwidth * curve.bandwidth);
         let seconds = curve.latency + overlapped(compute, memory, curve.overlap);
         let time = self.on_card(seconds, 2.0 * batch * m * n * k / flops.peak, bytes);
-        let is_emulated = matmul.precision == Precision::Bfloat16 && !flops.on_tensor_cores;
-        KernelTime { spread: if is_emulated { Spread::SCALED } else { time.spread }, ..time }
+        KernelTime { spread: if self.is_emulated(matmul) { Spread::SCALED } else { time.spread }, ..time }
+    }
+
+    pub(crate) fn is_emulated(&self, matmul: &Matmul) -> bool {
+        matmul.precision == Precision::Bfloat16 && !self.rates.flops(matmul.precision).on_tensor_cores
     }
 
     fn unpacked_first(&self, matmul: &Matmul, bytes: f64) -> KernelTime {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::LazyLock};
 
 use serde::Deserialize;
-use vramscope_gpus::{CARDS, Card};
+use vramscope_gpus::{CARDS, Card, Cluster, overheads::CARDS_IN_A_MACHINE};
 use vramscope_protocol::work::Precision;
 
 use crate::Constants;
@@ -15,6 +15,8 @@ const HOST_COPY_SHARE: f64 = 0.8;
 /// Before Ampere, bfloat16 is widened on the CUDA cores. It reaches this much of float32's rate: about a half on a
 /// T4 (jax-ml/jax#21212), and 0.69 on a V100 (lablup/mlxcel#1654).
 const EMULATED_SHARE: f64 = 0.6;
+/// Power goes with the clock and the square of the voltage, which falls more slowly than the clock does.
+const CLOCK_BY_POWER: f64 = 0.5;
 
 /// Dense TFLOP/s, with sums in float32, as PyTorch has them.
 #[derive(Deserialize)]
@@ -26,6 +28,13 @@ struct Datasheet {
     /// Whether that entry was fitted to this card's 16-bit kernels.
     #[serde(default)]
     has_table: bool,
+    /// The power that it is built for.
+    watts: Option<f64>,
+    /// TOP/s, if they are not twice the 16-bit rate.
+    int8: Option<f64>,
+    /// In NVIDIA's own system, if it is not that of the card's generation: Gbit/s, and the cards on one NVLink.
+    network: Option<f64>,
+    cards_per_machine: Option<u32>,
 }
 
 static DATASHEETS: LazyLock<BTreeMap<String, Datasheet>> =
@@ -39,27 +48,37 @@ pub struct Flops {
     pub on_tensor_cores: bool,
 }
 
+impl Flops {
+    fn times(self, factor: f64) -> Self {
+        Self { peak: self.peak * factor, reached: self.reached * factor, ..self }
+    }
+}
+
 pub struct Rates {
     pub is_scaled: bool,
     pub capability: (u8, u8),
     pub multiprocessors: f64,
-    /// In hertz, at its highest.
+    /// In hertz.
     pub clock: f64,
     float32: Flops,
     half: Flops,
+    bfloat16: Flops,
     byte: Flops,
+    int8: Flops,
     /// All in bytes a second, and in one direction.
     pub peak_bandwidth: f64,
     pub bandwidth: f64,
     pub pcie: f64,
     pub host_copy: f64,
     pub nvlink: Option<f64>,
-    /// The card's own port to other machines, in NVIDIA's reference system of its generation.
+    /// The card's own port to other machines.
     pub network: f64,
+    pub cards_per_machine: u32,
 }
 
 impl Rates {
-    pub fn of(card: &Card, constants: &Constants) -> Self {
+    /// The tables time short bursts. A card that `is_under_load` runs at the clock that its power allows.
+    pub fn of(card: &Card, constants: &Constants, cluster: Cluster, is_under_load: bool) -> Self {
         let listed = most_like(card);
         let (sheet, multiprocessors) = (&DATASHEETS[&listed.id], f64::from(card.multiprocessors));
         let (chip, size) =
@@ -70,10 +89,19 @@ impl Rates {
             Flops { peak: peak.max(reached), reached, on_tensor_cores }
         };
         let measured = card.rates;
-        let float32 = flops(sheet.float32, chip.float32, measured.map(|rates| rates.float32_tflops), false);
-        let half = flops(sheet.half, chip.half, measured.map(|rates| rates.half_tflops), true);
+        let power =
+            card.power_limit_watts.zip(sheet.watts).map_or(1.0, |(limit, full)| (limit / full).min(1.0));
+        let limited = power.powf(CLOCK_BY_POWER);
+        let clocked = limited * if is_under_load { chip.sustained } else { 1.0 };
+        let float32 =
+            flops(sheet.float32, chip.float32 * limited, measured.map(|it| it.float32_tflops), false);
+        let half = flops(sheet.half, chip.half * clocked, measured.map(|it| it.half_tflops), true);
+        let bfloat16 = measured
+            .and_then(|it| it.bfloat16_tflops)
+            .map_or(half, |it| flops(sheet.half, 0.0, Some(it), true));
         let byte =
             Flops { peak: 2.0 * half.peak, reached: 2.0 * half.reached * chip.byte / chip.half, ..half };
+        let int8 = byte.times(sheet.int8.map_or(1.0, |tera| tera / (2.0 * sheet.half)));
 
         let peak_bandwidth = bandwidth(card).or(bandwidth(listed).map(|rate| rate * size)).unwrap_or(TERA);
         let (pcie, nvlink, network) = match card.capability.0 {
@@ -82,44 +110,49 @@ impl Rates {
             9 => (64.0, 450.0, 50.0),
             _ => (64.0, 900.0, 50.0),
         };
+        let pcie = card.host_link_gb_per_s.unwrap_or(pcie);
         let lanes = if listed.capability < (8, 6) { 64.0 } else { 128.0 };
         Self {
             is_scaled: measured.is_none() && !(sheet.has_table && listed.name == card.name),
             capability: card.capability,
             multiprocessors,
-            clock: float32.peak / (2.0 * lanes * multiprocessors),
+            clock: clocked * float32.peak / (2.0 * lanes * multiprocessors),
             float32,
             half: if card.capability.0 < 7 { float32 } else { half },
+            bfloat16,
             byte,
+            int8,
             peak_bandwidth,
             bandwidth: measured.map_or(peak_bandwidth * chip.memory, |rates| rates.memory_gb_per_s * GIGA),
             pcie: pcie * GIGA,
             host_copy: measured.map_or(pcie * HOST_COPY_SHARE, |rates| rates.host_gb_per_s) * GIGA,
-            nvlink: card.nvlink.then_some(nvlink * GIGA),
-            network: network * GIGA,
+            nvlink: card.nvlink.then_some(card.nvlink_gb_per_s.unwrap_or(nvlink) * GIGA),
+            network: cluster.network_gbits.or(sheet.network).map_or(network, |gigabits| gigabits / 8.0)
+                * GIGA,
+            cards_per_machine: cluster
+                .cards_per_machine
+                .or(sheet.cards_per_machine)
+                .unwrap_or(CARDS_IN_A_MACHINE),
         }
     }
 
     pub fn flops(&self, precision: Precision) -> Flops {
-        let part = |flops: Flops, part: f64| Flops {
-            peak: flops.peak * part,
-            reached: flops.reached * part,
-            ..flops
-        };
         match (precision, self.capability) {
             (Precision::Float64, (8 | 9, 0)) | (Precision::Float32, _) => self.float32,
-            (Precision::Float64, (..=7 | 10, 0)) => part(self.float32, 0.5),
-            (Precision::Float64, _) => part(self.float32, 1.0 / 64.0),
+            (Precision::Float64, (..=7 | 10, 0)) => self.float32.times(0.5),
+            (Precision::Float64, _) => self.float32.times(1.0 / 64.0),
             (Precision::Tf32, (..=7, _)) => self.float32,
-            (Precision::Tf32, _) => part(self.half, 0.5),
+            (Precision::Tf32, _) => self.half.times(0.5),
             (Precision::Bfloat16, (..=7, _)) => {
                 Flops { reached: self.float32.reached * EMULATED_SHARE, ..self.float32 }
             }
-            (Precision::Half | Precision::Bfloat16, _) => self.half,
+            (Precision::Half, _) => self.half,
+            (Precision::Bfloat16, _) => self.bfloat16,
             // Before Turing, int8 has only the CUDA cores' instruction for four products at once.
-            (Precision::Byte, capability) if capability < (7, 5) => part(self.float32, 4.0),
+            (Precision::Byte | Precision::Int8, capability) if capability < (7, 5) => self.float32.times(4.0),
             (Precision::Byte, _) => self.byte,
-            (Precision::Fp4, _) => part(self.byte, 2.0),
+            (Precision::Int8, _) => self.int8,
+            (Precision::Fp4, _) => self.byte.times(2.0),
         }
     }
 

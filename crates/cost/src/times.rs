@@ -2,14 +2,16 @@
 
 use std::ops::{Add, AddAssign, Mul, Sub};
 
+use vramscope_protocol::clock::Moment;
 use vramscope_report::Estimate;
 
 use crate::{KernelTime, Spread};
 
-/// The host's time for an operator that launches a kernel, with the Python around it. It is fitted to whole
+/// The host's time for an operator of a model, with its share of the modules' Python. It is fitted to whole
 /// steps of eager decoding, on an EPYC 7742.
 const OPERATOR_SECONDS: f64 = 17e-6;
-/// The host's time for any other call that queues work: an operator's further kernels, or an event.
+/// The host's time for any other call that queues work: an operator in a plain loop, its further kernels, or an
+/// event.
 const CALL_SECONDS: f64 = 4e-6;
 /// A new desktop is that much faster at Python, and an old or shared server that much slower.
 const HOST_SPREAD: Spread = Spread { low: 0.6, high: 1.4 };
@@ -29,8 +31,9 @@ pub struct Times {
 
 impl Times {
     /// The host's time for an operator that launches so many kernels or graphs.
-    pub fn of_operator(launches: u32) -> Self {
-        Self::on_host(OPERATOR_SECONDS + f64::from(launches.saturating_sub(1)) * CALL_SECONDS)
+    pub fn of_operator(launches: u32, is_plain: bool) -> Self {
+        let first = if is_plain { CALL_SECONDS } else { OPERATOR_SECONDS };
+        Self::on_host(first + f64::from(launches.saturating_sub(1)) * CALL_SECONDS)
     }
 
     /// The host's time to record an event.
@@ -55,6 +58,10 @@ impl Times {
     /// Slower kernels can hide more of the host's time, so an interval's ends need not be in order.
     pub fn estimate(self) -> Estimate {
         Estimate { seconds: self.likely, low: self.low.min(self.likely), high: self.high.max(self.likely) }
+    }
+
+    pub fn moment(self) -> Moment {
+        [self.likely, self.low, self.high, self.graph]
     }
 
     fn zip(self, other: Self, join: impl Fn(f64, f64) -> f64) -> Self {

@@ -97,7 +97,10 @@ fn measured_rates_take_the_place_of_the_datasheet() {
 
 #[test]
 fn a_collective_is_slower_without_nvlink_and_between_machines() {
-    let time = |id, ranks| Model::of(find(id).unwrap()).collective(Collective::AllReduce, ranks, 512 << 20);
+    let time = |id, ranks| {
+        let model = Model::of(find(id).unwrap());
+        model.collective(Collective::AllReduce, model.consecutive(ranks), 512 << 20)
+    };
     // Two rows of aiconfigurator's table.
     assert_near(time("a100-80gb", 8).seconds, 4226e-6, 0.2);
     assert_near(time("l40s", 2).seconds, 26700e-6, 0.1);

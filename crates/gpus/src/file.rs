@@ -104,6 +104,8 @@ impl Card {
             "`memory_clock_mhz` and `memory_bus_bits` must be above 0, or left out".into()
         } else if self.rates.is_some_and(|rates| !rates.are_possible()) {
             "each of `rates` must be from 0.01 to 1000000".into()
+        } else if !are_possible([self.nvlink_gb_per_s, self.host_link_gb_per_s, self.power_limit_watts]) {
+            "a link's rate and `power_limit_watts` must be from 0.01 to 1000000, or left out".into()
         } else {
             return None;
         })
@@ -113,8 +115,12 @@ impl Card {
 impl Rates {
     fn are_possible(self) -> bool {
         let all = [self.float32_tflops, self.half_tflops, self.memory_gb_per_s, self.host_gb_per_s];
-        all.iter().all(|rate| (0.01..=1e6).contains(rate))
+        are_possible(all.map(Some).into_iter().chain([self.bfloat16_tflops]))
     }
+}
+
+fn are_possible(figures: impl IntoIterator<Item = Option<f64>>) -> bool {
+    figures.into_iter().flatten().all(|figure| (0.01..=1e6).contains(&figure))
 }
 
 /// People write a figure with quotes or without.

@@ -1,5 +1,6 @@
 //! The cards that the virtual GPU can be.
 
+mod cluster;
 mod file;
 mod lookup;
 pub mod overheads;
@@ -10,6 +11,7 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 use vramscope_report::{Bytes, Caveat, CaveatKind};
 
+pub use cluster::Cluster;
 pub use file::FileError;
 pub use lookup::{LookupError, find};
 pub use virtual_gpu::VirtualGpu;
@@ -47,6 +49,15 @@ pub struct Card {
     /// Whether several such cards are normally joined by NVLink.
     #[serde(default)]
     pub nvlink: bool,
+    /// Each way. With none, it is that of the card's generation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nvlink_gb_per_s: Option<f64>,
+    /// The same for its link to the host, which is usually PCIe.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_link_gb_per_s: Option<f64>,
+    /// If it is held below the power that it is built for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub power_limit_watts: Option<f64>,
     /// What `gpus --measure` read. Without them, times are estimated from a datasheet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rates: Option<Rates>,
@@ -64,6 +75,9 @@ pub struct Card {
 pub struct Rates {
     pub float32_tflops: f64,
     pub half_tflops: f64,
+    /// With none, it is that of float16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bfloat16_tflops: Option<f64>,
     pub memory_gb_per_s: f64,
     /// Of a copy from pinned memory.
     pub host_gb_per_s: f64,

@@ -3,7 +3,7 @@ use std::{cell::Cell, env};
 use vramscope_protocol::variables;
 use vramscope_report::{Bytes, Gpu};
 
-use crate::{CARDS, Card};
+use crate::{CARDS, Card, Cluster};
 
 /// The cards of a virtual machine. It reaches the virtual GPU in the environment.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,6 +13,7 @@ pub struct VirtualGpu {
     pub count: u32,
     /// Whether they grant more memory than they have, while still reporting their capacity.
     pub is_unlimited: bool,
+    pub cluster: Cluster,
 }
 
 impl VirtualGpu {
@@ -23,7 +24,7 @@ impl VirtualGpu {
 
     /// One such card.
     pub fn new(card: &'static Card, capacity: Bytes) -> Self {
-        Self { card, capacity, count: 1, is_unlimited: false }
+        Self { card, capacity, count: 1, is_unlimited: false, cluster: Cluster::default() }
     }
 
     pub fn without_limit(self) -> Self {
@@ -39,13 +40,14 @@ impl VirtualGpu {
         Self::new(CARDS.iter().min_by_key(distance).unwrap_or(&CARDS[0]), capacity)
     }
 
-    pub fn to_env(self) -> [(&'static str, String); 5] {
+    pub fn to_env(self) -> [(&'static str, String); 6] {
         [
             (variables::GPU, self.card.id.clone()),
             (variables::CARD, self.card.to_json()),
             (variables::CAPACITY, self.capacity.0.to_string()),
             (variables::COUNT, self.count.to_string()),
             (variables::UNLIMITED, self.is_unlimited.to_string()),
+            (variables::CLUSTER, serde_json::to_string(&self.cluster).expect("it has only numbers")),
         ]
     }
 
@@ -55,6 +57,8 @@ impl VirtualGpu {
             capacity: env::var(variables::CAPACITY).ok()?.parse().ok()?,
             count: env::var(variables::COUNT).ok()?.parse().ok()?,
             is_unlimited: env::var_os(variables::UNLIMITED).is_some_and(|value| value == "true"),
+            cluster: serde_json::from_str(&env::var(variables::CLUSTER).unwrap_or_default())
+                .unwrap_or_default(),
         })
     }
 

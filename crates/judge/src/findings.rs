@@ -1,6 +1,6 @@
 //! Turns what processes recorded into a run.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, mem, path::Path};
 
 use vramscope_diagnose::{explain, logs::activity};
 use vramscope_gpus::VirtualGpu;
@@ -19,7 +19,8 @@ use crate::{
     process::Process,
     serving::Engines,
     sharing::{self, CardUser},
-    time, words,
+    time::Clocks,
+    words,
 };
 
 /// Why the interpreter or its packages cannot do the job, with the fix.
@@ -39,6 +40,7 @@ pub struct Findings {
     pub(crate) facts: Vec<(Fact, Option<Line>)>,
     pub(crate) cache_freed: bool,
     allocations: u64,
+    clocks: Clocks,
     versions: BTreeMap<String, String>,
     allocator_settings: Option<String>,
     card: Option<Gpu>,
@@ -74,6 +76,7 @@ impl Findings {
         if findings.run.ooms.len() == 1 && findings.processes.iter().any(ended_of_it) {
             findings.facts.retain(|(fact, _)| *fact != Fact::RanOutInReplay);
         }
+        findings.run.estimated_timing = mem::take(&mut findings.clocks).estimate();
         findings.share_cards(users, gpu);
         if let Some(gpu) = gpu {
             engines.describe(&mut findings.run, gpu);
@@ -148,7 +151,7 @@ impl Findings {
                     );
                 }
                 Entry::Clock(reading) => {
-                    time::add(&mut self.run, process.rank.unwrap_or(0), reading, &origins)
+                    self.clocks.add(&mut self.run, process.rank.unwrap_or(0), reading, &origins)
                 }
                 Entry::RanOutIn { functions } => self
                     .run

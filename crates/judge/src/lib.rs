@@ -20,6 +20,7 @@ mod measured;
 mod need;
 mod outcome;
 mod paths;
+mod pipeline;
 mod process;
 mod serving;
 mod sharing;

@@ -67,8 +67,8 @@ fn read(worker: &mut Worker) -> Result<CardReading> {
 fn read_rates(worker: &mut Worker) -> Result<Rates> {
     worker.send(&Request::ReadRates)?;
     match worker.receive()? {
-        Reply::CardRates { float32_tflops, half_tflops, memory_gb_per_s, host_gb_per_s } => {
-            Ok(Rates { float32_tflops, half_tflops, memory_gb_per_s, host_gb_per_s })
+        Reply::CardRates { float32_tflops, half_tflops, bfloat16_tflops, memory_gb_per_s, host_gb_per_s } => {
+            Ok(Rates { float32_tflops, half_tflops, bfloat16_tflops, memory_gb_per_s, host_gb_per_s })
         }
         other => Err(worker.unexpected(&other)),
     }

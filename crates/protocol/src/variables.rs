@@ -18,6 +18,8 @@ variables! {
     COUNT;
     /// `true` if the virtual cards grant more memory than they have.
     UNLIMITED;
+    /// How the cards of a large job are joined, as JSON.
+    CLUSTER;
     /// `--world-size`: the size of the job that this one rank stands for.
     WORLD_SIZE;
     /// Which rank of that job to be.

@@ -15,6 +15,11 @@ pub enum Work {
         ranks: u64,
         bytes: u64,
     },
+    /// An offloaded optimizer's step, for the parameters of all the ranks of a machine.
+    HostOptimizer {
+        parameters: u64,
+        is_fused: bool,
+    },
     /// A kernel that only waits, as `torch.cuda._sleep` does.
     Spin {
         cycles: u64,
@@ -37,6 +42,9 @@ pub struct Matmul {
     /// Whether a kernel first writes that matrix out in `precision`, and the product reads it from there.
     #[serde(default)]
     pub is_unpacked_first: bool,
+    /// Whether each product waits for the one before, as in a recurrent layer.
+    #[serde(default)]
+    pub is_serial: bool,
 }
 
 fn yes() -> bool {
@@ -98,8 +106,9 @@ pub enum Precision {
     #[default]
     Half,
     Bfloat16,
-    /// FP8 or int8.
+    /// FP8.
     Byte,
+    Int8,
     /// Of a matrix product only.
     Fp4,
 }

@@ -120,6 +120,7 @@ pub enum Reply {
     CardRates {
         float32_tflops: f64,
         half_tflops: f64,
+        bfloat16_tflops: Option<f64>,
         memory_gb_per_s: f64,
         host_gb_per_s: f64,
     },

@@ -36,12 +36,48 @@ pub struct EstimatedTiming {
     pub unpriced: Vec<Unpriced>,
     /// Whether the card's rates are scaled from a similar card's.
     pub scaled: bool,
+    /// Whether work with only a lower bound may be a large share, so that the range has no true high end.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub at_least: bool,
+    /// Whether products ran in bfloat16 on a card with no tensor cores for it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub emulated_bfloat16: bool,
+    /// The part of the collectives and copies that no kernel hid.
+    pub exposed_communication_seconds: f64,
+    /// What the program waited for a `DataLoader`, as measured on this machine. It is no part of the time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_wait_seconds: Option<f64>,
+    /// For a job of several ranks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wiring: Option<Wiring>,
+    /// For a pipeline, the busiest first. The other figures are of that one.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<Stage>,
     pub left_out: Vec<String>,
     /// The last intervals that the program timed with CUDA events.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub timers: Vec<Timer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost: Option<Cost>,
+}
+
+/// How a job's cards were taken to be joined.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wiring {
+    pub machines: u32,
+    pub cards_per_machine: u32,
+    /// Otherwise the cards of a machine share PCIe.
+    pub nvlink: bool,
+    /// For each card.
+    pub network_gbits: f64,
+    pub network_is_assumed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    pub rank: u32,
+    /// How long it waits for other stages in a step.
+    pub idle_seconds: f64,
 }
 
 /// A time, and the range in which the real one should lie.
@@ -74,6 +110,8 @@ pub enum Bottleneck {
     Memory,
     /// The card waits for Python to launch kernels.
     Host,
+    /// The card waits for an offloaded optimizer.
+    HostOptimizer,
     /// Collectives, or copies to and from the host.
     Communication,
 }
@@ -90,6 +128,8 @@ pub enum KernelKind {
     Indexing,
     /// With the other `foreach` kernels, such as those that clip gradients.
     Optimizer,
+    /// An offloaded optimizer, for which the card waits.
+    HostOptimizer,
     Triton,
     Copy,
     Collective,
@@ -106,6 +146,7 @@ impl KernelKind {
             Self::Reduction => "reductions, norms",
             Self::Indexing => "indexing",
             Self::Optimizer => "optimizer",
+            Self::HostOptimizer => "optimizer, on the CPU",
             Self::Triton => "Triton's kernels",
             Self::Copy => "copies to or from the card",
             Self::Collective => "collectives",

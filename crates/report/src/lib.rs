@@ -34,8 +34,8 @@ pub use comparison::{Change, Comparison, Pair};
 pub use detail::{Detail, Flame, Point, SegmentMap, Span, Timeline};
 pub use device::{Device, Managed, Neighbours, OtherParts, Split};
 pub use estimate::{
-    Bottleneck, Cost, Estimate, EstimatedTiming, KernelKind, KindTime, LineTime, Timed, TimelineEvent, Timer,
-    Unpriced,
+    Bottleneck, Cost, Estimate, EstimatedTiming, KernelKind, KindTime, LineTime, Stage, Timed, TimelineEvent,
+    Timer, Unpriced, Wiring,
 };
 pub use host::{Host, HostPeaks, RankOnHost};
 pub use lines::{Line, Site};

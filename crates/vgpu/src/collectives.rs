@@ -14,7 +14,9 @@ use crate::{
     global::Global,
     ledger::{Level, reduction},
     liveness, machine,
+    members::{self, Members},
     nccl_buffers::Buffers,
+    nccl_times::Route,
     peers, probe,
 };
 
@@ -40,6 +42,8 @@ pub struct Call {
     pub data_type: c_int,
     pub communicator: Handle,
     pub stream: Handle,
+    /// Under `--world-size`, the rank in the job at the other end of a send or a receive.
+    pub peer_in_job: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -55,6 +59,7 @@ struct Communicator {
     /// How many messages there have been on each channel: to all, or between two ranks.
     counts: BTreeMap<String, u64>,
     buffers: Buffers,
+    route: Route,
 }
 
 static COMMUNICATORS: Global<BTreeMap<Handle, Communicator>> = Global::new();
@@ -65,8 +70,24 @@ fn with<T>(handle: Handle, action: impl FnOnce(&mut Communicator) -> T) -> Resul
 
 pub fn join(name: String, size: usize, rank: usize, card: u32) -> Result<Handle> {
     let (handle, buffers) = (new_handle(), Buffers::new(card, size, rank)?);
-    COMMUNICATORS.lock()?.insert(handle, Communicator { name, size, rank, counts: BTreeMap::new(), buffers });
+    let route = Route::new(&name, size, rank);
+    let counts = BTreeMap::new();
+    COMMUNICATORS.lock()?.insert(handle, Communicator { name, size, rank, counts, buffers, route });
     Ok(handle)
+}
+
+/// Says which ranks of the job a communicator has. A pair that PyTorch makes for two of a group has other ones.
+pub fn set_members(handle: Handle, members: Option<Members>) -> Result<Handle> {
+    with(handle, |found| {
+        if let Some(members) = members.filter(|it| (it.ranks.len(), it.own) == (found.size, found.rank)) {
+            found.route.set_members(members);
+        }
+        handle
+    })
+}
+
+pub fn with_route<T>(handle: Handle, action: impl FnOnce(&mut Route) -> T) -> Result<T> {
+    with(handle, |found| action(&mut found.route))
 }
 
 /// Joins a communicator whose other ranks are other processes, and lets them see whether this one is alive.
@@ -174,13 +195,13 @@ pub fn split(parent: Handle, color: c_int, key: c_int) -> Result<Handle> {
     new_rank.map_or(Ok(0), |new_rank| join_others(format!("{exchange}c{color}"), members.len(), new_rank))
 }
 
-/// The size of the next subgroup, and this rank in it. With no other rank to ask, only the agent knows them.
-pub static NEXT_SPLIT: Global<Option<(usize, usize)>> = Global::new();
-
 fn split_alone(color: c_int) -> Result<Handle> {
-    match *NEXT_SPLIT.lock()? {
+    match members::find(None) {
         _ if color < 0 => Ok(0),
-        Some((size, rank)) => join(String::new(), size, rank, machine::current_card()?),
+        Some(group) => {
+            let handle = join(String::new(), group.ranks.len(), group.own, machine::current_card()?)?;
+            set_members(handle, Some(group))
+        }
         None => {
             probe::unsupported("ncclCommSplit from outside torch.distributed, under --world-size").map(|()| 0)
         }

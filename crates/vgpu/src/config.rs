@@ -2,7 +2,7 @@
 
 use std::{env, sync::OnceLock};
 
-use vramscope_gpus::VirtualGpu;
+use vramscope_gpus::{Cluster, VirtualGpu, overheads::CARDS_IN_A_MACHINE};
 use vramscope_protocol::variables;
 
 use crate::error::{Error, Result};
@@ -44,6 +44,29 @@ pub fn card(ordinal: i32) -> Result<u32> {
 /// Which of a job's machines this process is on.
 pub fn machine() -> u32 {
     env::var(variables::MACHINE).ok().and_then(|number| number.parse().ok()).unwrap_or(0)
+}
+
+/// The size of the job that this one rank stands for.
+pub fn world_size() -> Option<u32> {
+    env::var(variables::WORLD_SIZE).ok()?.parse().ok()
+}
+
+/// Which rank of that job it is.
+pub fn rank() -> Option<u32> {
+    env::var(variables::RANK).ok()?.parse().ok()
+}
+
+/// Ranks that all run here share a machine. Otherwise a launcher may say how many do.
+pub fn cluster(gpu: VirtualGpu) -> Cluster {
+    let launched = || {
+        env::var("LOCAL_WORLD_SIZE")
+            .ok()?
+            .parse()
+            .ok()
+            .filter(|ranks| *ranks > 1 && *ranks != CARDS_IN_A_MACHINE)
+    };
+    let given = if world_size().is_some() { launched() } else { Some(gpu.count) };
+    Cluster { cards_per_machine: gpu.cluster.cards_per_machine.or(given), ..gpu.cluster }
 }
 
 /// Each card has a PCI bus of its own.

@@ -19,6 +19,7 @@ mod global;
 mod ledger;
 mod liveness;
 mod machine;
+mod members;
 mod nccl_buffers;
 mod nccl_times;
 mod operators;

@@ -22,11 +22,11 @@ use vramscope_protocol::{
 use crate::{
     abi::Handle,
     caller,
-    clock::{Clock, Source, Stream},
+    clock::{Clock, Messages, Source, Stream},
     config,
     error::{Error, Result},
     global::{self, Global},
-    machine, probe,
+    machine, nccl_times, probe,
 };
 
 /// Null, `cudaStreamLegacy` and `cudaStreamPerThread` are all taken as the default stream.
@@ -89,11 +89,16 @@ thread_local! {
 fn state() -> Option<MutexGuard<'static, State>> {
     static STATE: Global<State> = Global::new();
     static SETTING: LazyLock<String> = LazyLock::new(|| env::var(variables::CLOCK).unwrap_or_default());
-    let card = config::freeze().ok().filter(|_| *SETTING != "off")?.card;
+    let gpu = config::freeze().ok().filter(|_| *SETTING != "off")?;
     let state = STATE.lock_or_make(|| {
         global::bar_children();
         let clock = Clock::new(*SETTING == "timeline");
-        State { clock, model: Model::of(card), described: Vec::new(), forward: Vec::new() }
+        State {
+            clock,
+            model: Model::in_cluster(gpu.card, config::cluster(gpu)),
+            described: Vec::new(),
+            forward: Vec::new(),
+        }
     });
     state.ok()
 }
@@ -174,12 +179,13 @@ pub fn time_operator(described: usize, node: u64, is_backward: bool) {
     }
     drop(state);
     // Checkpointing runs the model again in the backward pass, which is no new call of it.
+    source.is_plain = source.place.is_none() && !is_backward;
     source.place = source.place.filter(|_| !is_backward);
     let Some(kernel) = kernel else { return };
     if kernel.is_arithmetic() {
         note_arithmetic();
     }
-    run(&kernel, count, stream, source);
+    run(&kernel, count, stream, source, &Messages::default());
 }
 
 pub fn launch(stream: Handle) {
@@ -200,17 +206,26 @@ pub fn contiguous(bytes: usize) -> Work {
 
 /// Queues a kernel that belongs to no operator.
 pub fn run_with(stream: Handle, kernel: impl FnOnce(&Model) -> Kernel) {
-    if let Some(kernel) = state().map(|state| kernel(&state.model)) {
-        run(&kernel, 1, stream, Source { place: None, ..probe::source(false) });
+    if let Some(kernel) = with_model(kernel) {
+        exchange(stream, &kernel, &Messages::default());
     }
 }
 
-fn run(kernel: &Kernel, launches: u32, on: Handle, source: Source) {
+/// The same, for one that other ranks have a part in.
+pub fn exchange(stream: Handle, kernel: &Kernel, messages: &Messages) {
+    run(kernel, 1, stream, Source { place: None, ..probe::source(false) }, messages);
+}
+
+pub fn with_model<T>(action: impl FnOnce(&Model) -> T) -> Option<T> {
+    state().map(|state| action(&state.model))
+}
+
+fn run(kernel: &Kernel, launches: u32, on: Handle, source: Source, messages: &Messages) {
     HAS_LAUNCHED.set(true);
     let mut machine = machine::lock_if_capturing().filter(|_| !IS_PAUSED.get());
     match machine.as_mut().and_then(|machine| machine.streams.graph_in_capture(on)) {
         Some(graph) => graph.time.capture(kernel, launches, source.origin),
-        None => with_clock(|clock| clock.launch(kernel, launches, stream(on), source)),
+        None => with_clock(|clock| clock.launch(kernel, launches, stream(on), source, messages)),
     }
 }
 
@@ -249,6 +264,7 @@ pub fn mark(mark: Mark) {
         && let Some(mut reading) = state.clock.read()
     {
         reading.timing.scaled = state.model.is_scaled();
+        reading.timing.wiring = nccl_times::largest_group().map(|ranks| state.model.wiring(ranks));
         drop(state);
         probe::record(&Entry::Clock(Box::new(reading)));
     }

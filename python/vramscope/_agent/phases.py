@@ -187,6 +187,10 @@ def _after_step(optimizer: Any, *_: object) -> None:
         return
     _stepping = None
     _hook_next_forward()
+    if labels.is_recording and variables.has_clock():
+        from .timing import offload
+
+        offload.step(optimizer)
     if _in_backward():
         # Each parameter has an optimizer that steps from a hook. All are labelled when the pass ends.
         labels.enter(Category.ACTIVATIONS)

@@ -129,6 +129,7 @@ class Timed(Message):
 class CardRates(Message):
     float32_tflops: float
     half_tflops: float
+    bfloat16_tflops: float | None
     memory_gb_per_s: float
     host_gb_per_s: float
 class Refused(Message):

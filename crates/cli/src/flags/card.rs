@@ -9,7 +9,7 @@ use clap::{
     builder::{PossibleValue, TypedValueParser},
     value_parser,
 };
-use vramscope_gpus::{CARDS, Card, VirtualGpu};
+use vramscope_gpus::{CARDS, Card, Cluster, VirtualGpu};
 use vramscope_render::text::plain;
 use vramscope_report::{Assumption, Bytes};
 
@@ -32,6 +32,19 @@ pub struct CardFlags {
     /// How many cards there are [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
     pub count: Option<u32>,
+
+    /// How many cards of a large job share a machine [default: 8, or those that the launcher starts]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
+    cards_per_machine: Option<u32>,
+
+    /// What joins the machines, in Gbit/s for each card [default: that of NVIDIA's own system]
+    #[arg(long, value_name = "GBITS", value_parser = gigabits)]
+    network: Option<f64>,
+}
+
+fn gigabits(text: &str) -> Result<f64, &'static str> {
+    let rate = text.parse().ok().filter(|rate| (0.01..=1e5).contains(rate));
+    rate.ok_or("give the Gbit/s for each card as a number from 0.01 to 100000, such as 400")
 }
 
 impl CardFlags {
@@ -69,6 +82,7 @@ impl CardFlags {
 
     /// One card of each kind that is asked for.
     fn resolve_all(&self, assumed: &mut Vec<Assumption>) -> Result<Vec<VirtualGpu>> {
+        let cluster = Cluster { cards_per_machine: self.cards_per_machine, network_gbits: self.network };
         let cards = match (&self.gpu, self.capacity, self.count) {
             (Some(cards), Some(_), _) if cards.len() > 1 => {
                 return Err(bad_input("--capacity describes one card. Drop it, or give --gpu one name"));
@@ -80,9 +94,17 @@ impl CardFlags {
                 vec![vramscope_gpus::find(SIMILAR_CARD)?]
             }
             (None, None, Some(_)) => return Err(bad_input("--count is for virtual cards. Add --gpu NAME")),
+            (None, None, None) if cluster != Cluster::default() => {
+                return Err(bad_input(
+                    "--network and --cards-per-machine are for virtual cards. Add --gpu NAME",
+                ));
+            }
             (None, None, None) => Vec::new(),
         };
-        cards.into_iter().map(|card| sized(card, self.capacity.unwrap_or(card.capacity))).collect()
+        let joined = |card: &'static Card| {
+            Ok(VirtualGpu { cluster, ..sized(card, self.capacity.unwrap_or(card.capacity))? })
+        };
+        cards.into_iter().map(joined).collect()
     }
 }
 

@@ -117,7 +117,9 @@ fn ratios(constants: &Value, samples: &[Sample]) -> Result<Vec<f64>> {
         let model = models.entry(card.id.as_str()).or_insert_with(|| Model::with(&constants, card));
         let estimate = match *timed {
             Timed::Kernels(ref works) => works.iter().map(|work| model.time(work).seconds).sum(),
-            Timed::Collective(kind, ranks, bytes) => model.collective(kind, ranks, bytes).seconds,
+            Timed::Collective(kind, ranks, bytes) => {
+                model.collective(kind, model.consecutive(ranks), bytes).seconds
+            }
         };
         estimate / seconds
     };

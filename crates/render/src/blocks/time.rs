@@ -1,6 +1,9 @@
 //! How long it takes and what it costs, as the virtual clock estimates them.
 
-use vramscope_report::{Bottleneck, Cost, EstimatedTiming, Report, Run, Timed};
+use itertools::Itertools;
+use vramscope_report::{
+    Bottleneck, Cost, Device, EstimatedTiming, KernelKind, Report, Run, Stage, Timed, Wiring,
+};
 
 use super::Block;
 use crate::{
@@ -12,12 +15,15 @@ use crate::{
 const MAX_LINES: usize = 5;
 /// A smaller share of the time is not worth a row or a remark.
 const NOTABLE_SHARE: f64 = 0.005;
+/// The wait for data is measured on another machine, so it has to be a larger one.
+const NOTABLE_WAIT: f64 = 0.1;
 
 fn bottleneck(timing: &EstimatedTiming) -> &'static str {
     match timing.bound {
         Bottleneck::Compute => "compute",
         Bottleneck::Memory => "memory",
         Bottleneck::Host => "the host",
+        Bottleneck::HostOptimizer => "the optimizer on the CPU",
         Bottleneck::Communication => "communication",
     }
 }
@@ -32,7 +38,14 @@ fn money(amount: f64, timing: &EstimatedTiming) -> String {
         let amount = amount * seconds / timing.time.seconds;
         format!("${amount:.*}", (1.0 - amount.log10().floor()).clamp(2.0, 8.0) as usize)
     };
+    if timing.at_least {
+        return format!("at least {}", at(timing.time.low));
+    }
     format!("{} ({} to {})", at(timing.time.seconds), at(timing.time.low), at(timing.time.high))
+}
+
+fn time(timing: &EstimatedTiming) -> String {
+    if timing.at_least { format!("at least {}", duration(timing.time.low)) } else { estimate(timing.time) }
 }
 
 /// What is paid for, and how much.
@@ -57,12 +70,17 @@ pub fn summary(run: &Run) -> Option<Block> {
     };
     let tokens = timing.tokens_per_s.map(|tokens| format!("{} tokens a second and ", rate(tokens)));
     let mut sentences = vec![format!(
-        "{subject} takes an estimated {}, bound by {}: {}{} of the card's peak FLOP/s.",
-        estimate(timing.time),
+        "{subject} takes {}{}, bound by {}: {}{} of the card's peak FLOP/s.",
+        if timing.at_least { "" } else { "an estimated " },
+        time(timing),
         bottleneck(timing),
         tokens.unwrap_or_default(),
         percent(timing.peak_flops_share),
     )];
+    if let Some(wait) = timing.data_wait_seconds.filter(|wait| *wait >= NOTABLE_WAIT * timing.time.seconds) {
+        let effect = if wait > timing.time.seconds { ", which would bound it" } else { "" };
+        sentences.push(format!("On this machine it also waited {} for data{effect}.", duration(wait)));
+    }
     if let Some(first) = timing.first_token {
         let each = timing.per_token.map(|each| format!(", and each further one {}", estimate(each)));
         sentences.push(format!("The first token takes {}{}.", estimate(first), each.unwrap_or_default()));
@@ -81,6 +99,11 @@ pub fn summary(run: &Run) -> Option<Block> {
 fn limits(timings: &[&EstimatedTiming]) -> String {
     let fullest = timings.iter().map(|timing| &timing.left_out).max_by_key(|left_out| left_out.len());
     let mut sentences = vec![format!("The time leaves out {}.", list(fullest.map_or(&[], Vec::as_slice)))];
+    sentences.extend(timings.iter().filter_map(|timing| timing.wiring.map(wiring)).unique());
+    if timings.iter().any(|timing| timing.emulated_bfloat16) {
+        let advice = "A card older than Ampere has no tensor cores for bfloat16, and is several times faster in float16.";
+        sentences.push(advice.into());
+    }
     if timings.iter().any(|timing| timing.scaled) {
         let which =
             if timings.iter().all(|timing| timing.scaled) { "The" } else { "Where the range is wide, the" };
@@ -104,6 +127,34 @@ fn limits(timings: &[&EstimatedTiming]) -> String {
     sentences.join(" ")
 }
 
+fn wiring(wiring: Wiring) -> String {
+    let Wiring { machines, cards_per_machine, network_gbits, .. } = wiring;
+    let link = if wiring.nvlink { "NVLink" } else { "PCIe" };
+    let source = if wiring.network_is_assumed { ", which is assumed; --network sets it" } else { "" };
+    match machines {
+        1 => format!("The cards are in one machine, on {link}."),
+        _ => format!(
+            "The cards are in {machines} machines of {cards_per_machine} on {link}, joined by {network_gbits} Gbit/s \
+             for each card{source}."
+        ),
+    }
+}
+
+fn stages(run: &Run, timing: &EstimatedTiming) -> Option<Block> {
+    let rows = timing.stages.iter().sorted_by_key(|stage| stage.rank).map(|Stage { rank, idle_seconds }| {
+        let peak = run.devices.iter().filter(|device| device.rank == *rank).map(Device::peak).max();
+        row![
+            rank,
+            peak.unwrap_or_default(),
+            duration(*idle_seconds),
+            percent(idle_seconds / timing.time.seconds)
+        ]
+    });
+    let table =
+        Table::new("The pipeline's stages", "rrrr", &["rank", "peak allocated", "idle", "of a step"], rows);
+    (!timing.stages.is_empty()).then_some(Block::Table(table))
+}
+
 /// Where the time goes.
 pub fn breakdown(run: &Run) -> Vec<Block> {
     let Some(timing) = &run.estimated_timing else { return Vec::new() };
@@ -115,10 +166,19 @@ pub fn breakdown(run: &Run) -> Vec<Block> {
         Block::Table(Table { bars, ..Table::new(title, "lrr", &[], rows) })
     };
     let waiting = ("waiting for the host".into(), timing.time.seconds - timing.cuda_graph_seconds);
-    let kinds = timing.kinds.iter().map(|part| (part.kind.name().into(), part.seconds)).chain([waiting]);
+    let idle = timing.stages.first().map(|stage| ("waiting for other stages".into(), stage.idle_seconds));
+    let has_links = timing.kinds.iter().any(|part| part.kind == KernelKind::Collective);
+    let exposed =
+        has_links.then(|| ("communication that is not hidden".into(), timing.exposed_communication_seconds));
+    let kinds = timing.kinds.iter().map(|part| (part.kind.name().into(), part.seconds));
+    let kinds = kinds.chain(exposed).chain(idle).chain([waiting]);
     let lines =
         timing.lines.iter().take(MAX_LINES).map(|at| (format!("{}:{}", at.file, at.line), at.seconds));
-    vec![table("Where the estimated time goes", kinds.collect()), table("The slowest lines", lines.collect())]
+    let tables = [
+        table("Where the estimated time goes", kinds.collect()),
+        table("The slowest lines", lines.collect()),
+    ];
+    tables.into_iter().chain(stages(run, timing)).collect()
 }
 
 /// A row for each cell that has a time. With prices, the cheapest comes first.
@@ -137,7 +197,7 @@ pub fn sweep(report: &Report) -> Vec<Block> {
     let mut columns = grid::keys(runs);
     columns.retain(|column| column.head != "capacity");
     let figures = Columns::of(timings.iter().copied())
-        .add("time", |timing| Some(estimate(timing.time)))
+        .add("time", |timing| Some(time(timing)))
         .add("as a graph", |timing| Some(duration(timing.cuda_graph_seconds)))
         .add("first token", |timing| Some(duration(timing.first_token?.seconds)))
         .add("each token", |timing| Some(duration(timing.per_token?.seconds)))

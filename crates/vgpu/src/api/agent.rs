@@ -4,9 +4,11 @@ use std::slice;
 
 use crate::{
     abi::Out,
-    collectives, config,
+    config,
     ledger::{Dimension, Level, Strided},
-    machine, timing,
+    machine,
+    members::{self, Members},
+    timing,
     transfer::AGENT_ANSWER,
 };
 
@@ -32,12 +34,21 @@ extern "C" fn vramscope_vgpu_forget(address: usize, size: usize) {
     }
 }
 
-/// Under `--world-size`: the size of the subgroup that is about to be made, and this rank in it.
+/// Under `--world-size`: the ranks of the group that is about to be made, and this one's place among them.
+/// Returns the group's number.
+///
+/// # Safety
+/// `ranks` must point to `size` elements.
 #[unsafe(no_mangle)]
-pub extern "C" fn vramscope_vgpu_expect_split(size: u32, rank: u32) {
-    if let Ok(mut next) = collectives::NEXT_SPLIT.lock() {
-        *next = Some((size as usize, rank as usize));
-    }
+pub unsafe extern "C" fn vramscope_vgpu_expect_group(ranks: *const u32, size: usize, own: usize) -> usize {
+    // SAFETY: the caller's promise.
+    members::add(Members { ranks: unsafe { slice::from_raw_parts(ranks, size) }.into(), own })
+}
+
+/// Under `--world-size`: the rank in the job that this thread is about to send to or receive from.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramscope_vgpu_expect_peer(rank: u32) {
+    members::NEXT_PEER.set(Some(rank));
 }
 
 /// Gives this process the context of one of a server's `ranks`, as it is before or after its model `has_run`.

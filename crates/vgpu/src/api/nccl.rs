@@ -8,12 +8,12 @@ use std::{
 };
 
 use crate::{
-    abi::{Handle, Out, new_handle},
+    abi::{Handle, Out, Text, new_handle},
     collectives::{self, Call, Kind},
     config,
     constants::*,
     error::{Error, Result},
-    nccl_times,
+    members, nccl_times,
 };
 
 #[repr(C)]
@@ -24,6 +24,20 @@ impl UniqueId {
     fn name(&self) -> String {
         format!("{:x}-{:x}", self.0[0], self.0[1])
     }
+}
+
+/// The start of `ncclConfig_t`.
+#[repr(C)]
+struct Config {
+    size: usize,
+    /// From `magic` to `maxCTAs`.
+    settings: [c_int; 6],
+    network: Text,
+}
+
+fn join(id: &UniqueId, size: u32, rank: u32, config: Option<&Config>) -> Result<Handle> {
+    let handle = collectives::join_others(id.name(), size as usize, rank as usize)?;
+    collectives::set_members(handle, members::find(config.and_then(|config| config.network.get().ok())))
 }
 
 thread_local! {
@@ -60,7 +74,16 @@ fn submit(
     communicator: Handle,
     stream: Handle,
 ) -> Result {
-    let call = Call { kind, from, to, count, data_type, communicator, stream };
+    let call = Call {
+        kind,
+        from,
+        to,
+        count,
+        data_type,
+        communicator,
+        stream,
+        peer_in_job: members::NEXT_PEER.take(),
+    };
     call.connect()?;
     GROUP.with_borrow_mut(|(depth, waiting)| match depth {
         0 => run(&[call]),
@@ -83,14 +106,18 @@ exports! { status;
         id.set(new)
     }
 
-    fn ncclCommInitRank | ncclCommInitRankConfig(new: Out<Handle>, size: u32, id: UniqueId, rank: u32) {
-        new.set(collectives::join_others(id.name(), size as usize, rank as usize)?)
+    fn ncclCommInitRank(new: Out<Handle>, size: u32, id: UniqueId, rank: u32) {
+        new.set(join(&id, size, rank, None)?)
+    }
+
+    fn ncclCommInitRankConfig(new: Out<Handle>, size: u32, id: UniqueId, rank: u32, config: Option<&Config>) {
+        new.set(join(&id, size, rank, config)?)
     }
 
     fn ncclCommInitRankScalable(
-        new: Out<Handle>, size: u32, rank: u32, _count: c_int, ids: Option<&UniqueId>
+        new: Out<Handle>, size: u32, rank: u32, _count: c_int, ids: Option<&UniqueId>, config: Option<&Config>
     ) {
-        new.set(collectives::join_others(ids.ok_or(Error::InvalidValue)?.name(), size as usize, rank as usize)?)
+        new.set(join(ids.ok_or(Error::InvalidValue)?, size, rank, config)?)
     }
 
     fn ncclCommInitAll(all: Out<Handle>, size: u32, ordinals: Out<c_int>) {

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod meetings;
 mod queues;
 mod steps;
 mod tally;
@@ -13,6 +14,8 @@ use vramscope_cost::{Engine, Kernel, Times};
 use vramscope_protocol::clock::{Mark, Reading};
 use vramscope_report::{EstimatedTiming, KernelKind, TimelineEvent, Timer};
 
+use meetings::Meetings;
+pub use meetings::Messages;
 pub use queues::{Queues, Slot, Stream};
 use steps::Steps;
 pub use tally::Tally;
@@ -27,12 +30,15 @@ pub struct Source {
     pub origin: u32,
     /// Its place in a model, if it is in one.
     pub place: Option<u64>,
+    /// Whether it is an operator outside any model and any backward pass.
+    pub is_plain: bool,
 }
 
 #[derive(Default)]
 pub struct Clock {
     pub queues: Queues,
     steps: Steps,
+    meetings: Meetings,
     timers: VecDeque<Timer>,
     /// It is `None` unless a timeline was asked for.
     timeline: Option<VecDeque<TimelineEvent>>,
@@ -44,18 +50,32 @@ impl Clock {
     }
 
     /// An operator's `launches` run as one kernel.
-    pub fn launch(&mut self, kernel: &Kernel, launches: u32, stream: Stream, source: Source) {
+    pub fn launch(
+        &mut self,
+        kernel: &Kernel,
+        launches: u32,
+        stream: Stream,
+        source: Source,
+        messages: &Messages,
+    ) {
         if let Some(place) = source.place {
             self.steps.pass(place, self.queues.horizon());
         }
-        self.spend_on_host(Times::of_operator(launches));
+        self.spend_on_host(Times::of_operator(launches, source.is_plain));
         self.steps.piece.count(kernel, launches, source.origin);
-        self.queue(kernel.name, kernel.kind, stream, kernel.engine, Times::on_card(&kernel.time));
+        let time = Times::on_card(&kernel.time);
+        let start = self.queue(kernel.name, kernel.kind, stream, kernel.engine, time);
+        if kernel.kind == KernelKind::Collective {
+            self.queues.occupy(stream.card, time * kernel.share_of_card);
+            self.meetings.launch(messages, stream, start, time);
+        } else {
+            self.meetings.follow(stream, start);
+        }
     }
 
     /// Runs the kernels that a graph has captured.
     pub fn replay(&mut self, graph: &Tally, stream: Stream) {
-        self.spend_on_host(Times::of_operator(1));
+        self.spend_on_host(Times::of_operator(1, false));
         self.steps.piece.add(graph, 1.0);
         self.queue("CUDA graph", KernelKind::Other, stream, Some(Engine::Multiprocessors), graph.elapsed);
     }
@@ -63,6 +83,12 @@ impl Clock {
     pub fn record(&mut self, event: usize, stream: Stream) {
         self.spend_on_host(Times::of_event());
         self.queues.record(event, stream);
+        self.meetings.record(event, stream);
+    }
+
+    pub fn hold_stream(&mut self, stream: Stream, event: usize) {
+        self.queues.hold_stream(stream, self.queues.time_of(event));
+        self.meetings.wait(event, self.queues.next_on(stream));
     }
 
     /// The seconds between two events.
@@ -76,6 +102,9 @@ impl Clock {
     pub fn mark(&mut self, mark: Mark) {
         let skipped = self.steps.mark(mark, self.queues.horizon());
         self.queues.skip(skipped);
+        if mark == Mark::Step {
+            self.meetings.end_step(self.queues.horizon());
+        }
     }
 
     /// The estimate, if any kernel has run.
@@ -85,12 +114,19 @@ impl Clock {
             of,
             first_token: self.steps.first_token.map(Times::estimate),
             timers: self.timers.iter().copied().collect(),
-            left_out: tally.has_pairs.then(|| "waiting for other stages".into()).into_iter().collect(),
+            left_out: Vec::from_iter(
+                self.steps.has_long_first().then(|| "what only the first step did".into()),
+            ),
             ..tally.describe()
         };
         let origins = tally.origins.iter().map(|(origin, seconds)| (*origin, *seconds)).collect();
         let timeline = self.timeline.take().unwrap_or_default().into();
-        (tally.launches > 0.0).then_some(Reading { timing, origins, timeline })
+        (tally.launches > 0.0).then_some(Reading {
+            timing,
+            origins,
+            timeline,
+            meetings: self.meetings.take(),
+        })
     }
 
     fn spend_on_host(&mut self, time: Times) {
@@ -98,13 +134,22 @@ impl Clock {
         self.steps.piece.host += time;
     }
 
-    fn queue(&mut self, name: &str, kind: KernelKind, stream: Stream, engine: Option<Engine>, time: Times) {
+    fn queue(
+        &mut self,
+        name: &str,
+        kind: KernelKind,
+        stream: Stream,
+        engine: Option<Engine>,
+        time: Times,
+    ) -> Times {
         let Slot { stream_number, launched, start, end } = self.queues.launch(stream, engine, time);
         if let Some(timeline) = &mut self.timeline {
             let (name, card) = (name.into(), stream.card);
-            let event = TimelineEvent { name, kind, card, stream: stream_number, launched, start, end };
+            let event =
+                TimelineEvent { name, kind, card, stream: stream_number, launched, start: start.likely, end };
             push_within(timeline, event, MAX_TIMELINE);
         }
+        start
     }
 }
 

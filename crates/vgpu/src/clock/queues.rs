@@ -28,7 +28,7 @@ struct Queue {
 pub struct Slot {
     pub stream_number: u32,
     pub launched: f64,
-    pub start: f64,
+    pub start: Times,
     pub end: f64,
 }
 
@@ -83,11 +83,22 @@ impl Queues {
         queue.free_at = end;
         queue.pending.push_back(end);
         self.horizon = self.horizon.max(end);
-        Slot { stream_number: queue.number, launched: self.host.likely, start: start.likely, end: end.likely }
+        Slot { stream_number: queue.number, launched: self.host.likely, start, end: end.likely }
+    }
+
+    /// Keeps a card's multiprocessors busy for so long, as a collective does part of them.
+    pub fn occupy(&mut self, card: u32, time: Times) {
+        let done_at = self.engines.entry((card, Engine::Multiprocessors)).or_default();
+        *done_at = done_at.max(self.host) + time;
+    }
+
+    /// When the next kernel on a stream could start.
+    pub fn next_on(&self, stream: Stream) -> Times {
+        self.end_of_stream(stream).max(self.host)
     }
 
     pub fn record(&mut self, event: usize, stream: Stream) {
-        self.events.insert(event, self.end_of_stream(stream).max(self.host));
+        self.events.insert(event, self.next_on(stream));
     }
 
     pub fn destroy(&mut self, event: usize) {

@@ -8,35 +8,46 @@ use vramscope_report::Timed;
 
 use super::Tally;
 
-/// The typical one is picked from the first so many.
-const MAX_KEPT: usize = 512;
+/// A first step that takes so many times as long as any other does more than make the optimizer's state.
+const LONG_FIRST: f64 = 4.0;
+
+fn time(tally: &Tally) -> f64 {
+    tally.steady().likely
+}
 
 /// Stretches of one kind, one after another.
 #[derive(Default)]
 struct Series {
     open: Tally,
-    ended: Vec<Tally>,
-    count: usize,
+    first: Option<Tally>,
+    /// The sum of the others, and how many they are.
+    rest: Tally,
+    others: f64,
+    /// The first also fills caches and makes state, so this one counts in its place.
+    most_like_first: Option<Tally>,
 }
 
 impl Series {
     fn end_one(&mut self) {
         let ended = mem::take(&mut self.open);
-        self.add(|| ended);
+        self.add(&ended, 1.0);
     }
 
-    fn add(&mut self, ended: impl FnOnce() -> Tally) {
-        self.count += 1;
-        if self.ended.len() < MAX_KEPT {
-            self.ended.push(ended());
+    fn add(&mut self, ended: &Tally, times: f64) {
+        let Some(first) = &self.first else { return self.first = Some(ended.clone()) };
+        self.rest.add(ended, times);
+        self.others += times;
+        let distance = |tally| (time(tally) - time(first)).abs();
+        if self.most_like_first.as_ref().is_none_or(|other| distance(ended) < distance(other)) {
+            self.most_like_first = Some(ended.clone());
         }
     }
 
-    /// The median of those after the first, which also fills caches and makes state.
-    fn typical(&self) -> Option<&Tally> {
-        let mut steady: Vec<_> = self.ended.iter().skip(1).collect();
-        steady.sort_by(|a, b| a.steady().likely.total_cmp(&b.steady().likely));
-        steady.get(steady.len().saturating_sub(1) / 2).copied()
+    fn mean(&self) -> Option<Tally> {
+        let (mut mean, share) = (Tally::default(), (self.others + 1.0).recip());
+        mean.add(self.most_like_first.as_ref()?, share);
+        mean.add(&self.rest, share);
+        Some(mean)
     }
 }
 
@@ -78,13 +89,17 @@ impl Steps {
                 self.steps.open.add(&self.last_lap, times);
                 self.whole.add(&self.last_lap, times);
                 if self.laps_are_calls[1] {
-                    (0..times.round() as usize).for_each(|_| self.calls.add(|| self.last_lap.clone()));
+                    self.calls.add(&self.last_lap, times);
                 } else {
                     self.calls.open.add(&self.last_lap, times);
                 }
                 self.cut_at += self.last_lap.elapsed * times;
             }
             Mark::FirstToken => self.first_token = Some(self.whole.steady()),
+            Mark::DataWait { seconds } => self.piece.data_wait += seconds,
+            // A pipeline may call its first model twice, and then spend its time in others.
+            Mark::End
+                if self.calls.first.as_ref().is_some_and(|it| time(&self.calls.open) > 2.0 * time(it)) => {}
             Mark::End => self.calls.end_one(),
         }
         self.cut_at - now
@@ -108,19 +123,20 @@ impl Steps {
         }
     }
 
-    pub fn to_report(&self) -> (Timed, &Tally) {
-        // A pipeline may call its first model twice, and then spend its time in others.
-        let time = |tally: &Tally| tally.steady().likely;
-        let repeats = |call| self.calls.count > 2 || time(call) <= 2.0 * time(&self.calls.ended[0]);
-        let explains_most = |call| 2.0 * time(call) * self.calls.count as f64 > time(&self.whole);
-        let call = self.calls.typical().filter(|call| repeats(*call) && explains_most(*call));
-        match (self.steps.typical(), self.steps.ended.first(), call) {
-            _ if self.is_one_call => (Timed::Call, &self.whole),
+    pub fn to_report(&self) -> (Timed, Tally) {
+        let explains_most = |call: &Tally| 2.0 * time(call) * (self.calls.others + 1.0) > time(&self.whole);
+        match (self.steps.mean(), &self.steps.first, self.calls.mean().filter(explains_most)) {
+            _ if self.is_one_call => (Timed::Call, self.whole.clone()),
             (Some(step), ..) => (Timed::Step, step),
-            (_, Some(step), _) => (Timed::FirstStep, step),
+            (_, Some(step), _) => (Timed::FirstStep, step.clone()),
             (_, _, Some(call)) => (Timed::Call, call),
-            _ => (Timed::Program, &self.whole),
+            _ => (Timed::Program, self.whole.clone()),
         }
+    }
+
+    pub fn has_long_first(&self) -> bool {
+        let pair = self.steps.first.as_ref().zip(self.steps.most_like_first.as_ref());
+        pair.is_some_and(|(first, other)| first.elapsed.graph > LONG_FIRST * time(other))
     }
 }
 
@@ -144,9 +160,10 @@ mod tests {
     }
 
     #[test]
-    fn the_first_step_and_one_with_an_evaluation_do_not_count() {
-        let ends = [9.0, 11.0, 13.0, 50.0, 52.0].map(|time| (Mark::Step, time));
-        assert_eq!(marked(&ends), (Timed::Step, 2.0));
+    fn the_mean_has_all_that_the_loop_does_and_not_what_only_the_first_step_did() {
+        let ends = [9.0, 11.0, 13.0, 53.0, 55.0].map(|time| (Mark::Step, time));
+        assert_eq!(marked(&ends[..3]), (Timed::Step, 2.0));
+        assert_eq!(marked(&[21.0, 22.0, 42.0, 43.0].map(|time| (Mark::Step, time))), (Timed::Step, 10.5));
         assert_eq!(marked(&[(Mark::Begin { is_one_call: false }, 5.0), ends[0]]), (Timed::FirstStep, 4.0));
     }
 

@@ -6,6 +6,10 @@ use vramscope_cost::{Kernel, Times};
 use vramscope_report::{Bottleneck, EstimatedTiming, KernelKind, KindTime, Unpriced};
 
 const MAX_UNPRICED: usize = 8;
+/// If lower bounds are this share of a time, what they stand for may be most of it.
+const OPEN_ENDED: f64 = 0.05;
+/// A shorter wait for data is noise.
+const LEAST_DATA_WAIT: f64 = 0.01;
 
 /// Counts are floats, because a piece of work can stand for a fraction of others.
 #[derive(Clone, Debug, Default)]
@@ -22,8 +26,9 @@ pub struct Tally {
     pub origins: BTreeMap<u32, f64>,
     /// By name: launches and seconds.
     unpriced: BTreeMap<&'static str, (f64, f64)>,
-    /// Whether it sent to or received from one other rank.
-    pub has_pairs: bool,
+    is_emulated: bool,
+    /// By the real clock.
+    pub data_wait: f64,
 }
 
 impl Tally {
@@ -41,7 +46,7 @@ impl Tally {
         if kernel.is_lower_bound {
             self.add_unpriced(kernel.name, launches, seconds);
         }
-        self.has_pairs |= kernel.waits_for_peer;
+        self.is_emulated |= kernel.is_emulated;
     }
 
     /// Counts a kernel of a CUDA graph. They are taken to run one after another.
@@ -66,7 +71,8 @@ impl Tally {
         for (name, (launches, seconds)) in &other.unpriced {
             self.add_unpriced(name, launches * times, seconds * times);
         }
-        self.has_pairs |= other.has_pairs;
+        self.is_emulated |= other.is_emulated;
+        self.data_wait += other.data_wait * times;
     }
 
     fn add_unpriced(&mut self, name: &'static str, launches: f64, seconds: f64) {
@@ -107,17 +113,32 @@ impl Tally {
             peak_flops_share: self.peak_compute / time.likely,
             launches: self.launches.round() as u64,
             kinds,
+            at_least: unpriced.iter().map(|it| it.seconds).sum::<f64>() >= OPEN_ENDED * time.likely,
             unpriced,
+            emulated_bfloat16: self.is_emulated,
+            exposed_communication_seconds: self.exposed(),
+            data_wait_seconds: Some(self.data_wait).filter(|seconds| *seconds >= LEAST_DATA_WAIT),
             ..EstimatedTiming::default()
         }
     }
 
+    fn on_links(&self) -> f64 {
+        self.kinds.iter().filter(|(kind, _)| kind.is_communication()).map(|it| it.1).sum()
+    }
+
+    /// The time on the links that no kernel hid.
+    fn exposed(&self) -> f64 {
+        (self.elapsed.graph - self.compute_bound - self.memory_bound).min(self.on_links()).max(0.0)
+    }
+
     fn bottleneck(&self) -> Bottleneck {
-        let kernels = self.compute_bound + self.memory_bound;
-        let links: f64 = self.kinds.iter().filter(|(kind, _)| kind.is_communication()).map(|it| it.1).sum();
-        let exposed = (self.elapsed.graph - kernels).min(links);
+        let (kernels, links, exposed) =
+            (self.compute_bound + self.memory_bound, self.on_links(), self.exposed());
+        let offloaded = self.kinds.get(&KernelKind::HostOptimizer).copied().unwrap_or(0.0);
         if self.host.likely > self.elapsed.graph {
             Bottleneck::Host
+        } else if 2.0 * offloaded > self.elapsed.graph {
+            Bottleneck::HostOptimizer
         } else if links > kernels || exposed > self.compute_bound.max(self.memory_bound) {
             Bottleneck::Communication
         } else if self.compute_bound > self.memory_bound {

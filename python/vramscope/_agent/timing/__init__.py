@@ -8,7 +8,8 @@ once for each set of shapes.
 - `observer` is what the operator hook calls. It has the table of rules, and `add_rules` for extensions.
 - `products`, `attention` and `traffic` are the rules: each turns a call into `Work`.
 - `packing` has the weights that stand in for quantized ones, and what their format makes of a product.
-- `launches` does the same for Triton's kernels, which are no operators.
+- `launches` does the same for Triton's kernels, which are no operators, with the rules in `templates`.
+- `offload` times an optimizer on the CPU.
 
 A kernel that nothing describes still counts as a launch, and the report names it as a lower bound.
 """

@@ -15,6 +15,7 @@ from ..operators import Arguments, Signature, tensors
 _C: Any = torch._C
 _get_precision = getattr(_C, "_get_fp32_precision_getter", None)
 _BY_WIDTH: dict[int, Precision] = {1: "byte", 2: "half", 4: "float32"}
+_BY_DTYPE: dict[torch.dtype, Precision] = {torch.bfloat16: "bfloat16", torch.int8: "int8"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,6 @@ def allows_tf32() -> tuple[bool, bool]:
 
 
 def precision(tensor: Tensor, has_tf32: bool = False) -> Precision:
-    if tensor.dtype is torch.bfloat16:
-        return "bfloat16"
-    return "tf32" if has_tf32 and tensor.itemsize == 4 else _BY_WIDTH.get(tensor.itemsize, "float64")
+    width = tensor.itemsize // (2 if tensor.is_complex() else 1)
+    by_width: Precision = "tf32" if has_tf32 and width == 4 else _BY_WIDTH.get(width, "float64")
+    return _BY_DTYPE.get(tensor.dtype, by_width)

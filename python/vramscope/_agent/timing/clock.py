@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Iterator
 
 from ..._protocol import codec
-from ..._protocol.clock import Begin, End, FirstToken, Lap, Mark, Repeat, Step
+from ..._protocol.clock import Begin, DataWait, End, FirstToken, Lap, Mark, Repeat, Step
 from ..._protocol.work import Work
 from .. import native
 
@@ -36,6 +36,10 @@ def end_step() -> None:
 def end() -> None:
     """Record the estimate."""
     _mark(End())
+
+
+def wait_for_data(seconds: float) -> None:
+    _mark(DataWait(seconds))
 
 
 def lap() -> None:

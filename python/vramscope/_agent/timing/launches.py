@@ -1,8 +1,9 @@
-"""What reaches the card without being an operator: Triton's kernels, `torch.cuda._sleep`, and timers."""
+"""What reaches the card without being an operator: Triton's kernels, `torch.cuda._sleep`, timers and data."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from ..._protocol.work import Spin
 from ..hooks import Call
 from ..operators import hide_from_dynamo
 from ..tracebacks import call_original, hide_own_frames
-from . import clock, packing, products, traffic
+from . import clock, packing, products, templates, traffic
 from .observer import launch, remembered, shapes, timed
 
 #: Gives the number of a kernel's description, from the kernel and its arguments.
@@ -40,6 +41,13 @@ def elapsed_time(call: Call) -> Any:
     call["self"].synchronize()
     call["end_event"].synchronize()
     return call()
+
+
+def next_batch(call: Call) -> Any:
+    started = time.perf_counter()
+    batch = call()
+    clock.wait_for_data(time.perf_counter() - started)
+    return batch
 
 
 def _timing(describe: Describe, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,6 +80,9 @@ def _generated(kernel: Any, arguments: list[Any]) -> int:
     Their last arguments are the sizes of their loops, and they touch no more of a tensor than that.
     """
     name = kernel.inductor_meta.get("kernel_name") or kernel.fn.__name__
+    named = dict(zip(kernel.fn.arg_names, arguments, strict=False))
+    if (template := templates.describe(name, named)) is not None:
+        return template
     loops = len(kernel.size_hints or ())
     sizes = [each for each in arguments[-loops:] if type(each) is int] if loops else []
     most = math.prod(sizes) if sizes and len(sizes) == loops else math.inf

@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
     preparation: _Entry | None = None
 
     def may_be_tf32(self, arguments: Arguments) -> bool:
-        return self.depends_on_tf32 and getattr(arguments.get(0), "itemsize", 4) == 4
+        return self.depends_on_tf32 and getattr(arguments.get(0), "itemsize", 4) >= 4
 
     def may_be_packed(self) -> bool:
         return self.rule in (products.matmul, products.grouped_matmul) and packing.is_in_use()

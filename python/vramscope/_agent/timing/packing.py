@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..._protocol.work import Matmul
+from ..._protocol.work import Matmul, Precision
 from ..operators import lessons
 
 #: What a format's kernel turns its input into before it multiplies.
@@ -17,6 +17,7 @@ Arithmetic = Literal["float16", "int8", "fp8", "fp4"]
 
 #: The first cards whose tensor cores have each. On older ones, a kernel widens the weights to 16 bits.
 _SINCE: dict[Arithmetic | None, tuple[int, int]] = {"int8": (7, 5), "fp8": (8, 9), "fp4": (10, 0)}
+_PRECISIONS: dict[Arithmetic | None, Precision] = {"int8": "int8", "fp4": "fp4"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Packing:
         since = _SINCE.get(self.arithmetic)
         if since is None or torch.cuda.get_device_capability() < since:
             return self._in_16_bits(packed)
-        return replace(packed, precision="fp4" if self.arithmetic == "fp4" else "byte")
+        return replace(packed, precision=_PRECISIONS.get(self.arithmetic, "byte"))
 
     def backward(self, product: Matmul) -> Matmul:
         """No format has a kernel for the input's gradient, so the matrix is unpacked for an ordinary one."""

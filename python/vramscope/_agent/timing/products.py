@@ -20,6 +20,9 @@ def matmul(call: Call) -> Matmul:
     *batch, m, k = first.shape
     is_aligned = all(map(_is_aligned, (first, second, call.outputs()[0])))
     n = second.shape[-1] if second.dim() > 1 else 1
+    if first.is_complex():
+        # It is a real product with twice the sums, each twice as long.
+        n, k = 2 * n, 2 * k
     product = Matmul(math.prod(batch), m, n, k, precision(first, allows_tf32()[0]), is_aligned)
     return packing.applied(product, first, second)
 
@@ -74,10 +77,13 @@ def _looked_up(weights: int, packed_bytes: int, itemsize: int) -> Traffic:
 
 
 def recurrent(call: Call) -> Matmul:
-    """Every token meets every weight. The steps also wait for each other, so this is a lower bound."""
-    source, k = call["input"], call["hidden_size"]
+    """Each step of each layer waits for the one before. Its gates take time too, so this is a lower bound."""
+    source, k, layers = call["input"], call["hidden_size"], call["num_layers"]
     weights = sum(each.numel() for each in call["weight"]) * (2 if "backward" in call.name else 1)
-    return Matmul(1, math.prod(source.shape[:-1]), weights // k, k, precision(source, allows_tf32()[1]))
+    steps = len(call["batch_sizes"] or ()) or source.shape[int(call["batch_first"])]
+    rows = -(-math.prod(source.shape[:-1]) // steps)
+    arithmetic = precision(source, allows_tf32()[1])
+    return Matmul(steps * layers, rows, weights // k // layers, k, arithmetic, is_serial=True)
 
 
 def convolution(call: Call) -> Convolution:

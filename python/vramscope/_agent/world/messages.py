@@ -1,7 +1,7 @@
 """Messages that one rank cannot stand in for: those between the stages of a pipeline, and broadcast objects.
 
 The rank at the other end is started, and so is counted too. Integers and objects, which carry shapes and
-settings, reach it as files. Activations do not, and no rank waits for them.
+settings, reach it as files. Activations do not, and only the clocks wait for them, afterwards.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from ..._protocol import facts, variables
-from .. import probe
+from .. import native, probe
 from ..contexts import setting
 from ..hooks import Call
 from ..scratch import written_whole
@@ -112,6 +112,7 @@ def _other_end(call: Call, role: str) -> int | None:
     # Older torch makes a communicator for each pair, whose id the lower rank would leave.
     pair = sorted([group.rank(), c10d.get_group_rank(group, peer)])
     groups.leave_ids(c10d._get_process_group_store(group), ["{}:{}".format(*pair)])
+    native.vgpu_expect_peer(peer)
     return peer if _peers().start(peer) else None
 
 

@@ -9,8 +9,9 @@ import torch
 from ..._protocol.worker import CardRates
 from . import clocks
 
-#: A card reaches its power limit, and slows down, only after a while.
-_SECONDS_EACH = 1.0
+#: A card reaches its power limit, and slows down, only after a while. So the work runs this long, twice,
+#: and the second time is measured.
+_SECONDS_EACH = 2.0
 _MAX_CALLS = 2000
 #: Far more than any L2 cache holds.
 _BYTES = 256 << 20
@@ -21,6 +22,9 @@ def read() -> CardRates:
     return CardRates(
         float32_tflops=_matmul(4096, torch.float32),
         half_tflops=_matmul(8192, torch.float16),
+        bfloat16_tflops=_matmul(8192, torch.bfloat16)
+        if torch.cuda.get_device_capability() >= (8, 0)
+        else None,
         memory_gb_per_s=_memory(),
         host_gb_per_s=_from_host(),
     )
@@ -45,6 +49,7 @@ def _from_host() -> float:
 def _rate(amount: float, work: Callable[[], object]) -> float:
     work()
     calls = min(1 + int(_SECONDS_EACH / _seconds(work, 1)), _MAX_CALLS)
+    _seconds(work, calls)
     return round(amount * calls / _seconds(work, calls), 2)
 
 

@@ -61,7 +61,7 @@ exports! { status;
 
     fn cudaStreamWaitEvent(stream: Handle, event: Handle) {
         machine::lock()?.streams.wait(stream, event);
-        timing::with_clock(|clock| clock.queues.hold_stream(timing::stream(stream), clock.queues.time_of(event)));
+        timing::with_clock(|clock| clock.hold_stream(timing::stream(stream), event));
         Ok(())
     }
 

@@ -43,6 +43,7 @@ _STEPS = [
     Patch("torch:utils.data.dataloader._MultiProcessingDataLoaderIter._clean_up_worker", lambda call: call.first.terminate(), SPEED, until=(2, 11)),
 ]
 _CLOCK = [
+    Patch("torch:utils.data.dataloader._BaseDataLoaderIter.__next__", "timing.launches.next_batch", SPEED, when=_IS_TIMED, after_cuda=True),
     Patch("torch.cuda:_sleep", "timing.launches.sleep", FIGURE, when=_IS_TIMED, after_cuda=True),
     Patch("torch.cuda:Event.elapsed_time", "timing.launches.elapsed_time", FIGURE, uses="end_event", when=_IS_TIMED, after_cuda=True),
     Replace("torch._inductor.runtime.triton_heuristics:CachingAutotuner.run", "timing.launches.time_generated", FIGURE, when=_IS_TIMED, after_cuda=True),
@@ -56,7 +57,7 @@ _FILES = [
 _WORLD_SIZE = [
     Patch("torch.distributed.launcher.api:launch_agent", "world.launchers.keep_to_this_machine", SAFETY, uses="config", when=_IS_ALONE),
     Replace("torch.distributed.rendezvous:_create_c10d_store", "world.groups.store_of_its_own", SAFETY, when=_IS_ALONE),
-    Patch(f"{_C10D}:_new_process_group_helper", "world.groups.make_group", SAFETY, uses="group_name group_rank group_size store", when=_IS_ALONE),
+    Patch(f"{_C10D}:_new_process_group_helper", "world.groups.make_group", SAFETY, uses="global_ranks_in_group group_name group_rank group_size store", when=_IS_ALONE),
     Patch(f"{_C10D}:split_group", "world.groups.split_group", FIGURE, uses="parent_pg split_ranks", when=_IS_ALONE),
     Replace(f"{_C10D}:ProcessGroupGloo", "world.gloo.unconnected", SAFETY, when=_IS_ALONE),
     Patch(f"{_C10D}:_new_process_group_helper", "world.gloo.make_group", SAFETY, when=_IS_ALONE),
