@@ -51,12 +51,9 @@ def generate(model, mistakes=None, batch=64, new_tokens=NEW_TOKENS):
 
 
 @pytest.fixture(autouse=True)
-def as_in_a_cell():
-    """cuBLAS has its workspace, and the collector does not list what was there before."""
+def with_workspace():
+    """cuBLAS has its workspace."""
     generate(build("llama"), new_tokens=2)
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize(

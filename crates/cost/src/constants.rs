@@ -31,7 +31,7 @@ pub(crate) struct Chip {
     pub half: f64,
     pub byte: f64,
     pub memory: f64,
-    /// Its clock under a steady load on the tensor cores, over that in the tables.
+    /// Its clock in matrix products under a steady load, which draw the most power, over that in the tables.
     pub sustained: f64,
 }
 

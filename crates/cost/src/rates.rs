@@ -56,6 +56,8 @@ impl Flops {
 
 pub struct Rates {
     pub is_scaled: bool,
+    /// The share of their rate that the tensor cores keep through large products.
+    pub sustained: f64,
     pub capability: (u8, u8),
     pub multiprocessors: f64,
     /// In hertz.
@@ -92,10 +94,9 @@ impl Rates {
         let power =
             card.power_limit_watts.zip(sheet.watts).map_or(1.0, |(limit, full)| (limit / full).min(1.0));
         let limited = power.powf(CLOCK_BY_POWER);
-        let clocked = limited * if is_under_load { chip.sustained } else { 1.0 };
         let float32 =
             flops(sheet.float32, chip.float32 * limited, measured.map(|it| it.float32_tflops), false);
-        let half = flops(sheet.half, chip.half * clocked, measured.map(|it| it.half_tflops), true);
+        let half = flops(sheet.half, chip.half * limited, measured.map(|it| it.half_tflops), true);
         let bfloat16 = measured
             .and_then(|it| it.bfloat16_tflops)
             .map_or(half, |it| flops(sheet.half, 0.0, Some(it), true));
@@ -114,9 +115,10 @@ impl Rates {
         let lanes = if listed.capability < (8, 6) { 64.0 } else { 128.0 };
         Self {
             is_scaled: measured.is_none() && !(sheet.has_table && listed.name == card.name),
+            sustained: if is_under_load && measured.is_none() { chip.sustained } else { 1.0 },
             capability: card.capability,
             multiprocessors,
-            clock: clocked * float32.peak / (2.0 * lanes * multiprocessors),
+            clock: limited * float32.peak / (2.0 * lanes * multiprocessors),
             float32,
             half: if card.capability.0 < 7 { float32 } else { half },
             bfloat16,

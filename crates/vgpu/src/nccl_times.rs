@@ -33,6 +33,8 @@ pub struct Route {
     /// The same in each of its ranks.
     id: u64,
     members: Members,
+    /// Whether those are its true ranks in the job.
+    has_members: bool,
     group: Option<Group>,
     collectives: u64,
 }
@@ -45,11 +47,11 @@ impl Route {
     /// Until it is told otherwise, it has the job's first ranks.
     pub fn new(name: &str, size: usize, own: usize) -> Self {
         let members = Members { ranks: (0..size as u32).collect(), own };
-        Self { id: number(name), members, group: None, collectives: 0 }
+        Self { id: number(name), members, has_members: false, group: None, collectives: 0 }
     }
 
     pub fn set_members(&mut self, members: Members) {
-        (self.id, self.members) = (number(&members.ranks), members);
+        (self.id, self.members, self.has_members) = (number(&members.ranks), members, true);
     }
 
     fn group(&mut self, model: &Model) -> Group {
@@ -62,9 +64,11 @@ impl Route {
 
     /// The ranks at this end and the other, and a number for their communicator unless they are the job's.
     fn ends(&self, call: &Call, peer: usize) -> (u32, u32, u64) {
+        let Members { ranks, own } = &self.members;
         match call.peer_in_job.zip(config::rank()) {
+            _ if self.has_members => (ranks[*own], ranks.get(peer).copied().unwrap_or_default(), 0),
             Some((peer, own)) => (own, peer, 0),
-            None => (self.members.own as u32, peer as u32, self.id),
+            None => (*own as u32, peer as u32, self.id),
         }
     }
 

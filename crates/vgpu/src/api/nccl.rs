@@ -82,7 +82,7 @@ fn submit(
         data_type,
         communicator,
         stream,
-        peer_in_job: members::NEXT_PEER.take(),
+        peer_in_job: members::NEXT_PEER.get(),
     };
     call.connect()?;
     GROUP.with_borrow_mut(|(depth, waiting)| match depth {

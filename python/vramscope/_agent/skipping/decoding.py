@@ -101,7 +101,7 @@ class _Decoding:
         #: The periods that the next trend may have, and how many steps it has to predict.
         self._periods: tuple[int, ...] = PERIODS
         self._checks = _CHECKS
-        self._last_regular = 0
+        self._last_regular, self._has_frozen = 0, False
         #: The length of the sequence less the index of its token, once it has been seen to grow.
         self._prompt: int | None = None
 
@@ -114,6 +114,7 @@ class _Decoding:
             if gc.isenabled():
                 gc.collect(1)
             gc.freeze()
+            self._has_frozen = True
         else:
             requests = self._recorder.end()
             state = State(self._recorder.addresses, arguments)
@@ -133,6 +134,8 @@ class _Decoding:
         self._on_token(self.token)
 
     def stop(self) -> None:
+        if self._has_frozen:
+            gc.unfreeze()
         if self._is_watching and self.token > 0:
             self._recorder.stop()
 

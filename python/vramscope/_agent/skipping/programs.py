@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import re
 import threading
 from collections.abc import Iterator
@@ -32,13 +31,8 @@ def shorten(call: Call) -> Any:
         return call()
     new_tokens = criteria.max_length - call["input_ids"].shape[-1]
     least = call["generation_config"].min_length or 0
-    try:
-        with decoding.shortened(
-            model, new_tokens, lambda _: probe.report(facts.mispredicted()), lengths=[least]
-        ):
-            return call()
-    finally:
-        gc.unfreeze()
+    with decoding.shortened(model, new_tokens, lambda _: probe.report(facts.mispredicted()), lengths=[least]):
+        return call()
 
 
 def _can_replay(call: Call) -> bool:
