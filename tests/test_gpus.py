@@ -36,12 +36,12 @@ def measure(cli, file, *flags, gpu="h100"):
 
 
 def test_a_listed_card_is_what_torch_sees_and_an_unconfirmed_one_says_so(cli):
-    card, outcome = listed(cli)["b300"], cli.run(PROPERTIES, gpu="B300")
+    card, outcome = listed(cli)["rtx-5080"], cli.run(PROPERTIES, gpu="5080")
     assert outcome.printed == [
         card[key] for key in ("name", "capability", "multiprocessors", "capacity", "l2")
     ]
     assert (outcome.run["verdict"], card["l2"]) == ("fits", 126 * MIB)
-    assert "B300 SXM6 AC are unconfirmed" in outcome.stderr
+    assert "RTX 5080 are unconfirmed" in outcome.stderr
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ TRAINING = """
         output = wide(batch)
         output.relu().sum().backward()
         optimizer.step()
-        if event is events[1]:
+        if event is events[0]:
             torch.cuda._sleep(10**9)
     events[-1].synchronize()
     print(events[-2].elapsed_time(events[-1]) / 1000)
@@ -41,7 +41,7 @@ def test_a_program_gets_its_steady_step_its_cost_and_its_timeline(cli):
     assert (timing["of"], timing["bound"], timing["scaled"]) == ("step", "compute", False)
     assert timing["seconds"] == pytest.approx(outcome.printed, rel=1e-4)
     assert timing["roofline_seconds"] < timing["low"] < timing["seconds"] < timing["high"]
-    assert FLOPS / kinds_of(outcome.run)["matmul"] == pytest.approx(760e12, rel=0.05)
+    assert FLOPS / kinds_of(outcome.run)["matmul"] == pytest.approx(610e12, rel=0.05)
     assert timing["peak_flops_share"] == pytest.approx(FLOPS / 989e12 / timing["seconds"])
     assert timing["cost"]["per_thousand_steps"] == pytest.approx(timing["seconds"])
     # The backward pass counts towards the line of its forward pass.

@@ -60,7 +60,8 @@ rank, stages, card = dist.get_rank(), dist.get_world_size(), torch.device("cuda"
 torch.cuda.set_device(card)
 def layers():
     return torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, device=card).bfloat16() for _ in range(4)))
-parts = [pipelining.PipelineStage(layers(), rank + stages * n, stages * {chunks}, card) for n in range({chunks})]
+count = stages * {chunks}
+parts = [pipelining.PipelineStage(layers(), number, count, card) for number in range(rank, count, stages)]
 schedule = pipelining.{schedule}(parts if {chunks} > 1 else parts[0], 6, loss_fn=lambda y, _: y.sum())
 optimizer = torch.optim.SGD([each for part in parts for each in part.submod.parameters()], 0.1)
 x = torch.empty(6 * 16384, 8192, dtype=torch.bfloat16, device=card)

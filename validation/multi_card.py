@@ -1,7 +1,7 @@
 """Compares estimated steps with those published for clusters, pipelines, adapters and compiled models.
 
-One constant was fitted to them: the clock that Hopper and Blackwell keep through matrix products. So each source
-is also scored with the value that the other sources give.
+One constant was fitted to them: the clock that Hopper and Blackwell keep through matrix products. So each
+source is also scored with the value that the other sources give.
 """
 
 import json

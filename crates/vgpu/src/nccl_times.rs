@@ -2,11 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    hash::{BuildHasher, Hash},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use rustc_hash::FxBuildHasher;
 use vramscope_cost::{Collective, Group, Model};
 
 use crate::{
@@ -39,8 +38,9 @@ pub struct Route {
     collectives: u64,
 }
 
+/// It is the same in every process.
 fn number(of: impl Hash) -> u64 {
-    FxBuildHasher.hash_one(of)
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(of)
 }
 
 impl Route {
