@@ -40,7 +40,7 @@ def test_a_listed_card_is_what_torch_sees_and_an_unconfirmed_one_says_so(cli):
     assert outcome.printed == [
         card[key] for key in ("name", "capability", "multiprocessors", "capacity", "l2")
     ]
-    assert (outcome.run["verdict"], card["l2"]) == ("fits", 126 * MIB)
+    assert (outcome.run["verdict"], card["l2"]) == ("fits", 64 * MIB)
     assert "RTX 5080 are unconfirmed" in outcome.stderr
 
 

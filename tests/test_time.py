@@ -17,9 +17,9 @@ TRAINING = """
         event.record()
         output = wide(batch)
         output.relu().sum().backward()
-        optimizer.step()
         if event is events[0]:
             torch.cuda._sleep(10**9)
+        optimizer.step()
     events[-1].synchronize()
     print(events[-2].elapsed_time(events[-1]) / 1000)
 """
@@ -52,7 +52,8 @@ def test_a_program_gets_its_steady_step_its_cost_and_its_timeline(cli):
     }
     said = " ".join(outcome.stderr.split())
     assert all(
-        words in said for words in ("A step takes an estimated", "leaves out loading data", "thousand steps")
+        words in said
+        for words in ("A step takes an estimated", "only the first step did, loading data", "thousand steps")
     )
 
     (row,) = csv.DictReader((cli.folder / "steps.csv").read_text().splitlines())

@@ -83,13 +83,12 @@ with torch.no_grad():
 @slow
 def test_flex_attention_takes_about_as_long_as_sdpa_and_less_with_a_mask(cli):
     source = """
-from torch.nn.attention import SDPBackend, flex_attention as flex, sdpa_kernel
-q = torch.empty(8, 32, 2048, 128, dtype=torch.bfloat16, device="cuda")
+from torch.nn.attention import flex_attention as flex
+q, k, v = (torch.empty(8, 32, 2048, 128, dtype=torch.bfloat16, device="cuda") for _ in "qkv")
 compiled = torch.compile(flex.flex_attention, dynamic=False)
 near = flex.create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 256), None, None, 2048, 2048)
-with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-    sdpa = milliseconds(lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q))
-print(json.dumps([milliseconds(lambda: compiled(q, q, q, block_mask=mask)) / sdpa for mask in (None, near)]))
+sdpa = milliseconds(lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v))
+print(json.dumps([milliseconds(lambda: compiled(q, k, v, block_mask=mask)) / sdpa for mask in (None, near)]))
 """
     whole, masked = cli.run(TIMER + source).printed
     assert (whole, 0.15 < masked < 0.4) == (pytest.approx(1, rel=0.05), True)

@@ -36,7 +36,7 @@ def describe(name: str, arguments: dict[str, Any]) -> int | None:
 def _flex(arguments: dict[str, Any]) -> int:
     q, k, v = (arguments[f"arg_{name}"].transpose(1, 2) for name in "QKV")
     work = attention.of_tensors(
-        "flash", (q, k.expand(len(q), -1, -1, -1), v), is_backward="arg_DO" in arguments
+        "cudnn", (q, k.expand(len(q), -1, -1, -1), v), is_backward="arg_DO" in arguments
     )
     blocks = arguments["arg_KV_IDX"]
     if blocks.shape[-2:] == (1, 1):
