@@ -14,8 +14,8 @@ import vramscope
 from timing import IMPORTS, ROOT, VRAMSCOPE, Command, compare, judge
 
 ROUNDS = 3
-RUN = [VRAMSCOPE, "run", "--gpu", "h100"]
-DECODING = [sys.executable, ROOT / "benchmarks/decoding.py"]
+RUN: Command = [VRAMSCOPE, "run", "--gpu", "h100"]
+DECODING: Command = [sys.executable, ROOT / "benchmarks/decoding.py"]
 LLAMA = ROOT / "examples/llama-3.1-8b.json"
 
 
@@ -24,7 +24,7 @@ def printed(command: Command) -> float:
 
 
 def tokens() -> list[bool]:
-    commands = [
+    commands: list[Command] = [
         [*DECODING, "cpu", "128", "loop"],
         [*RUN, "--", *DECODING, "cuda", "128", "loop"],
         [*RUN, "--", *DECODING, "cuda", "1024", "generate"],
@@ -55,8 +55,17 @@ def long_work(folder: str) -> list[bool]:
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), folder)
     sharded = ["--gpu", "h100", "--count", "8", "--strategy", "fsdp", "--mode", "train", "--amp"]
-    grpo = [*RUN, "--no-weights", "--steps", "2", "--", sys.executable, ROOT / "benchmarks/grpo.py", folder]
-    commands = {
+    grpo: Command = [
+        *RUN,
+        "--no-weights",
+        "--steps",
+        "2",
+        "--",
+        sys.executable,
+        ROOT / "benchmarks/grpo.py",
+        folder,
+    ]
+    commands: dict[str, Command] = {
         "imports": IMPORTS,
         "70B": [VRAMSCOPE, "fit", ROOT / "examples/llama-3.1-70b.json", *sharded],
         "GRPO": ["sh", "-c", '"$@" 2>/dev/null', "sh", *grpo],

@@ -134,6 +134,7 @@ impl Rates {
             cards_per_machine: cluster
                 .cards_per_machine
                 .or(sheet.cards_per_machine)
+                .or(cluster.launched)
                 .unwrap_or(CARDS_IN_A_MACHINE),
         }
     }

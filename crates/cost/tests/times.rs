@@ -88,8 +88,13 @@ fn a_card_with_no_table_is_scaled_and_gets_a_wider_range() {
 
 #[test]
 fn measured_rates_take_the_place_of_the_datasheet() {
-    let rates =
-        Rates { float32_tflops: 10.0, half_tflops: 55.0, memory_gb_per_s: 250.0, host_gb_per_s: 12.0 };
+    let rates = Rates {
+        float32_tflops: 10.0,
+        half_tflops: 55.0,
+        bfloat16_tflops: None,
+        memory_gb_per_s: 250.0,
+        host_gb_per_s: 12.0,
+    };
     let card = Card { rates: Some(rates), ..find("l4").unwrap().clone() };
     assert_near(teraflops(&card, Precision::Half), 55.0, 0.02);
     assert!(!Model::of(&card).is_scaled());

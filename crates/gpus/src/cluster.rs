@@ -9,4 +9,7 @@ pub struct Cluster {
     pub cards_per_machine: Option<u32>,
     /// What joins the machines, in Gbit/s for each card.
     pub network_gbits: Option<f64>,
+    /// The ranks that the program's launcher starts on a machine.
+    #[serde(skip)]
+    pub launched: Option<u32>,
 }

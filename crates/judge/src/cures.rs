@@ -17,7 +17,7 @@ pub fn try_cures<Error>(
         let got_as_far = |device: &&Device| cure != Cure::ExpandableSegments || Some(device.peak()) >= asked;
         let fits = cured.verdict.finished() && cured.ooms.is_empty();
         if let Some(device) = cured.fullest().filter(got_as_far).filter(|_| fits) {
-            let time = cured.estimated_timing.as_ref().map(|timing| timing.time);
+            let time = cured.estimated_timing.as_ref().filter(|it| !it.at_least).map(|it| it.time);
             run.suggestions.push(Suggestion {
                 change: Some(cure),
                 price: trade_off(cure).into(),

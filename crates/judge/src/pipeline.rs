@@ -5,10 +5,11 @@
 
 use std::{array, collections::HashMap};
 
+use itertools::Itertools;
 use vramscope_protocol::clock::{Meeting, Moment};
 
 pub struct Waits {
-    /// For each stage, in a step after the first if it took one.
+    /// For each stage, in a step after the first.
     pub idle: Vec<Moment>,
     /// Whether every message that was waited for had its sender.
     pub is_whole: bool,
@@ -58,16 +59,21 @@ impl Stage<'_> {
         self.left.len() < before
     }
 
+    /// The first step also waits for the other stages to load.
     fn idle(&self) -> Moment {
-        match self.steps[..] {
-            [] => Moment::default(),
-            [only] => only,
-            [first, .., last] => join(last, first, |a, b| a - b).map(|it| it / (self.steps.len() - 1) as f64),
-        }
+        let [first, .., last] = self.steps[..] else { return Moment::default() };
+        join(last, first, |a, b| a - b).map(|delay| delay / (self.steps.len() - 1) as f64)
     }
 }
 
 pub fn waits(logs: &[&[Meeting]]) -> Waits {
+    let ends = |log: &[Meeting]| Vec::from_iter(log.iter().positions(|meeting| *meeting == Meeting::Step));
+    // A log has a limit, which some stages reach sooner.
+    let steps = logs.iter().map(|log| ends(log).len()).min().unwrap_or(0);
+    if steps < 2 {
+        return Waits { idle: vec![Moment::default(); logs.len()], is_whole: false };
+    }
+    let logs = Vec::from_iter(logs.iter().map(|log| &log[..=ends(log)[steps - 1]]));
     let mut messages: HashMap<u64, Message> = HashMap::new();
     for meeting in logs.iter().copied().flatten() {
         if let Meeting::Gives { message, .. } = meeting {
@@ -83,11 +89,10 @@ pub fn waits(logs: &[&[Meeting]]) -> Waits {
         else {
             break;
         };
-        // After the last step a sender may have been stopped, which changes no figure.
-        is_whole &= !stuck.left.contains(&Meeting::Step);
+        // What was missed before the first step ended changes no figure.
+        is_whole &= stuck.steps.is_empty();
         stuck.left = &stuck.left[1..];
     }
-    is_whole &= stages.iter().all(|stage| !stage.steps.is_empty());
     Waits { idle: stages.iter().map(Stage::idle).collect(), is_whole }
 }
 

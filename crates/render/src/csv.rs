@@ -140,7 +140,7 @@ fn times(times: Option<Latency>) -> [(String, String); 9] {
     }
 }
 
-fn estimate(timing: Option<&EstimatedTiming>) -> [(String, String); 10] {
+fn estimate(timing: Option<&EstimatedTiming>) -> [(String, String); 11] {
     cells! {
         estimated_seconds: timing?.time.seconds,
         estimated_low: timing?.time.low,
@@ -152,6 +152,7 @@ fn estimate(timing: Option<&EstimatedTiming>) -> [(String, String); 10] {
         estimated_per_token: timing?.per_token?.seconds,
         cost_per_thousand_steps: timing?.cost?.per_thousand_steps,
         cost_per_million_tokens: timing?.cost?.per_million_tokens,
+        estimated_at_least: timing?.at_least,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{env, sync::OnceLock};
 
-use vramscope_gpus::{Cluster, VirtualGpu, overheads::CARDS_IN_A_MACHINE};
+use vramscope_gpus::{Cluster, VirtualGpu};
 use vramscope_protocol::variables;
 
 use crate::error::{Error, Result};
@@ -58,15 +58,11 @@ pub fn rank() -> Option<u32> {
 
 /// Ranks that all run here share a machine. Otherwise a launcher may say how many do.
 pub fn cluster(gpu: VirtualGpu) -> Cluster {
-    let launched = || {
-        env::var("LOCAL_WORLD_SIZE")
-            .ok()?
-            .parse()
-            .ok()
-            .filter(|ranks| *ranks > 1 && *ranks != CARDS_IN_A_MACHINE)
-    };
-    let given = if world_size().is_some() { launched() } else { Some(gpu.count) };
-    Cluster { cards_per_machine: gpu.cluster.cards_per_machine.or(given), ..gpu.cluster }
+    if world_size().is_none() {
+        return Cluster { cards_per_machine: Some(gpu.count), ..gpu.cluster };
+    }
+    let launched = env::var("LOCAL_WORLD_SIZE").ok().and_then(|ranks| ranks.parse().ok());
+    Cluster { launched: launched.filter(|ranks| *ranks > 1), ..gpu.cluster }
 }
 
 /// Each card has a PCI bus of its own.

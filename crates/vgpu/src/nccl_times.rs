@@ -35,7 +35,6 @@ pub struct Route {
     /// Whether those are its true ranks in the job.
     has_members: bool,
     group: Option<Group>,
-    collectives: u64,
 }
 
 /// It is the same in every process.
@@ -47,7 +46,7 @@ impl Route {
     /// Until it is told otherwise, it has the job's first ranks.
     pub fn new(name: &str, size: usize, own: usize) -> Self {
         let members = Members { ranks: (0..size as u32).collect(), own };
-        Self { id: number(name), members, has_members: false, group: None, collectives: 0 }
+        Self { id: number(name), members, has_members: false, group: None }
     }
 
     pub fn set_members(&mut self, members: Members) {
@@ -75,7 +74,9 @@ impl Route {
     /// Only a pipeline's stages do different work, so other ranks are taken to get to a collective together.
     fn messages(&mut self, calls: &[Call], is_all_to_all: bool) -> Result<Messages> {
         let (mut messages, (peers, counts)) = (Messages::default(), &mut *PAIRS.lock()?);
-        for call in calls.iter().filter(|_| !is_all_to_all) {
+        // PyTorch also builds its gathers and scatters from sends, for which no other rank is started.
+        let is_alone = config::world_size().is_some();
+        for call in calls.iter().filter(|call| !is_all_to_all && (call.peer_in_job.is_some() || !is_alone)) {
             if let Kind::Send { peer } | Kind::Receive { peer } = call.kind {
                 let ((own, peer, within), sends) =
                     (self.ends(call, peer), matches!(call.kind, Kind::Send { .. }));
@@ -87,9 +88,10 @@ impl Route {
             }
         }
         if messages.given.is_empty() && messages.needed.is_empty() {
-            self.collectives += 1;
+            // Two groups may have the same ranks.
+            let count = counts.entry(self.id).and_modify(|count| *count += 1).or_default();
             if peers.iter().any(|peer| self.members.ranks.contains(peer)) {
-                let message = vec![number((self.id, self.collectives))];
+                let message = vec![number((self.id, *count))];
                 return Ok(Messages { given: message.clone(), needed: message });
             }
         }

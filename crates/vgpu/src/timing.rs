@@ -224,6 +224,10 @@ fn run(kernel: &Kernel, launches: u32, on: Handle, source: Source, messages: &Me
     HAS_LAUNCHED.set(true);
     let mut machine = machine::lock_if_capturing().filter(|_| !IS_PAUSED.get());
     match machine.as_mut().and_then(|machine| machine.streams.graph_in_capture(on)) {
+        // No replay logs its messages, so the waits for them are missed.
+        Some(graph) if !messages.needed.is_empty() => {
+            graph.time.capture(&kernel.at_least(), launches, source.origin)
+        }
         Some(graph) => graph.time.capture(kernel, launches, source.origin),
         None => with_clock(|clock| clock.launch(kernel, launches, stream(on), source, messages)),
     }

@@ -2,7 +2,7 @@ use std::{ffi::OsString, path::PathBuf};
 
 use anyhow::Result;
 use clap::{Args, builder::NonEmptyStringValueParser, value_parser};
-use vramscope_gpus::{VirtualGpu, overheads::CARDS_IN_A_MACHINE};
+use vramscope_gpus::overheads::CARDS_IN_A_MACHINE;
 use vramscope_launch::Program;
 use vramscope_report::{Bytes, Guard, Report};
 
@@ -75,8 +75,12 @@ impl Arguments {
         let mut report = Report { budget: self.budget, ..Report::new() };
         let mut gpu = self.card.resolve(&mut report.assumed)?;
         if let (Some(gpu), Some(size), None) = (&mut gpu, self.world_size, self.card.count) {
-            gpu.count = size
-                .min(gpu.cluster.cards_per_machine.unwrap_or(CARDS_IN_A_MACHINE).min(VirtualGpu::MAX_COUNT));
+            gpu.count = size.min(CARDS_IN_A_MACHINE);
+        }
+        if self.world_size.is_none() && gpu.is_some_and(|gpu| gpu.cluster.cards_per_machine.is_some()) {
+            return Err(bad_input(
+                "ranks that all run here share one machine. Add --world-size, or drop --cards-per-machine",
+            ));
         }
         if let Some((rank, size)) = self.rank.zip(self.world_size).filter(|(rank, size)| rank >= size) {
             return Err(bad_input(format!(

@@ -82,7 +82,11 @@ impl CardFlags {
 
     /// One card of each kind that is asked for.
     fn resolve_all(&self, assumed: &mut Vec<Assumption>) -> Result<Vec<VirtualGpu>> {
-        let cluster = Cluster { cards_per_machine: self.cards_per_machine, network_gbits: self.network };
+        let cluster = Cluster {
+            cards_per_machine: self.cards_per_machine,
+            network_gbits: self.network,
+            launched: None,
+        };
         let cards = match (&self.gpu, self.capacity, self.count) {
             (Some(cards), Some(_), _) if cards.len() > 1 => {
                 return Err(bad_input("--capacity describes one card. Drop it, or give --gpu one name"));

@@ -30,5 +30,5 @@ pub fn add_rates(cell: &Cell, run: &mut Run, resolved: &Resolved) {
 /// The time that `changed` takes for the same data, over the time of the work that ran out of memory.
 pub fn slowdown((base, ran_out): (&Cell, &Run), (changed, run): (&Cell, &Run)) -> Option<f64> {
     let before = ran_out.seconds_with_no_limit? / sequences(base);
-    Some(run.estimated_timing.as_ref()?.time.seconds / sequences(changed) / before)
+    Some(run.estimated_timing.as_ref().filter(|it| !it.at_least)?.time.seconds / sequences(changed) / before)
 }

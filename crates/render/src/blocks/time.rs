@@ -68,9 +68,10 @@ pub fn summary(run: &Run) -> Option<Block> {
         Timed::Call => "A call",
         Timed::Program => "Its work on the card",
     };
+    let most = if timing.at_least { "at most " } else { "" };
     let tokens = timing.tokens_per_s.map(|tokens| format!("{} tokens a second and ", rate(tokens)));
     let mut sentences = vec![format!(
-        "{subject} takes {}{}, bound by {}: {}{} of the card's peak FLOP/s.",
+        "{subject} takes {}{}, bound by {}: {most}{}{} of the card's peak FLOP/s.",
         if timing.at_least { "" } else { "an estimated " },
         time(timing),
         bottleneck(timing),

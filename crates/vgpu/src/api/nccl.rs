@@ -61,6 +61,7 @@ fn status(result: Result) -> c_int {
 }
 
 fn run(calls: &[Call]) -> Result {
+    members::NEXT_PEER.set(None);
     nccl_times::launch(calls)?;
     collectives::run(calls)
 }

@@ -1,6 +1,9 @@
 //! Logs where this process's clock depends on those of other ranks. `judge` puts the logs together.
 
-use std::{collections::BTreeMap, mem};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
 
 use vramscope_cost::Times;
 use vramscope_protocol::clock::Meeting;
@@ -67,9 +70,23 @@ impl Meetings {
         self.push(Meeting::Step);
     }
 
+    /// The log, if the steps have messages. Those of loading alone make no pipeline.
     pub fn take(&mut self) -> Vec<Meeting> {
-        let has_messages = self.log.iter().any(|meeting| *meeting != Meeting::Step);
-        if has_messages { mem::take(&mut self.log) } else { Vec::new() }
+        let steps = Vec::from_iter(self.log.split(|meeting| *meeting == Meeting::Step));
+        let timed = if steps.len() > 2 { &steps[1..steps.len() - 1] } else { &steps[..1] };
+        let is_pair = |step: &[Meeting]| {
+            // A collective is both given and needed, and so drops out.
+            let mut unmatched = BTreeSet::new();
+            for meeting in step {
+                if let Meeting::Gives { message, .. } | Meeting::Needs { message, .. } = meeting
+                    && !unmatched.insert(message)
+                {
+                    unmatched.remove(message);
+                }
+            }
+            !unmatched.is_empty()
+        };
+        if timed.iter().copied().all(is_pair) { mem::take(&mut self.log) } else { Vec::new() }
     }
 
     fn need(&mut self, at: Times, is_due: impl Fn(&Awaited) -> bool) {

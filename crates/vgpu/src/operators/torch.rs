@@ -97,7 +97,7 @@ symbols! {
         c"_ZN3c104impl13OperatorEntry14updateFallbackERKNS_10DispatcherENS_11DispatchKeyE";
     next_node: extern "C" fn() -> u64 = c"_ZN2at15sequence_number4peekEv";
     graph_task: extern "C" fn() -> i32 = c"_ZN5torch8autograd25get_current_graph_task_idEv";
-    undefined: usize = c"_ZN3c1019UndefinedTensorImpl10_singletonE";
+    undefined: &'static u8 = c"_ZN3c1019UndefinedTensorImpl10_singletonE";
     rank: Getter<i64> = c"aoti_torch_get_dim";
     sizes: Getter<usize> = c"aoti_torch_get_sizes";
     strides: Getter<usize> = c"aoti_torch_get_strides";
@@ -211,13 +211,13 @@ impl Tags {
 
     pub fn read<'a>(&self, value: &'a Value) -> Argument<'a> {
         match value.tag {
-            tag if tag == self.tensor && value.payload != self.torch.undefined => {
+            tag if tag == self.tensor && value.payload != ptr::from_ref(self.torch.undefined).addr() => {
                 Argument::Tensor(Tensor { torch: self.torch, value })
             }
             tag if tag == self.integer => Argument::Integer(value.payload as i64),
             tag if tag == self.boolean => Argument::Integer((value.payload as u8).into()),
-            // SAFETY: a value with this tag points to a list, and keeps it alive.
             tag if tag == self.list => {
+                // SAFETY: a value with this tag points to a list, and keeps it alive.
                 Argument::List(unsafe { &*(value.payload as *const List) }.items.all())
             }
             tag => Argument::Other(tag),

@@ -46,7 +46,7 @@ _libraries: list[Any] = []
 _extensions: list[Any] = []
 
 
-def observe(observer: Observer, routine: lessons.Routine = lambda *_: None) -> None:
+def observe(observer: Observer, routine: lessons.Routine = lessons.never) -> None:
     """Pass every CUDA operator through `observer`, which wraps the observers that came before it.
 
     Operators nest: those that a kernel calls, as `index` calls `nonzero`, are observed within its `Run`.
@@ -129,9 +129,8 @@ class Hook:
             run = functools.partial(observer, signature, arguments, run)
         result = run()
         if is_new:
-            answers = (
-                [each(signature, arguments) for each in _routines] if on_cuda else [None] * len(observers)
-            )
+            routines = _routines if on_cuda else [lessons.never] * len(observers)
+            answers = [each(signature, arguments) for each in routines]
             lessons.give(signature, below, answers, result)
         return result
 

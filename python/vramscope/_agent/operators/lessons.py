@@ -35,6 +35,10 @@ class _Lesson(ctypes.Structure):
     )
 
 
+def never(_signature: Signature, _arguments: Arguments) -> None:
+    """The `Routine` of an observer that has to see every call."""
+
+
 def start() -> None:
     """Show the virtual GPU a call whose arguments it knows, by which it checks that it can read others."""
     sample = Signature("aten::sum.dim_IntList")

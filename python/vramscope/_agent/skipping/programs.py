@@ -52,7 +52,7 @@ def _can_replay(call: Call) -> bool:
 
 def _is_unobserved(call: Call) -> bool:
     modes = [each for each in _get_current_function_mode_stack() if not isinstance(each, DeviceContext)]
-    if call["streamer"] is not None or torch.autograd._profiler_enabled():
+    if call["streamer"] is not None or torch._C._autograd._profiler_enabled():
         return False
     if modes or torch._C._len_torch_dispatch_stack():
         return False

@@ -16,20 +16,21 @@ from .call import allows_tf32, precision
 
 
 def describe(name: str, arguments: dict[str, Any]) -> int | None:
-    """The number of a kernel's description, if its arguments have the names of such a template's."""
+    """The number of a kernel's description, if its arguments are those of such a template.
+
+    A kernel gets whole buffers, and has the views of them in its code. So the shapes have to be checked.
+    """
     match arguments:
-        case {
-            "arg_Q": Tensor(ndim=4),
-            "arg_K": Tensor(ndim=4),
-            "arg_V": Tensor(ndim=4),
-            "arg_KV_IDX": Tensor(),
-        }:
-            return _flex(arguments)
-        case {"arg_A": Tensor(ndim=2 | 3) as first, "arg_B": Tensor(ndim=2 | 3) as second}:
-            *batch, m, k = first.shape
-            if second.shape[-2] == k:
-                arithmetic = precision(first, allows_tf32()[0])
-                return clock.describe(name, Matmul(math.prod(batch), m, second.shape[-1], k, arithmetic))
+        case {"arg_Q": Tensor(ndim=4) as q, "arg_K": Tensor(ndim=4) as k, "arg_V": Tensor(ndim=4) as v}:
+            sums = getattr(arguments.get("arg_LSE"), "shape", None)
+            if q.shape[:3] == sums and k.shape[:3] == v.shape[:3] and q.shape[1] % k.shape[1] == 0:
+                return _flex(arguments)
+        case {"arg_A": Tensor() as first, "arg_B": Tensor() as second, "out_ptr0": Tensor(ndim=2 | 3) as out}:
+            *batches, m, n = out.shape
+            batch = math.prod(batches)
+            length = first.numel() // max(batch * m, 1)
+            if (first.numel(), second.numel()) == (batch * m * length, batch * length * n):
+                return clock.describe(name, Matmul(batch, m, n, length, precision(first, allows_tf32()[0])))
     return None
 
 
