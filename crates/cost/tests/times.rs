@@ -1,15 +1,16 @@
 use proptest::{prelude::*, test_runner::RngSeed};
-use vramscope_cost::{Collective, Model};
+use vramscope_cost::{Collective, Constants, Model};
 use vramscope_gpus::{CARDS, Card, Rates, find};
 use vramscope_protocol::work::{Attention, Backend, Convolution, Matmul, Pattern, Precision, Traffic, Work};
 
-const PRECISIONS: [Precision; 6] = [
+const PRECISIONS: [Precision; 7] = [
     Precision::Float64,
     Precision::Float32,
     Precision::Tf32,
     Precision::Half,
     Precision::Bfloat16,
     Precision::Byte,
+    Precision::Int8,
 ];
 
 fn product(m: u64, n: u64, k: u64, precision: Precision) -> Work {
@@ -17,7 +18,11 @@ fn product(m: u64, n: u64, k: u64, precision: Precision) -> Work {
 }
 
 fn teraflops(card: &Card, precision: Precision) -> f64 {
-    2.0 * 16384_f64.powi(3) / Model::of(card).time(&product(16384, 16384, 16384, precision)).seconds / 1e12
+    rate_of(&Model::of(card), precision)
+}
+
+fn rate_of(model: &Model, precision: Precision) -> f64 {
+    2.0 * 16384_f64.powi(3) / model.time(&product(16384, 16384, 16384, precision)).seconds / 1e12
 }
 
 fn assert_near(found: f64, expected: f64, tolerance: f64) {
@@ -59,9 +64,31 @@ fn works(size: u64, width: u64, precision: Precision) -> [Work; 4] {
 #[test]
 fn large_products_reach_the_rates_in_the_tables() {
     for (id, published) in [("a100-80gb", 242.0), ("h100", 753.0), ("b200", 1497.0), ("l40s", 192.0)] {
-        assert_near(teraflops(find(id).unwrap(), Precision::Half), published, 0.08);
+        let in_bursts = Model::with(Constants::fitted(), find(id).unwrap());
+        assert_near(rate_of(&in_bursts, Precision::Half), published, 0.08);
     }
     assert_near(teraflops(find("l4").unwrap(), Precision::Float32), 0.29 * 30.3, 0.08);
+}
+
+#[test]
+fn a_steady_load_and_a_power_limit_each_slow_a_card() {
+    let card = find("h100").unwrap();
+    let held_to =
+        |watts| teraflops(&Card { power_limit_watts: Some(watts), ..card.clone() }, Precision::Half);
+    assert_near(teraflops(card, Precision::Half), 625.0, 0.01);
+    assert_eq!(held_to(900.0), teraflops(card, Precision::Half));
+    assert_near(held_to(500.0), 528.0, 0.01);
+}
+
+#[test]
+fn int8_has_a_rate_of_its_own() {
+    let over_fp8 = |id| {
+        let [int8, fp8] = [Precision::Int8, Precision::Byte].map(|it| teraflops(find(id).unwrap(), it));
+        int8 / fp8
+    };
+    assert_near(over_fp8("h100"), 1.0, 0.0);
+    assert_near(over_fp8("rtx-4090"), 2.0, 0.05);
+    assert!(over_fp8("b300") < 0.05);
 }
 
 #[test]
