@@ -272,7 +272,9 @@ out = flash_attn_func(q, q, q)
 filler = torch.empty(torch.cuda.mem_get_info()[0] - (7680 << 20), dtype=torch.uint8, device="cuda")
 out.backward(torch.empty_like(out))
 """
-    assert "estimated the scratch space of attention" in fits(cli.run(MEASURE + source)).headline
+    outcome = cli.run(MEASURE + source)
+    assert outcome.run["verdict"] == "tight"
+    assert "estimated the scratch space of attention" in outcome.headline
 
 
 @pytest.mark.slow

@@ -168,7 +168,7 @@ def test_compressed_tensors_run_unpacked(cli, with_formats, config, flags):
 def test_without_its_package_a_format_that_would_be_unpacked_says_so_if_that_decides(cli):
     config = stored(COMPRESSED["int4"], example("llama-3.1-8b"))
     runs = cli.fit(config, gpu="t4,l40s").report["runs"]
-    assert [run["verdict"] for run in runs] == ["fits", "fits"]
+    assert [run["verdict"] for run in runs] == ["tight", "fits"]
     decisive = [[each["message"][:4] for each in run["caveats"] if each.get("decisive")] for run in runs]
     assert decisive == [["vLLM"], []]
     assert "pip install compressed-tensors" in str(runs[1]["caveats"])

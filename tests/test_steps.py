@@ -166,16 +166,16 @@ def test_a_look_ahead_that_runs_out_of_time_is_in_the_headline(cli):
 ODD_LOOPS = {
     "a batch with no size": (
         "for batch in DataLoader(rows, 4, collate_fn=iter): step(pad_sequence(list(batch), True))",
-        ("fits", "no size to go by"),
+        ("tight", "no size to go by"),
     ),
     "a later batch cannot be measured": (
         "class Ragged:\n    @property\n    def shape(self): raise ValueError('ragged')\n"
         "for ids in DataLoader([*(row[None] for row in rows[:9]), Ragged()], None): step(ids)",
-        ("fits", "batch 10 cannot be measured"),
+        ("tight", "batch 10 cannot be measured"),
     ),
     "long batches are skipped": (
         "for ids in load():\n    if ids.shape[1] < 1000: step(ids)",
-        ("fits", "may have skipped it"),
+        ("tight", "may have skipped it"),
     ),
     "batches are trimmed to their lengths": (
         "padded = list(zip(pad_sequence(rows, True), map(len, rows)))\n"

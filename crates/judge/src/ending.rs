@@ -58,8 +58,11 @@ impl Findings {
                 self.run.no_verdict = Some(NoVerdict::GpuUnused);
             }
             Outcome::Finished(left_out) => {
-                let left_out =
-                    left_out.into_iter().map(|work| Caveat::decisive(CaveatKind::Incomplete, work));
+                // A program that loads a model and ends by itself does no more on a real card.
+                let only_loads = self.processes.iter().all(|it| it.only_loaded || !it.used_gpu);
+                let decisive = !only_loads || ending.stop.is_some() || left_out.len() > 1;
+                let caveat = |work| Caveat { decisive, ..Caveat::new(CaveatKind::Incomplete, work) };
+                let left_out = left_out.into_iter().map(caveat);
                 let cut_off = self.what_steps_left_out();
                 self.run.caveats.extend(left_out.chain(cut_off));
             }

@@ -30,6 +30,8 @@ pub struct Process {
     pub last_error: Option<Failure>,
     /// Work that it made ready for, and never did.
     pub undone: Option<String>,
+    /// Whether that was only a model that it loaded.
+    pub only_loaded: bool,
     pub end: End,
     /// When it began and ended, on the records' clock.
     pub life: std::ops::Range<u64>,
@@ -66,7 +68,8 @@ impl Process {
                 Entry::Oom { .. } => process.ran_out = true,
                 Entry::Stopped => process.stopped = true,
                 Entry::Undone { has_optimizer } => {
-                    process.undone = Some(crate::words::undone(has_optimizer).into())
+                    process.undone = Some(crate::words::undone(has_optimizer).into());
+                    process.only_loaded = !has_optimizer;
                 }
                 // What else goes wrong as it unwinds from being stopped is not the program's doing.
                 Entry::Failed(ref failure) | Entry::LastError(ref failure)

@@ -26,6 +26,9 @@ def flag_read(
     """Flag a value that is not known: where it was read, and where it decides something."""
     is_float = kind is Kind.FLOAT
     is_guess = trust == GUESSED or (trust == UNKNOWN and kind is Kind.SHAPE)
+    if kind is Kind.SHAPE and site.line is None and not is_guess:
+        # Autograd's thread counts a mask again, which the forward pass has flagged at its line.
+        return
     if is_float or site.is_harmless:
         probe.report(facts.float_read())
     elif kind is Kind.SHAPE:
