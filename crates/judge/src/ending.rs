@@ -60,8 +60,8 @@ impl Findings {
             Outcome::Finished(left_out) => {
                 // A program that loads a model and ends by itself does no more on a real card.
                 let only_loads = self.processes.iter().all(|it| it.only_loaded || !it.used_gpu);
-                let decisive = !only_loads || ending.stop.is_some() || left_out.len() > 1;
-                let caveat = |work| Caveat { decisive, ..Caveat::new(CaveatKind::Incomplete, work) };
+                let is_asked_for = only_loads && ending.stop.is_none() && left_out.len() == 1;
+                let caveat = |work| Caveat { is_asked_for, ..Caveat::decisive(CaveatKind::Incomplete, work) };
                 let left_out = left_out.into_iter().map(caveat);
                 let cut_off = self.what_steps_left_out();
                 self.run.caveats.extend(left_out.chain(cut_off));

@@ -20,7 +20,7 @@ pub struct Caveat {
     /// For memory that a change would avoid: what it holds of the peak.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held: Option<Bytes>,
-    /// Whether it only says that the rest of the program was cut off, as `--steps` asked.
+    /// Whether it only says that the program did as little as was asked, by `--steps` or by its own code.
     #[serde(skip)]
     pub is_asked_for: bool,
     /// Set if runs with other placeholders can show how much it matters.
