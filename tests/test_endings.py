@@ -161,7 +161,8 @@ def test_a_model_that_never_runs_says_so_in_the_headline(cli):
         model = torch.nn.Linear(8192, 8192).cuda()
         for batch in torch.utils.data.DataLoader(glob.glob("images/*.jpg")): model(batch)
     """
-    assert "only the weights are counted" in cli.run(source).headline
+    outcome = cli.run(source)
+    assert (outcome.run["verdict"], "only the weights are counted" in outcome.headline) == ("tight", True)
 
 
 @slow

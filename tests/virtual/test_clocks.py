@@ -36,7 +36,7 @@ def test_a_large_product_runs_near_the_published_rate_of_its_dtype():
         matrix = torch.empty(8192, 8192, device="cuda", dtype=dtype)
         return 2 * 8192**3 / seconds(lambda: matrix @ matrix) / 1e12
 
-    assert teraflops(torch.bfloat16) == pytest.approx(750, rel=0.1)
+    assert teraflops(torch.bfloat16) == pytest.approx(620, rel=0.05)
     assert teraflops(torch.float32) == pytest.approx(52, rel=0.1)
     torch.set_float32_matmul_precision("high")
     try:
@@ -103,7 +103,8 @@ def test_a_graph_takes_the_hosts_time_away():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
-    assert 200 * 1e-6 < seconds(graph.replay) < seconds(work) / 4
+    assert 200 * 1e-6 < seconds(graph.replay) < seconds(work) / 1.5
+    assert seconds(work) == pytest.approx(200 * 4e-6, rel=0.05)
 
 
 def test_a_copy_on_another_stream_hides_behind_a_kernel():

@@ -67,9 +67,9 @@ impl Process {
                 Entry::Engine(_) => process.is_engine = true,
                 Entry::Oom { .. } => process.ran_out = true,
                 Entry::Stopped => process.stopped = true,
-                Entry::Undone { has_optimizer } => {
+                Entry::Undone { has_optimizer, wanted_data } => {
                     process.undone = Some(crate::words::undone(has_optimizer).into());
-                    process.only_loaded = !has_optimizer;
+                    process.only_loaded = !has_optimizer && !wanted_data;
                 }
                 // What else goes wrong as it unwinds from being stopped is not the program's doing.
                 Entry::Failed(ref failure) | Entry::LastError(ref failure)

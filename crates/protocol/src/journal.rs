@@ -215,6 +215,8 @@ pub enum Entry {
     /// The process made ready for work that it never did: a step, or else any pass of its model.
     Undone {
         has_optimizer: bool,
+        /// Whether it asked a `DataLoader` for a batch, and so meant to run the model.
+        wanted_data: bool,
     },
     /// The interpreter's torch cannot run on the virtual GPU. The message gives the fix.
     Unusable {

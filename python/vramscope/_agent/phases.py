@@ -44,9 +44,9 @@ def on_cuda() -> None:
 def work_undone() -> Undone | None:
     """At the program's end: the work that it prepared for and never did, if any."""
     if steps.has_optimizer and not steps.iterations:
-        return Undone(has_optimizer=True)
+        return Undone(has_optimizer=True, wanted_data=clock.has_wanted_data)
     if labels.is_loading and labels.loaded_at == native.probe_allocations():
-        return Undone(has_optimizer=False)
+        return Undone(has_optimizer=False, wanted_data=clock.has_wanted_data)
     return None
 
 

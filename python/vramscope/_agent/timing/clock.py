@@ -12,6 +12,7 @@ from ..._protocol.work import Work
 from .. import native
 
 _is_running = False
+has_wanted_data = False
 
 
 def start() -> None:

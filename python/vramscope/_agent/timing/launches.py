@@ -44,7 +44,7 @@ def elapsed_time(call: Call) -> Any:
 
 
 def next_batch(call: Call) -> Any:
-    started = time.perf_counter()
+    clock.has_wanted_data, started = True, time.perf_counter()
     batch = call()
     clock.wait_for_data(time.perf_counter() - started)
     return batch
