@@ -79,6 +79,9 @@ _extensions: dict[str, _Entry] = {
     "bitsandbytes::gemv_4bit": _PACKED,
     "bitsandbytes::gemm_4bit": _PACKED,
     "bitsandbytes::int8_linear_matmul": _PACKED,
+    "bitsandbytes::int8_vectorwise_quant": _Entry(partial(traffic.through, "normalization")),
+    "bitsandbytes::int8_mm_dequant": _Entry(partial(traffic.through, "strided")),
+    "bitsandbytes::optimizer_update_8bit_blockwise": _Entry(partial(traffic.through, "lists")),
 }
 _described: dict[Hashable, int] = {}
 
