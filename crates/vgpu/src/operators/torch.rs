@@ -4,7 +4,7 @@
 //! mirror the first fields of its own. [`Tags::of_sample`] checks them on a known call before any other is read.
 
 use std::{
-    ffi::{CStr, c_void},
+    ffi::CStr,
     mem::{self, MaybeUninit},
     ptr, slice,
     sync::LazyLock,
@@ -79,11 +79,12 @@ macro_rules! symbols {
 
         /// It is `None` if this PyTorch lacks any of them. It must not be read before torch is loaded.
         pub static TORCH: LazyLock<Option<Torch>> = LazyLock::new(|| {
-            // SAFETY: the names are C strings, and each symbol has the type that it is given here.
+            // SAFETY: the names are C strings, and each symbol has the type that it is given here, which is as
+            // wide as a pointer.
             unsafe {
                 let library = libc::dlopen(c"libtorch_cpu.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
                 let find = |name: &CStr| Some(libc::dlsym(library, name.as_ptr())).filter(|it| !it.is_null());
-                Some(Torch { $($field: mem::transmute::<*mut c_void, $kind>(None$(.or(find($name)))+?)),+ })
+                Some(Torch { $($field: mem::transmute_copy(&None$(.or(find($name)))+?)),+ })
             }
         });
     };
@@ -97,7 +98,7 @@ symbols! {
         c"_ZN3c104impl13OperatorEntry14updateFallbackERKNS_10DispatcherENS_11DispatchKeyE";
     next_node: extern "C" fn() -> u64 = c"_ZN2at15sequence_number4peekEv";
     graph_task: extern "C" fn() -> i32 = c"_ZN5torch8autograd25get_current_graph_task_idEv";
-    undefined: &'static u8 = c"_ZN3c1019UndefinedTensorImpl10_singletonE";
+    undefined: usize = c"_ZN3c1019UndefinedTensorImpl10_singletonE";
     rank: Getter<i64> = c"aoti_torch_get_dim";
     sizes: Getter<usize> = c"aoti_torch_get_sizes";
     strides: Getter<usize> = c"aoti_torch_get_strides";
@@ -211,7 +212,7 @@ impl Tags {
 
     pub fn read<'a>(&self, value: &'a Value) -> Argument<'a> {
         match value.tag {
-            tag if tag == self.tensor && value.payload != ptr::from_ref(self.torch.undefined).addr() => {
+            tag if tag == self.tensor && value.payload != self.torch.undefined => {
                 Argument::Tensor(Tensor { torch: self.torch, value })
             }
             tag if tag == self.integer => Argument::Integer(value.payload as i64),
