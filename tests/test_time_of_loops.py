@@ -94,13 +94,15 @@ print(json.dumps([milliseconds(lambda: compiled(q, k, v, block_mask=mask)) / sdp
     assert (whole, 0.15 < masked < 0.4) == (pytest.approx(1, rel=0.05), True)
 
 
-def test_a_card_without_bfloat16_is_not_timed_in_it_unsaid(cli):
-    outcome = cli.fit(TINY_LLAMA, gpu="t4,l4")
-    assert [run["estimated_timing"].get("emulated_bfloat16") for run in outcome.report["runs"]] == [
-        True,
-        None,
-    ]
-    assert "faster in float16" in " ".join(outcome.stdout.split())
+def test_a_card_without_bfloat16_is_compared_in_float16_and_timed_in_it_only_with_a_remark(cli):
+    compared = cli.fit(TINY_LLAMA, "--batch", 64, gpu="t4,l4")
+    assert "ran in float16" in str(compared.report["runs"][0]["caveats"])
+    alone = cli.fit(TINY_LLAMA, "--batch", 64, gpu="t4")
+    assert "faster in float16" in " ".join(alone.stdout.split())
+    assert (
+        alone.run["estimated_timing"]["seconds"]
+        > 3 * compared.report["runs"][0]["estimated_timing"]["seconds"]
+    )
 
 
 CHOICES = {

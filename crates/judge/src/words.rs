@@ -154,7 +154,7 @@ pub fn of(fact: &Fact) -> String {
             "The head of {architecture} is left out. These figures are for its base model.",
         OtherArchitecture { architecture, built } =>
             "The config's architecture is {architecture}. These figures are for {built}.",
-        Float16ForBfloat16 => "A card with no bfloat16 ran in float16, with fp16 mixed precision.",
+        Float16ForBfloat16 => "A card with no bfloat16 ran in float16, and any mixed precision in fp16.",
         LanguageModelOnly =>
             "A config alone has no processor for images or sound, so only the language model was loaded. With its \
              encoders, the cache is smaller. Give the model's folder or Hub id.",

@@ -12,10 +12,10 @@ use std::path::PathBuf;
 use itertools::iproduct;
 use vramscope_gpus::VirtualGpu;
 use vramscope_guard::Policy;
-use vramscope_judge::tidy_caveats;
-use vramscope_judge::{find_needs, stand_for_ranks};
+use vramscope_judge::{caveat_of, find_needs, stand_for_ranks, tidy_caveats};
 use vramscope_launch::{Progress, Result, guard};
 use vramscope_protocol::{
+    fact::Fact,
     job::{Axis, Choice, Job, Resolved},
     worker::Request,
 };
@@ -121,6 +121,9 @@ impl Fit {
             run.gpu = self.one_of_several(cell.gpu);
             run.media = self.own_sizes(cell.job.media);
             run.caveats.extend(prepared.caveats(cell.shape.length));
+            if cell.job.dtype != self.job.dtype {
+                run.caveats.push(caveat_of(&Fact::Float16ForBfloat16));
+            }
             if self.job.has_ranks() {
                 stand_for_ranks(&mut run, self.job.cards);
             }
@@ -162,7 +165,16 @@ impl Fit {
         }
         let shapes = prepared.shapes(&given, defaults, report)?;
         let cells = iproduct!(&self.gpus, given.media(), shapes);
-        Ok(cells.map(|(gpu, media, shape)| self.cell(*gpu, shape, media)).collect())
+        let mut cells = Vec::from_iter(cells.map(|(gpu, media, shape)| self.cell(*gpu, shape, media)));
+        // Cards are compared as each would be used. Training in float16 would also need its loss scaled.
+        let may_change = self.gpus.len() > 1 && self.job.dtype.is_none() && !self.job.trains();
+        if may_change && prepared.resolved.dtype == "bfloat16" {
+            cells
+                .iter_mut()
+                .filter(|it| it.job.lacks_bfloat16)
+                .for_each(|it| it.job.dtype = Some("float16".into()));
+        }
+        Ok(cells)
     }
 
     /// Searches from each of `starts`, all side by side.
