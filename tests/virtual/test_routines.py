@@ -76,6 +76,14 @@ def test_what_it_writes_loses_its_values_and_no_more(overwrite):
         assert [memory.level(row) for row in both] == [memory.UNKNOWN, memory.KNOWN]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_bytes_that_it_writes_follow_the_dtype(dtype):
+    for _ in range(REPEATS):
+        three = torch.ones(3, dtype=dtype, device="cuda")
+        three[:2].add_(unknown(2, dtype=dtype))
+        assert [memory.level(each) for each in three] == [memory.UNKNOWN, memory.UNKNOWN, memory.KNOWN]
+
+
 def test_an_error_within_it_is_the_programs_and_leaves_nothing_open():
     x = unknown(1 << 28)
     times = [milliseconds(lambda: x * 2) for _ in range(REPEATS)]

@@ -106,7 +106,6 @@ symbols! {
     device: Getter<i32> = c"aoti_torch_get_device_index";
     // The older one would copy a lazily cloned tensor.
     address: Getter<usize> = c"torch_get_const_data_ptr" | c"aoti_torch_get_data_ptr";
-    width: extern "C" fn(i32) -> usize = c"aoti_torch_dtype_element_size";
 }
 
 impl Torch {
@@ -166,10 +165,21 @@ impl<'a> Tensor<'a> {
     }
 
     pub fn bytes(self) -> Strided {
-        let (width, [sizes, strides]) = ((self.torch.width)(self.dtype()), self.layout());
+        let (width, [sizes, strides]) = (width(self.dtype()), self.layout());
         let dimension =
             |(&size, &stride)| Dimension { count: size as usize, stride: stride as usize * width };
         Strided::new(self.address(), width, &Vec::from_iter(sizes.iter().zip(strides).map(dimension)))
+    }
+}
+
+/// The bytes of an element of a `c10::ScalarType`, whose numbers never change. torch 2.6 has no call for it.
+fn width(dtype: i32) -> usize {
+    match dtype {
+        2 | 5 | 15 | 22 | 27 => 2,
+        3 | 6 | 8 | 14 | 28 => 4,
+        4 | 7 | 9 | 29 => 8,
+        10 => 16,
+        _ => 1,
     }
 }
 
