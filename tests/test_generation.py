@@ -88,6 +88,7 @@ PROGRAM = """
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.to_empty(device="cuda").eval()
+    torch.manual_seed(0)
     ids = torch.randint(5, 500, ({batch}, 40)).cuda()
     mask = (torch.arange(40) >= torch.arange({batch})[:, None] % 7).long().cuda()
     seen, options = [], dict(attention_mask=mask, do_sample=True, max_new_tokens=100, pad_token_id=0)

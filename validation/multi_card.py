@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from . import FOLDER, ROOT, UsageError, console, table
+from . import FOLDER, UsageError, console, table
 from .runs import Runner
 
 START = "<!-- scripts/validate writes the clusters from here. -->"
@@ -23,7 +23,6 @@ STACK = "training"
 
 #: The largest mean errors that hold, of all the cases and of any one group, and the least share in the range.
 OF_ALL, OF_A_GROUP, IN_RANGE = 0.10, 0.15, 0.75
-_SUSTAINED = json.loads((ROOT / "crates/cost/constants.json").read_text())["chips"]["h100"]["sustained"]
 
 Case = dict[str, Any]
 
@@ -33,19 +32,19 @@ class Result:
     case: Case
     timing: dict[str, Any]
 
-    def scale(self, sustained: float) -> float:
-        """How much longer the estimate would be with that clock. A pipeline's waits grow with its work."""
+    def scale(self, clock: float) -> float:
+        """How much longer the estimate would be at that share of the fitted clock. Waits grow with the work."""
         if not any(name in self.case["arguments"] for name in ("h100", "b200")):
             return 1
         products = sum(each["seconds"] for each in self.timing["kinds"] if each["kind"] == "matmul")
         idle = self.timing.get("stages", [{"idle_seconds": 0}])[0]["idle_seconds"]
-        return float(1 + products * (_SUSTAINED / sustained - 1) / (self.timing["seconds"] - idle))
+        return float(1 + products * (1 / clock - 1) / (self.timing["seconds"] - idle))
 
-    def error(self, sustained: float = _SUSTAINED) -> float:
-        return float(self.timing["seconds"] * self.scale(sustained) / self.case["seconds"] - 1)
+    def error(self, clock: float = 1) -> float:
+        return float(self.timing["seconds"] * self.scale(clock) / self.case["seconds"] - 1)
 
-    def is_in_range(self, sustained: float = _SUSTAINED) -> bool:
-        return bool(self.timing["low"] <= self.case["seconds"] / self.scale(sustained) <= self.timing["high"])
+    def is_in_range(self, clock: float = 1) -> bool:
+        return bool(self.timing["low"] <= self.case["seconds"] / self.scale(clock) <= self.timing["high"])
 
 
 def load() -> list[Case]:
@@ -99,8 +98,8 @@ def check(runner: Runner, cases: Sequence[Case], page: Path | None) -> bool:
     return holds
 
 
-def _error(results: Sequence[Result], sustained: float = _SUSTAINED) -> float:
-    return mean(abs(each.error(sustained)) for each in results)
+def _error(results: Sequence[Result], clock: float = 1) -> float:
+    return mean(abs(each.error(clock)) for each in results)
 
 
 def _table(results: Sequence[Result]) -> str:
@@ -109,7 +108,7 @@ def _table(results: Sequence[Result]) -> str:
     fitted = {}
     for name in sources:
         others = [each for each in results if each.case["source_group"] != name]
-        fitted[name] = min((_error(others, step / 100), step / 100) for step in range(50, 101))[1]
+        fitted[name] = min((_error(others, step / 80), step / 80) for step in range(50, 101))[1]
     lines = [
         "| Source | Cases | Mean error | Left out of the fit: mean error | Worst | In the range |",
         "|---|--:|--:|--:|--:|--:|",

@@ -64,7 +64,6 @@ impl Model<'_> {
     pub(crate) fn tiled(&self, outputs: f64, k: f64, flops: Flops) -> f64 {
         let curve = self.curve(flops);
         let idle = curve.tail * self.rates.multiprocessors * TILE * TILE;
-        let clock = if flops.on_tensor_cores { self.rates.sustained } else { 1.0 };
-        (outputs + idle) * (2.0 * k / flops.reached + curve.store / self.rates.cycles()) / clock
+        (outputs + idle) * (2.0 * k / flops.reached + curve.store / self.rates.cycles()) / flops.sustained
     }
 }

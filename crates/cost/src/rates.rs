@@ -46,6 +46,8 @@ pub struct Flops {
     pub peak: f64,
     pub reached: f64,
     pub on_tensor_cores: bool,
+    /// The share of `reached` that it keeps through large products.
+    pub sustained: f64,
 }
 
 impl Flops {
@@ -56,8 +58,6 @@ impl Flops {
 
 pub struct Rates {
     pub is_scaled: bool,
-    /// The share of their rate that the tensor cores keep through large products.
-    pub sustained: f64,
     pub capability: (u8, u8),
     pub multiprocessors: f64,
     /// In hertz.
@@ -88,7 +88,9 @@ impl Rates {
         let flops = |tera: f64, share: f64, measured: Option<f64>, on_tensor_cores| {
             let peak = tera * TERA * size;
             let reached = measured.map_or(peak * share, |tera| tera * TERA);
-            Flops { peak: peak.max(reached), reached, on_tensor_cores }
+            let slows = is_under_load && on_tensor_cores && measured.is_none();
+            let sustained = if slows { chip.sustained } else { 1.0 };
+            Flops { peak: peak.max(reached), reached, on_tensor_cores, sustained }
         };
         let measured = card.rates;
         let power =
@@ -100,8 +102,13 @@ impl Rates {
         let bfloat16 = measured
             .and_then(|it| it.bfloat16_tflops)
             .map_or(half, |it| flops(sheet.half, 0.0, Some(it), true));
-        let byte =
-            Flops { peak: 2.0 * half.peak, reached: 2.0 * half.reached * chip.byte / chip.half, ..half };
+        // The tables' 8-bit products are far from the peak already, and no published step shows them slowing.
+        let byte = Flops {
+            peak: 2.0 * half.peak,
+            reached: 2.0 * half.reached * chip.byte / chip.half,
+            sustained: 1.0,
+            ..half
+        };
         let int8 = byte.times(sheet.int8.map_or(1.0, |tera| tera / (2.0 * sheet.half)));
 
         let peak_bandwidth = bandwidth(card).or(bandwidth(listed).map(|rate| rate * size)).unwrap_or(TERA);
@@ -115,7 +122,6 @@ impl Rates {
         let lanes = if listed.capability < (8, 6) { 64.0 } else { 128.0 };
         Self {
             is_scaled: measured.is_none() && !(sheet.has_table && listed.name == card.name),
-            sustained: if is_under_load && measured.is_none() { chip.sustained } else { 1.0 },
             capability: card.capability,
             multiprocessors,
             clock: limited * float32.peak / (2.0 * lanes * multiprocessors),

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from .._agent import endings, environment, failures
 from .._protocol import codec
-from .._protocol.worker import Refused, Reply, Request, Unusable
+from .._protocol.worker import Crashed, Refused, Reply, Request, Unusable
 from . import Refusal
 
 _Expected = TypeVar("_Expected", bound=Request)
@@ -44,6 +44,15 @@ class Channel:
     def send(self, reply: Reply) -> None:
         self._replies.write(codec.encode(reply) + b"\n")
         self._replies.flush()
+
+    def reporting_crashes(self, work: Callable[[], int]) -> int:
+        """The exit status of `work`. An error that gets this far is a fault of vramscope's."""
+        try:
+            return work()
+        except Exception as error:
+            traceback.print_exc()
+            self.send(Crashed(failures.summary(error)))
+            return 1
 
     @contextmanager
     def setting_up(self, name: str) -> Iterator[None]:

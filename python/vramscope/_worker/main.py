@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import importlib
-import traceback
 
-from .._agent import endings, failures
-from .._protocol.worker import Crashed, Role
+from .._agent import endings
+from .._protocol.worker import Role
 from .channel import Channel
 
 
 def main(role: Role, *requests: str) -> None:
     """Given `requests`, this process takes the place of a forked child, and does only that child's work."""
     channel = Channel(requests)
-    try:
+
+    def serve() -> int:
         module = importlib.import_module(f".roles.{role}", __package__)
-        status = module.serve_as_child(channel) if requests else module.serve(channel)
-    except Exception as error:
-        traceback.print_exc()
-        channel.send(Crashed(failures.summary(error)))
-        status = 1
-    endings.exit_now(status)
+        return int(module.serve_as_child(channel) if requests else module.serve(channel))
+
+    endings.exit_now(channel.reporting_crashes(serve))

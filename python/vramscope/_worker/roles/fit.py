@@ -46,7 +46,7 @@ def serve(channel: Channel) -> int:
         work = partial(_serve_model, found, build.job, channel)
         if _may_use_cuda(found, build.job) or sys.modules["torch"].cuda.is_initialized():
             return work()
-        child, imported = forking.start(work), Imported()
+        child, imported = forking.start(partial(channel.reporting_crashes, work)), Imported()
         if status := forking.wait(child)[1]:
             return status
         channel.send(Idle())
