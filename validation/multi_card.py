@@ -33,7 +33,7 @@ class Result:
     timing: dict[str, Any]
 
     def scale(self, clock: float) -> float:
-        """How much longer the estimate would be at that share of the fitted clock. Waits grow with the work."""
+        """The factor on the estimate at that share of the fitted clock. Waits grow with the work."""
         if not any(name in self.case["arguments"] for name in ("h100", "b200")):
             return 1
         products = sum(each["seconds"] for each in self.timing["kinds"] if each["kind"] == "matmul")
