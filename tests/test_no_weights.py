@@ -176,7 +176,7 @@ def test_a_second_format_is_not_fetched_and_cannot_be_read(cli, server):
     """
     outcome = cli.run(source, "--no-weights", env={"HF_ENDPOINT": server.url})
     assert outcome.printed == [1, *["--no-weights did not fetch pytorch_model.bin"] * 3], outcome.stderr
-    assert "--no-weights did not fetch onnx/model.onnx" in outcome.headline
+    assert "--no-weights did not fetch model.onnx" in outcome.headline
     assert not [each for each in server.requests if each.startswith("GET") and each.endswith(tuple(copies))]
 
 

@@ -7,6 +7,7 @@ weights. A short note takes its place. No format's reader accepts that, and Pyth
 from __future__ import annotations
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -25,17 +26,16 @@ SMALL = 16 << 20
 
 _NOTE = b"vramscope run --no-weights did not fetch this file. Drop the flag to read it.\n"
 _REFUSAL = "--no-weights did not fetch {}, which is no safetensors file. Load those instead, or drop the flag"
-#: The files that this process has left out, by their names in their repositories.
-_left_out: list[str] = []
-_has_read_whole = False
+_has_left_out = _has_read_whole = False
 
 
-def leave_out(name: str, target: Path) -> None:
+def leave_out(target: Path) -> None:
+    global _has_left_out
     target.write_bytes(_NOTE)
     os.utime(target, (0, 0))
-    if not _left_out:
+    if not _has_left_out:
+        _has_left_out = True
         sys.addaudithook(_on_event)
-    _left_out.append(name)
 
 
 def is_left_out(file: str | os.PathLike[str]) -> bool:
@@ -48,8 +48,8 @@ def is_left_out(file: str | os.PathLike[str]) -> bool:
 
 def hint_for(message: str) -> str | None:
     """What lies behind an error of native code, which opens a file unseen, if the error names the file."""
-    names = [name for name in _left_out if f"/{name}" in message and "--no-weights" not in message]
-    return _REFUSAL.format(names[0]) if names else None
+    files = [word for word in re.findall(r"[\w./-]*\w", message) if is_left_out(word)]
+    return _REFUSAL.format(os.path.basename(files[0])) if files and "--no-weights" not in message else None
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:

@@ -63,7 +63,7 @@ def fetch_only_header(call: Call) -> Any:
         )
     unspared.note_checkpoint()
     if is_opaque:
-        return unspared.leave_out(name, target)
+        return unspared.leave_out(target)
     header = _fetch_header(call["url_to_download"], call["headers"])
     with target.open("wb") as file:
         file.write(header)
