@@ -4,7 +4,7 @@ use itertools::{Itertools, iproduct};
 use vramscope_gpus::VirtualGpu;
 use vramscope_judge::caveat_of;
 use vramscope_launch::{Error, Result};
-use vramscope_protocol::job::{Axis, Choice, Job, Optimizer, Quantization, Resolved};
+use vramscope_protocol::job::{Axis, Choice, Job, Optimizer, Quantization, Resolved, Trainer};
 use vramscope_report::{Assumption, Caveat, CaveatKind, Model, Report, Strategy, Techniques, Workload};
 
 use crate::sizes::{Shape, Sizes};
@@ -17,6 +17,9 @@ pub fn conflict(job: &Job) -> Option<String> {
         ("--checkpointing", job.checkpointing),
         ("--accumulate", job.accumulate.is_some()),
         ("--liger", job.liger),
+        ("--context-parallel", job.mesh.context_parallel.is_some()),
+        ("--replicas", job.mesh.replicas.is_some()),
+        ("--trainer", job.trainer.is_some()),
     ];
     if let Some((flag, _)) = for_training.iter().find(|(_, is_given)| *is_given && !trains) {
         return Some(format!("{flag} is for training. Add --mode train"));
@@ -34,9 +37,42 @@ pub fn conflict(job: &Job) -> Option<String> {
     } else if job.strategy == Some(Strategy::Split) && job.cards > VirtualGpu::MAX_COUNT {
         "one process has at most 16 cards. Lower --count, or use --strategy fsdp"
     } else {
-        return None;
+        return conflict_with_mesh(job).or(conflict_with_trainer(job).map(Into::into));
     };
     Some(message.into())
+}
+
+fn conflict_with_mesh(job: &Job) -> Option<String> {
+    let (mesh, cards) = (job.mesh, job.cards);
+    let given = mesh.flags().map(|(name, size)| format!("--{name} {size}")).join(" with ");
+    Some(if mesh.is_plain() {
+        return None;
+    } else if cards % mesh.cards() != 0 {
+        format!("{given} needs a multiple of {} cards, and there are {cards}. Change --count", mesh.cards())
+    } else if job.strategy != Some(Strategy::Fsdp) {
+        format!("{given} goes beside FSDP. Drop --strategy")
+    } else if mesh.replicas == Some(cards) {
+        format!("{given} leaves nothing to shard. Raise --count, or use --strategy ddp")
+    } else if mesh.tensor_parallel.is_some() && mesh.context_parallel.is_some() {
+        "transformers takes no context parallelism beside tensor parallelism. Drop one".into()
+    } else if mesh.tensor_parallel.is_some() && job.quantize.is_some() {
+        "transformers cannot split these weights' products. Drop --quantize or --tensor-parallel".into()
+    } else {
+        return None;
+    })
+}
+
+fn conflict_with_trainer(job: &Job) -> Option<&'static str> {
+    let trainer = job.trainer?;
+    if job.strategy == Some(Strategy::Split) {
+        Some("a trainer has a process for each card. Use --strategy ddp or fsdp")
+    } else if matches!(job.quantize, Some(Quantization::Fp8 | Quantization::Nf4Experts)) {
+        Some("a trainer takes --quantize nf4 or int8. Use one of those")
+    } else if trainer == Trainer::Trl && job.liger {
+        Some("TRL has a loss of its own that never holds all the logits. Drop --liger")
+    } else {
+        None
+    }
 }
 
 /// A job whose model the worker has built.
@@ -74,6 +110,8 @@ impl Prepared<'_> {
                 lora_targets: job.lora_targets.clone(),
                 quantize: job.quantize.map(|choice| choice.name().into()),
                 strategy: job.strategy,
+ mesh: job.mesh,
+ trainer: job.trainer.map(|choice| choice.name().into()),
                 liger: job.liger,
                 offload: job.offload.map(|choice| choice.name().into()),
                 vae_tiling: job.vae_tiling,

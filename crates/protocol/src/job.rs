@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use vramscope_report::{Assumption, Bytes, Media, Mode, Strategy};
+use vramscope_report::{Assumption, Bytes, Media, Mesh, Mode, Strategy};
 
 use crate::fact::Fact;
 
@@ -34,6 +34,8 @@ pub struct Job {
     /// How many cards share the work.
     pub cards: u32,
     pub strategy: Option<Strategy>,
+    pub mesh: Mesh,
+    pub trainer: Option<Trainer>,
     pub alloc_conf: Option<String>,
     pub memory_fraction: Option<f64>,
     pub trust_remote_code: bool,
@@ -50,6 +52,11 @@ impl Job {
     /// Whether one process stands for a job of several ranks.
     pub fn has_ranks(&self) -> bool {
         matches!(self.strategy, Some(Strategy::Ddp | Strategy::Fsdp))
+    }
+
+    /// How many ranks or groups of ranks each have a batch of their own.
+    pub fn batches_at_once(&self) -> u32 {
+        if self.has_ranks() { self.cards / self.mesh.cards_per_sequence() } else { 1 }
     }
 
     /// Whether the trained weights are sharded in float32, and gathered in 16 bits.
@@ -71,8 +78,12 @@ impl Job {
             ),
             (
                 "accelerate",
-                self.strategy == Some(Strategy::Split) || self.offload.is_some() || self.quantize.is_some(),
+                self.strategy == Some(Strategy::Split)
+                    || self.offload.is_some()
+                    || self.quantize.is_some()
+                    || self.trainer.is_some(),
             ),
+            ("trl", self.trainer == Some(Trainer::Trl)),
             ("liger_kernel", self.liger),
         ];
         needs.into_iter().filter(|(_, is_needed)| *is_needed).map(|(package, _)| package.into()).collect()
@@ -143,6 +154,14 @@ choices! {
 }
 
 choices! {
+    /// Whose training loop runs: transformers' `Trainer`, or TRL's `SFTTrainer`.
+    Trainer {
+        Transformers = "transformers" | "hf" | "Trainer",
+        Trl = "trl" | "sft" | "SFTTrainer",
+    }
+}
+
+choices! {
     /// What a diffusion pipeline keeps on the card: one model at a time, or one layer.
     Offload {
         Model = "model",
@@ -178,6 +197,8 @@ choices! {
         VaeTiling = "vae-tiling",
         VaeSlicing = "vae-slicing",
         Cards = "cards",
+        TensorParallel = "tensor-parallel",
+        ContextParallel = "context-parallel",
     }
 }
 
@@ -216,12 +237,34 @@ pub struct Weights {
     pub packed: Bytes,
 }
 
+/// The sizes of a decoder. They only spare runs that cannot win.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Decoder {
+    pub layers: u64,
+    pub width: u64,
+    pub vocabulary: u64,
+    pub kv_heads: u64,
+    /// The matrices that each token is multiplied by.
+    pub products: Vec<Product>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Product {
+    pub inputs: u64,
+    pub outputs: u64,
+    /// How many of this shape a token meets in the whole model.
+    pub count: u64,
+    pub is_head: bool,
+}
+
 /// The job with every choice made, and what the worker knows of its model.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Resolved {
     pub class_name: String,
     pub parameters: u64,
     pub weights: Weights,
+    /// If it predicts the next token.
+    pub decoder: Option<Decoder>,
     /// The format of a checkpoint that is quantized already.
     pub quantization: Option<String>,
     pub mode: Mode,

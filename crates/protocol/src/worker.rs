@@ -22,7 +22,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
-use vramscope_report::{Bytes, Estimate, Method};
+use vramscope_report::{Recipe, Bytes, Estimate, Method};
 
 use crate::{
     fact::Fact,
@@ -151,6 +151,8 @@ pub struct Cell {
     pub packages: Vec<String>,
     pub batch: u64,
     pub length: Option<u64>,
+    /// If the job has a trainer.
+    pub recipe: Option<Recipe>,
     /// The tokens that earlier tries of this cell found `Irregular`.
     pub mistakes: Vec<u64>,
     /// The variables that give the cell its own card and record.

@@ -59,6 +59,8 @@ fn work(report: &Report, workload: &Workload) -> String {
     work.extend(techniques.quantize.as_ref().map(|kind| format!("{kind} weights")));
     work.extend(techniques.offload.as_ref().map(|kind| format!("{kind} offload")));
     work.extend(techniques.strategy.map(|strategy| strategy.name().into()));
+    work.extend(techniques.mesh.flags().map(|(name, size)| format!("{} {size}", name.replace('-', " "))));
+    work.extend(techniques.trainer.as_ref().map(|name| format!("the trainer of {name}")));
     work.extend(workload.memory_fraction.map(|fraction| format!("memory fraction {fraction}")));
     let method = report.method.clone().unwrap_or_default();
     let switches = [

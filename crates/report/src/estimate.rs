@@ -88,6 +88,12 @@ pub struct Estimate {
     pub high: f64,
 }
 
+impl Estimate {
+    pub fn times(self, factor: f64) -> Self {
+        Self { seconds: self.seconds * factor, low: self.low * factor, high: self.high * factor }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Timed {

@@ -15,6 +15,7 @@ mod host;
 mod lines;
 mod media;
 mod planning;
+mod plans;
 mod reruns;
 mod run;
 mod serving;
@@ -41,10 +42,11 @@ pub use host::{Host, HostPeaks, RankOnHost};
 pub use lines::{Line, Site};
 pub use media::Media;
 pub use planning::{Bound, Maximum, Suggestion};
+pub use plans::{Dollars, Goal, Layout, Plan, Recipe, Rejected, Search};
 pub use reruns::{Cure, Extreme, Guess, Leaning};
 pub use run::{Activity, Cause, NoVerdict, Oom, Phase, Requester, Run, Source, Verdict};
 pub use serving::{EngineSettings, Load, Serving, Speed};
-pub use setup::{Assumption, Gpu, Guard, Machine, Method, Mode, Model, Strategy, Techniques, Workload};
+pub use setup::{Assumption, Gpu, Guard, Machine, Mesh, Method, Mode, Model, Strategy, Techniques, Workload};
 pub use snapshot::{Annotated, Fragmentation, Pin, Share, SnapshotFigures};
 pub use statistics::Statistics;
 pub use timing::{Graph, Latency, Timing};
@@ -94,6 +96,12 @@ pub struct Report {
     /// For `--max`. The runs are then those at the largest value and at the next, for each in order.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub maxima: Vec<Maximum>,
+    /// For `plan`: the question, and what was ruled out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub search: Option<Search>,
+    /// For `plan`: those that fit, the best first. The runs are then theirs, in order.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plans: Option<Vec<Plan>>,
     /// Whether a signal ended the command before its work was done.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub interrupted: bool,

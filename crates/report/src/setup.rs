@@ -75,6 +75,10 @@ pub struct Techniques {
     pub lora_targets: Vec<String>,
     pub quantize: Option<String>,
     pub strategy: Option<Strategy>,
+    #[serde(flatten)]
+    pub mesh: Mesh,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trainer: Option<String>,
     #[serde(skip_serializing_if = "Not::not")]
     pub liger: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -86,7 +90,7 @@ pub struct Techniques {
 }
 
 /// How several cards share a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Strategy {
@@ -104,6 +108,44 @@ impl Strategy {
     /// The value of `--strategy` that selects it.
     pub fn name(self) -> &'static str {
         self.into()
+    }
+}
+
+/// The ways, beside FSDP's shards, in which a job's cards are divided. Each field is the flag of its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Mesh {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tensor_parallel: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context_parallel: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<u32>,
+}
+
+impl Mesh {
+    pub fn is_plain(self) -> bool {
+        self == Self::default()
+    }
+
+    /// How many cards work on each sequence.
+    pub fn cards_per_sequence(self) -> u32 {
+        self.tensor_parallel.unwrap_or(1).saturating_mul(self.context_parallel.unwrap_or(1))
+    }
+
+    /// The fewest cards that have this mesh. A job has a multiple of it.
+    pub fn cards(self) -> u32 {
+        self.cards_per_sequence().saturating_mul(self.replicas.unwrap_or(1))
+    }
+
+    /// The name of each flag that is given, with its value.
+    pub fn flags(self) -> impl Iterator<Item = (&'static str, u32)> {
+        let all = [
+            ("tensor-parallel", self.tensor_parallel),
+            ("context-parallel", self.context_parallel),
+            ("replicas", self.replicas),
+        ];
+        all.into_iter().filter_map(|(name, size)| Some((name, size?)))
     }
 }
 

@@ -19,6 +19,11 @@ Amp = Literal["bf16", "fp16", "off"]
 Quantization = Literal["nf4", "int8", "fp8", "nf4-experts"]
 Offload = Literal["model", "sequential"]
 Strategy = Literal["ddp", "fsdp", "split"]
+class Mesh(Message):
+    tensor_parallel: int | None = None
+    context_parallel: int | None = None
+    replicas: int | None = None
+Trainer = Literal["transformers", "trl"]
 class Job(Message):
     model: str
     revision: str | None
@@ -42,6 +47,8 @@ class Job(Message):
     vae_slicing: bool
     cards: int
     strategy: Strategy | None
+    mesh: Mesh
+    trainer: Trainer | None
     alloc_conf: str | None
     memory_fraction: float | None
     trust_remote_code: bool
@@ -52,13 +59,24 @@ class Weights(Message):
     quantizable: int
     experts: int
     packed: int
+class Decoder(Message):
+    layers: int
+    width: int
+    vocabulary: int
+    kv_heads: int
+    products: list[Product]
+class Product(Message):
+    inputs: int
+    outputs: int
+    count: int
+    is_head: bool
 class Scale(Message):
     axis: Axis
     least: int
     step: int
     most: int | None = None
 Axis = Literal["batch", "length", "size", "frames", "audio-seconds"]
-Technique = Literal["checkpointing", "liger", "quantize", "offload", "vae-tiling", "vae-slicing", "cards"]
+Technique = Literal["checkpointing", "liger", "quantize", "offload", "vae-tiling", "vae-slicing", "cards", "tensor-parallel", "context-parallel"]
 class Assumption(Message):
     name: str
     value: str
@@ -67,6 +85,7 @@ class Resolved(Message):
     class_name: str
     parameters: int
     weights: Weights
+    decoder: Decoder | None
     quantization: str | None
     mode: Mode
     task: str

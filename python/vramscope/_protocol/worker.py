@@ -17,8 +17,12 @@ class Cell(Message):
     packages: list[str]
     batch: int
     length: int | None
+    recipe: Recipe | None
     mistakes: list[int]
     environment: dict[str, str]
+class Recipe(Message):
+    accelerate: str
+    trainer: str
 class Method(Message):
     device: str = ""
     random_weights: bool = False

@@ -25,6 +25,9 @@ def fuse_loss(model: Any) -> None:
     patch(model=model, **{name: name == "fused_linear_cross_entropy" for name in switches})
     if model.forward == forward:
         raise Refusal(f"Liger leaves the loss of {type(model).__name__} as it is. Drop --liger")
+
+
+def stand_in() -> None:
     if variables.is_dry_run():
         from .._agent.stubs import liger
 

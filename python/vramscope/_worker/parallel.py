@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,11 @@ from .._agent import environment
 from .._protocol.job import Job
 
 
-def _join(job: Job) -> None:
-    store = torch._C._distributed_c10d.HashStore()
-    torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=job.cards)
+def join(job: Job) -> None:
+    if not torch.distributed.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(job.cards))
+        store = torch._C._distributed_c10d.HashStore()
+        torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=job.cards)
 
 
 def _blocks(model: Any) -> list[str]:
@@ -24,7 +27,7 @@ def _blocks(model: Any) -> list[str]:
 
 
 def replicate(job: Job, model: Any, has_unused_parameters: bool) -> Any:
-    _join(job)
+    join(job)
     return torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=has_unused_parameters)
 
 
@@ -36,7 +39,7 @@ def shard(job: Job, model: Any, compute_dtype: torch.dtype | None) -> None:
     """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    _join(job)
+    join(job)
     mesh = torch.distributed.device_mesh.init_device_mesh("cuda", (job.cards,))
     policy, blocks = (
         MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=compute_dtype),
@@ -61,6 +64,16 @@ def shard(job: Job, model: Any, compute_dtype: torch.dtype | None) -> None:
         fully_shard(module, mesh=mesh, mp_policy=policy)
     if any(each.is_meta for each in model.parameters()):
         model.to_empty(device="cuda")
+
+
+def split_products(job: Job, model: Any, is_mixed: bool) -> None:
+    """Do to a model on `meta` what `from_pretrained` does with a `distributed_config`."""
+    join(job)
+    tensor, replicas = job.mesh.tensor_parallel or 1, job.mesh.replicas or 1
+    sizes = {"tp_size": tensor, "fsdp_size": job.cards // tensor // replicas, "dp_replicate_size": replicas}
+    config, _, meshes = model.prepare_distribute_model(sizes | {"fsdp_mixed_precision": is_mixed})
+    model.maybe_distribute_model(model, config, meshes).to_empty(device="cuda")
+    model.tie_weights()
 
 
 def local_shards(parameters: list[Any]) -> tuple[list[Any], Callable[[], None]]:

@@ -129,7 +129,7 @@ fn text(given: &str) -> Result<String> {
 impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report::new();
-        let job = self.workload.job(1, None, &mut report.assumed)?;
+        let job = self.workload.job(1, &Default::default(), &mut report.assumed)?;
         let sizes = self.workload.sizes()?;
         if sizes.media().len() > 1 {
             return Err(bad_input(

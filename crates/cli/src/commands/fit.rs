@@ -2,12 +2,11 @@ use anyhow::Result;
 use clap::Args;
 use vramscope_plan::{Fit, IdleWorker};
 use vramscope_protocol::job::Axis;
-use vramscope_report::{Report, Strategy};
+use vramscope_report::Report;
 
 use crate::{
     flags::{
-        CardFlags, GuardFlags, PythonFlag, TimeFlags, WorkloadFlags,
-        values::{choice, named},
+        CardFlags, GuardFlags, LayoutFlags, PythonFlag, TimeFlags, WorkloadFlags, values::choice
     },
     outputs::Outputs,
     progress,
@@ -36,11 +35,8 @@ pub struct Arguments {
     workload: WorkloadFlags,
     #[command(flatten)]
     card: CardFlags,
-
-    /// How --count cards share the model [default: ddp for training, and otherwise split]
-    #[arg(long, value_parser = named(Strategy::ALL, Strategy::name), help_heading = "Virtual GPU")]
-    strategy: Option<Strategy>,
-
+    #[command(flatten)]
+    layout: LayoutFlags,
     #[command(flatten)]
     time: TimeFlags,
     #[command(flatten)]
@@ -53,10 +49,11 @@ impl Arguments {
     pub fn run(self, idle: &mut Option<IdleWorker>) -> Result<Status> {
         let mut report = Report::new();
         let gpus = self.card.resolve_some(&mut report.assumed)?;
-        if self.strategy.is_some() && self.card.count.is_none() {
+        let cards = self.card.count.unwrap_or(self.layout.mesh().cards());
+        if self.layout.strategy.is_some() && self.card.count.is_none() && cards == 1 {
             return Err(bad_input("--strategy is for several cards. Add --count N"));
         }
-        let job = self.workload.job(self.card.count(), self.strategy, &mut report.assumed)?;
+        let job = self.workload.job(cards, &self.layout, &mut report.assumed)?;
         let sizes = self.workload.sizes()?;
         let prices = self.time.price.resolve(&gpus)?;
         let mut taken = [self.workload.inputs(), self.card.inputs()].concat();
@@ -78,7 +75,7 @@ impl Arguments {
         }
         .run(idle, &mut report, &mut progress::bar())?;
         report.interrupted = vramscope_launch::was_interrupted();
-        prices.apply(&mut report, self.card.count());
+        prices.apply(&mut report, cards);
         self.outputs.deliver(&report, false).and(self.time.save_trace(&report))?;
         Ok(Status::of_dry_runs(&report, self.strict))
     }

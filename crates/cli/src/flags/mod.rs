@@ -2,6 +2,7 @@
 
 mod card;
 mod guard;
+mod layout;
 mod techniques;
 mod time;
 pub mod values;
@@ -14,6 +15,7 @@ use clap::Args;
 pub use self::{
     card::CardFlags,
     guard::GuardFlags,
+    layout::LayoutFlags,
     time::{PriceFlag, TimeFlags},
     workload::WorkloadFlags,
 };

@@ -4,9 +4,10 @@ use anyhow::Result;
 use clap::{ArgAction, Args, builder::NonEmptyStringValueParser};
 use vramscope_plan::{Pixels, Sizes, conflict};
 use vramscope_protocol::job::{Axis, Choice, Job};
-use vramscope_report::{Assumption, Mode, Strategy};
+use vramscope_report::{Assumption, Mode};
 
 use super::{
+    LayoutFlags,
     techniques::TechniqueFlags,
     values::{audio_seconds, count, fraction, named, one_of, pixels},
 };
@@ -89,17 +90,10 @@ pub struct WorkloadFlags {
 }
 
 impl WorkloadFlags {
-    /// The job for this many cards. With several and no `strategy`, it takes the one that suits the mode.
-    pub fn job(&self, cards: u32, strategy: Option<Strategy>, assumed: &mut Vec<Assumption>) -> Result<Job> {
+    /// The job for this many cards.
+    pub fn job(&self, cards: u32, layout: &LayoutFlags, assumed: &mut Vec<Assumption>) -> Result<Job> {
         if self.new_tokens.is_some() && self.mode != Some(Mode::Generate) {
             return Err(bad_input("--new-tokens is for generating. Add --mode generate"));
-        }
-        let (usual, reason) = match self.mode {
-            Some(Mode::Train) => (Strategy::Ddp, "each card holds the whole model, and a batch of its own"),
-            _ => (Strategy::Split, "the layers are dealt out, as by device_map=\"auto\""),
-        };
-        if cards > 1 && strategy.is_none() {
-            assumed.push(Assumption::new("--strategy", usual.name(), reason));
         }
         let job = Job {
             model: self.model.clone(),
@@ -111,13 +105,12 @@ impl WorkloadFlags {
             new_tokens: self.new_tokens,
             inference_steps: self.inference_steps,
             media: self.sizes()?.media()[0],
-            cards,
-            strategy: (cards > 1).then_some(strategy.unwrap_or(usual)),
             memory_fraction: self.memory_fraction,
             trust_remote_code: self.trust_remote_code,
             compile: self.compile,
             ..self.techniques.job()
         };
+        let job = layout.apply(job, cards, assumed);
         conflict(&job).map_or(Ok(job), |conflict| Err(bad_input(conflict)))
     }
 

@@ -3,6 +3,7 @@
 mod bounds;
 mod pool;
 mod rates;
+mod recipe;
 mod remedies;
 mod suggest;
 mod worker;
@@ -81,7 +82,7 @@ impl Fit {
             allocator: self.job.alloc_conf.clone(),
         };
         let lacks_bfloat16 = !self.gpus.iter().any(|gpu| gpu.card.has_bfloat16());
-        let job = Job { lacks_bfloat16, ..self.job.clone() };
+        let job = recipe::with_defaults(&Job { lacks_bfloat16, ..self.job.clone() });
         let environment = machine.to_env().map(|(name, value)| (name.into(), value)).into();
         let build = Request::Build { packages: job.packages(), job, environment };
         let (worker, resolved) = settings.set_up(idle.take(), machine, &build)?;

@@ -15,6 +15,7 @@ use vramscope_protocol::{
 };
 use vramscope_report::{Bytes, CaveatKind, Report, Run, Verdict};
 
+use super::recipe;
 use crate::{parallel, sizes::Shape};
 
 /// What a cell may add to the RAM that it shares with the worker.
@@ -78,7 +79,8 @@ impl Process {
         let environment = settings.into_iter().map(|(name, value)| (name.into(), value.into()));
         worker::Cell {
             id,
-            job: job.clone(),
+            job: recipe::with_defaults(job),
+            recipe: recipe::of(&self.cell, None),
             packages: job.packages(),
             batch: shape.batch,
             length: shape.length,

@@ -7,8 +7,7 @@ use super::pool::Cell;
 
 /// In one step, on all ranks together.
 fn sequences(cell: &Cell) -> f64 {
-    let ranks = if cell.job.has_ranks() { cell.job.cards } else { 1 };
-    cell.shape.batch as f64 * cell.job.accumulate.unwrap_or(1) as f64 * f64::from(ranks)
+    cell.shape.batch as f64 * cell.job.accumulate.unwrap_or(1) as f64 * f64::from(cell.job.batches_at_once())
 }
 
 pub fn add_rates(cell: &Cell, run: &mut Run, resolved: &Resolved) {

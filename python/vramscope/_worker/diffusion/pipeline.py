@@ -77,6 +77,7 @@ class Pipeline(Subject):
             class_name=plan.index.name,
             parameters=components.parameters(self._parts),
             weights=Weights(0, 0, 0, 0) if self.job.offload else quantize.weights(plan.index, self._parts),
+            decoder=None,
             quantization=self._stored_format,
             task=PIPELINE_TASK,
             float32_activations=False,

@@ -54,6 +54,7 @@ class PipelinePlan(Plan):
             f"--quantize {job.quantize}": job.quantize not in (None, "nf4", "int8"),
             "--new-tokens": job.new_tokens,
             "--liger": job.liger,
+            "--trainer": job.trainer,
         }
         if flag := first_given(unsuited):
             raise Refusal(f"{flag} does not apply to a diffusion pipeline. Drop it.")

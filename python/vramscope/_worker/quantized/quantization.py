@@ -83,8 +83,8 @@ class Quantization:
 
     @property
     def is_for_kbit_training(self) -> bool:
-        """Whether `prepare_model_for_kbit_training` widens its other weights. FSDP's scripts skip it."""
-        is_widened = isinstance(self.format, NormalFloat4 | Int8 | Awq)
+        """Whether `prepare_model_for_kbit_training` widens its other weights. FSDP and TRL skip it."""
+        is_widened = isinstance(self.format, NormalFloat4 | Int8 | Awq) and self._plan.job.trainer != "trl"
         return self._plan.mode == "train" and self._plan.job.strategy != "fsdp" and is_widened
 
     def stand_in_reason(self, device: str) -> str | None:

@@ -15,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..._agent import network, outcome, probe
+from ..._agent.adapters import torch as adapter
 from ..._agent.timing import clock
 from ..._protocol import variables
 from ..._protocol.job import Job
@@ -89,6 +90,8 @@ def _import_for(found: Source, job: Job, packages: list[str]) -> None:
     if not _may_use_cuda(found, job):
         # transformers imports it if it can.
         sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
+    for patch in adapter.GROUPS:
+        patch.install()
     with forking.importing():
         _import(job, [*subjects.kind_of(found).shared_modules, *packages])
 
@@ -101,7 +104,10 @@ def _build(found: Source, job: Job) -> Subject:
 def _import(job: Job, packages: list[str]) -> None:
     """Import once what every child would, but for bitsandbytes, which starts CUDA."""
     # PyTorch's optimizers import Dynamo when the first is made.
-    for name in [*packages, "torch._dynamo"] if job.mode == "train" else packages:
+    later = ["torch._dynamo"] if job.mode == "train" else []
+    if job.trainer:
+        later.append("trl.trainer.sft_trainer" if job.trainer == "trl" else "transformers.trainer")
+    for name in [*packages, *later]:
         if name != "bitsandbytes":
             importlib.import_module(name)
 
@@ -142,6 +148,12 @@ def _work(subject: Subject, cell: Cell, channel: Channel) -> None:
     probe.report(*subject.describe().facts)
     try:
         _place(subject)
+        if cell.recipe:
+            from ..transformer import trainer
+
+            (model,) = subject.modules()
+            trainer.train(cell.job, cell.recipe, model, subject.inputs(cell.batch, cell.length, "cpu"))
+            return
         with subject.skipping_tokens(cell.mistakes, on_token=_progress(cell, channel)):
             subject.reach_peaks(subject.prepare(subject.inputs(cell.batch, cell.length, "cuda")))
     finally:

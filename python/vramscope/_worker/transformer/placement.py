@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from ..._protocol.job import Job
 from .. import Refusal, liger, parallel, patches, training, weights
 from ..quantized import stand_in
 from ..quantized.layout import Layout
 from ..quantized.quantization import Quantization
 from ..weights import DeviceOf
+from . import anatomy
 from .model import load_quantized
 from .plan import ModelPlan
 
@@ -24,6 +26,13 @@ def check(plan: ModelPlan, model: Any) -> None:
         raise Refusal(f"{type(model).__name__} has no gradient checkpointing. Drop --checkpointing.")
     if job.liger:
         liger.check(model)
+    if (size := job.mesh.tensor_parallel) and (reason := anatomy.why_no_tensor_parallel(model, size)):
+        raise Refusal(f"{reason}. Change --tensor-parallel.")
+    if job.mesh.context_parallel and not anatomy.takes_context_parallel(model):
+        raise Refusal(
+            f"the attention of {type(model).__name__} cannot be split: that takes SDPA, with a plain "
+            "causal mask in every layer. Drop --context-parallel."
+        )
     if job.lora_targets:
         training.check_targets(job.lora_targets, model)
     elif job.lora:
@@ -36,10 +45,13 @@ def _is_mamba(model: Any) -> bool:
     return model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def place(plan: ModelPlan, model: Any, device: str, fill: bool) -> None:
-    if plan.job.strategy != "fsdp":
+def place(plan: ModelPlan, model: Any, device: str, fill: bool) -> Any:
+    """Return the model to run."""
+    if plan.job.mesh.tensor_parallel:
+        parallel.split_products(plan.job, model, is_mixed=bool(plan.amp))
+    elif plan.job.strategy != "fsdp":
         _distribute(plan, model, device, partial(weights.put, model, fill))
-    _finish(plan, model)
+    return _finish(plan, model)
 
 
 def place_quantized(
@@ -63,8 +75,7 @@ def place_quantized(
         import peft
 
         peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
-    _finish(plan, model)
-    return model
+    return _finish(plan, model)
 
 
 def _put_with_4bit_experts(model: Any, layout: Layout, device_of: DeviceOf) -> None:
@@ -87,25 +98,39 @@ def _distribute(plan: ModelPlan, model: Any, device: str, put: Callable[[DeviceO
         put(lambda _: device)
 
 
-def _finish(plan: ModelPlan, model: Any) -> None:
+def _finish(plan: ModelPlan, model: Any) -> Any:
     job = plan.job
+    if job.liger:
+        liger.stand_in()
+    if job.trainer:
+        # It does the rest itself.
+        return _adapt(job, model) if job.lora else model
     if job.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if job.liger:
         liger.fuse_loss(model)
     if job.lora:
-        import peft
-
-        try:
-            model.get_input_embeddings()
-        except NotImplementedError:
-            # PEFT would hook them for checkpointing, whose non-reentrant form does not need that.
-            model.enable_input_require_grads = lambda: None
-        # This changes the model in place. Adapters are float32, but under FSDP `shard` decides.
-        config = peft.LoraConfig(r=job.lora, target_modules=job.lora_targets or "all-linear")
-        if _is_mamba(model) and not job.lora_targets:
-            config.exclude_modules = ["out_proj"]
-        with patches.without_values():
-            peft.get_peft_model(model, config, autocast_adapter_dtype=job.strategy != "fsdp")
-    if job.strategy == "fsdp":
+        _adapt(job, model)
+    if job.strategy == "fsdp" and not job.mesh.tensor_parallel:
         parallel.shard(job, model, plan.autocast_dtype)
+    return model
+
+
+def _adapt(job: Job, model: Any) -> Any:
+    """Add adapters to the model in place, and return PEFT's wrapper of it."""
+    import peft
+
+    try:
+        model.get_input_embeddings()
+    except NotImplementedError:
+        # PEFT would hook them for checkpointing, whose non-reentrant form does not need that.
+        model.enable_input_require_grads = lambda: None
+    config = peft.LoraConfig(r=job.lora, target_modules=job.lora_targets or "all-linear")
+    if job.trainer == "trl":
+        config.task_type = "CAUSAL_LM"
+    if _is_mamba(model) and not job.lora_targets:
+        config.exclude_modules = ["out_proj"]
+    # Adapters are float32, unless `shard` decides.
+    is_widened = job.strategy != "fsdp" or bool(job.trainer)
+    with patches.without_values():
+        return peft.get_peft_model(model, config, autocast_adapter_dtype=is_widened)

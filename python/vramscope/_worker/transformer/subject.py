@@ -17,8 +17,8 @@ from ..quantized import checks, quantization
 from ..quantized.formats.base import UnknownFormat
 from ..source import Source
 from ..subject import Inputs, Subject
+from . import anatomy, placement
 from . import model as models
-from . import placement
 from .inputs import text
 from .plan import ModelPlan
 
@@ -90,11 +90,14 @@ class Transformer(Subject):
             "liger": liger.may_suit(model),
             "quantize": stored is None,
             "cards": True,
+            "tensor-parallel": not plan.is_quantized and not anatomy.why_no_tensor_parallel(model, 1),
+            "context-parallel": anatomy.takes_context_parallel(model),
         }
         return self._resolved(
             class_name=type(model).__name__,
             parameters=parameters,
             weights=self._weights(parameters, stored),
+            decoder=anatomy.decoder(model) if plan.family.task == "causal" else None,
             quantization=stored.format.name if stored else None,
             task=plan.family.task,
             float32_activations=is_widened and not plan.amp and plan.dtype != torch.float32,
@@ -124,7 +127,7 @@ class Transformer(Subject):
                 "about four bits"
             )
         if not self._quantization:
-            placement.place(self.plan, self.model, device, fill=self._is_real)
+            self.model = placement.place(self.plan, self.model, device, fill=self._is_real)
             return
         self.plan.facts += checks.of_running(self.plan, self._quantization, device)
         self.model = placement.place_quantized(

@@ -54,11 +54,15 @@ _FILES = [
     Prepare("torch", "checkpoints.missing.spare_the_ram", SPEED, when=variables.NO_WEIGHTS in os.environ),
     Patch("torch:load", "checkpoints.unspared.load", SPEED, uses="f mmap", when=variables.NO_WEIGHTS in os.environ),
 ]
+#: The worker of `fit` installs these too, since a cell may stand for several ranks.
+GROUPS = [
+    Patch(f"{_C10D}:_new_process_group_helper", "world.groups.make_group", SAFETY, uses="global_ranks_in_group group_name group_rank group_size store", when=_IS_ALONE),
+    Patch(f"{_C10D}:split_group", "world.groups.split_group", FIGURE, uses="parent_pg split_ranks", when=_IS_ALONE),
+]
 _WORLD_SIZE = [
     Patch("torch.distributed.launcher.api:launch_agent", "world.launchers.keep_to_this_machine", SAFETY, uses="config", when=_IS_ALONE),
     Replace("torch.distributed.rendezvous:_create_c10d_store", "world.groups.store_of_its_own", SAFETY, when=_IS_ALONE),
-    Patch(f"{_C10D}:_new_process_group_helper", "world.groups.make_group", SAFETY, uses="global_ranks_in_group group_name group_rank group_size store", when=_IS_ALONE),
-    Patch(f"{_C10D}:split_group", "world.groups.split_group", FIGURE, uses="parent_pg split_ranks", when=_IS_ALONE),
+    *GROUPS,
     Replace(f"{_C10D}:ProcessGroupGloo", "world.gloo.unconnected", SAFETY, when=_IS_ALONE),
     Patch(f"{_C10D}:_new_process_group_helper", "world.gloo.make_group", SAFETY, when=_IS_ALONE),
     Patch(f"{_C10D}:all_reduce", "world.gloo.all_reduce", FIGURE, uses="tensor op group", when=_IS_ALONE),
