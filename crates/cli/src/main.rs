@@ -34,6 +34,7 @@ struct Cli {
 enum Command {
     Fit(commands::fit::Arguments),
     Run(commands::run::Arguments),
+    Plan(commands::plan::Arguments),
     Serve(commands::serve::Arguments),
     Bench(commands::bench::Arguments),
     Explain(commands::explain::Arguments),
@@ -58,6 +59,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Fit(arguments) => arguments.run(&mut None),
         Command::Run(arguments) => arguments.run(),
+        Command::Plan(arguments) => arguments.run(&mut None),
         Command::Serve(arguments) => arguments.run(),
         Command::Bench(arguments) => arguments.run(),
         Command::Explain(arguments) => arguments.run(),

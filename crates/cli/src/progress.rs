@@ -27,6 +27,9 @@ fn describe(progress: Progress) -> String {
         Progress::Cells { .. } => "running".into(),
         Progress::Generating { done, total } => format!("{done} of {total} tokens"),
         Progress::Trying(value) => format!("trying {value}"),
+        Progress::Planning { ran, fit } => {
+            format!("{ran} layouts run, and {fit} fit; Ctrl-C gives the best so far")
+        }
         Progress::Suggesting => "it does not fit; running changes that may".into(),
         Progress::Bounding => "a value that no kernel computed decides something; running with others".into(),
         Progress::Unshortening => "a generation was not as predicted; running again with every token".into(),

@@ -35,6 +35,11 @@ pub struct Program {
 }
 
 impl Program {
+    /// Those of the whole job.
+    pub fn cards(&self) -> u32 {
+        self.world_size.or(self.gpu.map(|gpu| gpu.count)).unwrap_or(1)
+    }
+
     /// Runs it on the terminal. Adds the run to `report`, however the program ends.
     pub fn run(&self, report: &mut Report, progress: &mut dyn FnMut(Progress)) -> Result<()> {
         let mut runner = Runner::new(self, report)?;

@@ -26,6 +26,11 @@ pub enum Progress {
     StartingEngine,
     /// A search is running this value.
     Trying(u64),
+    /// So many layouts have been run, and so many of them fit.
+    Planning {
+        ran: usize,
+        fit: usize,
+    },
     /// Changes that may make the work fit are being run.
     Suggesting,
     /// The work ran out of memory, and is running again on a card with no limit.

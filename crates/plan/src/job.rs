@@ -4,7 +4,7 @@ use itertools::{Itertools, iproduct};
 use vramscope_gpus::VirtualGpu;
 use vramscope_judge::caveat_of;
 use vramscope_launch::{Error, Result};
-use vramscope_protocol::job::{Axis, Choice, Job, Optimizer, Quantization, Resolved, Trainer};
+use vramscope_protocol::job::{Amp, Axis, Choice, Job, Optimizer, Quantization, Resolved, Trainer};
 use vramscope_report::{Assumption, Caveat, CaveatKind, Model, Report, Strategy, Techniques, Workload};
 
 use crate::sizes::{Shape, Sizes};
@@ -110,8 +110,8 @@ impl Prepared<'_> {
                 lora_targets: job.lora_targets.clone(),
                 quantize: job.quantize.map(|choice| choice.name().into()),
                 strategy: job.strategy,
- mesh: job.mesh,
- trainer: job.trainer.map(|choice| choice.name().into()),
+                mesh: job.mesh,
+                trainer: job.trainer.map(|choice| choice.name().into()),
                 liger: job.liger,
                 offload: job.offload.map(|choice| choice.name().into()),
                 vae_tiling: job.vae_tiling,
@@ -122,8 +122,11 @@ impl Prepared<'_> {
             compile: job.compile,
         });
         report.assumed.extend(resolved.assumed.iter().cloned());
-        let is_about_work = |name: &str| ["--mode", "--new-tokens"].contains(&name);
-        report.assumed.sort_by_key(|each| (!is_about_work(&each.name), !each.name.starts_with("--")));
+        if job.trainer.is_some() && job.amp.is_none() {
+            let amp = resolved.amp.map_or("off", Amp::name);
+            report.assumed.push(Assumption::new("--amp", amp, "as trainers are usually run"));
+        }
+        sort_assumptions(report);
     }
 
     /// Refuses a size that the model's input does not have.
@@ -159,6 +162,7 @@ impl Prepared<'_> {
             }
             None => vec![None],
         };
+        sort_assumptions(report);
         Ok(iproduct!(lengths, batches).map(|(length, batch)| Shape { batch, length }).collect())
     }
 
@@ -172,4 +176,14 @@ impl Prepared<'_> {
         });
         facts.iter().map(caveat_of).chain(too_long.map(|message| Caveat::new(CaveatKind::Model, message)))
     }
+}
+
+/// The work first, and then the flags.
+fn sort_assumptions(report: &mut Report) {
+    let rank = |name: &str| match name {
+        "--mode" | "--new-tokens" => 0,
+        "--batch" | "--length" => 1,
+        _ => 3 - u8::from(name.starts_with("--")),
+    };
+    report.assumed.sort_by_key(|each| rank(&each.name));
 }

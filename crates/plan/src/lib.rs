@@ -10,9 +10,9 @@ mod sizes;
 mod suggestions;
 mod what_if;
 
-pub use fit::{Fit, IdleWorker};
+pub use fit::{Fit, IdleWorker, Planner};
 pub use job::{Prepared, conflict};
-pub use program::search_program;
+pub use program::{Variable, search_program, vary_program};
 pub use search::LIMIT;
 pub use serve::{EngineFlags, Serve};
 pub use sizes::{Pixels, Shape, Sizes};

@@ -22,7 +22,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
-use vramscope_report::{Recipe, Bytes, Estimate, Method};
+use vramscope_report::{Bytes, Estimate, Method, Recipe};
 
 use crate::{
     fact::Fact,

@@ -12,13 +12,14 @@ const FORMATS = {
   bytes: (value) => scaled(value, [[" B", 1], [" KiB", 2 ** 10], [" MiB", 2 ** 20], [" GiB", 2 ** 30]]),
   seconds: (value) => scaled(value, [[" µs", 1e-6], [" ms", 1e-3], [" s", 1]]),
   rate: (value) => scaled(value, [["", 1], ["K", 1e3], ["M", 1e6]]),
+  dollars: (value) => `$${FORMATS.rate(value)}`,
 };
 
 function line(chart, series, index) {
   const common = { label: series.name, value: (_, value) => (value == null ? "-" : FORMATS[chart.unit](value)) };
-  if (chart.kind === "curves") {
+  if (chart.kind !== "timeline") {
     const stroke = PALETTE[index % PALETTE.length];
-    return { ...common, stroke, width: 2, points: { show: true, size: 7, fill: stroke } };
+    return { ...common, stroke, width: chart.kind === "curves" ? 2 : 0, points: { show: true, size: 7, fill: stroke } };
   }
   const stroke = theme(series.name === "reserved" ? "--calm" : "--accent");
   // uPlot keeps the highest and the lowest value under each pixel, so no peak is lost here either.
@@ -34,12 +35,13 @@ function level({ name, value }, index) {
 function draw(chart, element) {
   const axis = { stroke: theme("--faint"), grid: { stroke: theme("--rule"), width: 1 }, ticks: { show: false } };
   const size = () => ({ width: element.clientWidth, height: 260 });
+  const fromZero = { range: (_, low, high) => [0, (high || 1) * 1.06] };
   const plot = new uPlot(
     {
       ...size(),
-      scales: { x: { time: false }, y: { range: (_, low, high) => [0, (high || 1) * 1.06] } },
+      scales: { x: { time: false, ...(chart.kind === "points" && fromZero) }, y: fromZero },
       axes: [
-        { ...axis, ...(chart.kind === "curves" && { label: chart.x_name }) },
+        { ...axis, ...(chart.kind !== "timeline" && { label: chart.x_name }) },
         {
           ...axis,
           size: 76,

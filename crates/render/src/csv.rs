@@ -4,6 +4,8 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 use vramscope_report::{Device, EstimatedTiming, Latency, Media, Report, Run, Serving};
 
+use crate::text::command;
+
 /// Cells with the names of their columns. A `?` in a value leaves that cell empty.
 macro_rules! cells {
     ($($name:ident: $value:expr,)*) => {
@@ -79,6 +81,22 @@ fn row(report: &Report, run: &Run, device: Option<&Device>) -> Vec<(String, Stri
             managed_on_card: device?.managed?.on_card,
             managed_on_host: device?.managed?.on_host,
         });
+    }
+    if let Some(search) = &report.search {
+        let plan = report.plans.iter().flatten().zip(&report.runs).find(|(_, own)| std::ptr::eq(*own, run));
+        let plan = plan.map(|(plan, _)| plan);
+        row.extend(cells! {
+            count: plan?.count,
+            flags: command(&plan?.flags),
+            total_seconds: plan?.total?.seconds,
+            total_low: plan?.total?.low,
+            total_high: plan?.total?.high,
+            dollars: plan?.dollars?.likely,
+            dollars_low: plan?.dollars?.low,
+            dollars_high: plan?.dollars?.high,
+        });
+        let value = |name: &String| (format!("value_{name}"), cell(&|| Some(json!(plan?.values.get(name)?))));
+        row.extend(search.varied.iter().map(value));
     }
     row
 }

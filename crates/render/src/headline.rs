@@ -44,6 +44,9 @@ fn to_question(report: &Report) -> Vec<Answer> {
     let total = report.runs.iter().filter(|run| !run.was_interrupted()).count();
     let answer = if let Some(comparison) = &report.diff {
         (Tone::Plain, for_comparison(comparison))
+    } else if let Some(search) = &report.search {
+        let best = Report { runs: report.runs.iter().take(1).cloned().collect(), ..Report::default() };
+        return with_decisive_caveats(&best, blocks::plans::answers(report, search));
     } else if let Some(run) = main_file(report) {
         (tone_of_file(run), for_file(run))
     } else if report.method.is_some() {

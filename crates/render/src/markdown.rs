@@ -44,6 +44,12 @@ pub fn markdown(report: &Report) -> String {
         match block {
             Block::Heading(text) => sections.push(format!("### {}", escape(&text))),
             Block::Paragraph(text) => sections.push(escape(&text)),
+            Block::Code { title, text } => {
+                sections.extend([
+                    escape(&title),
+                    text.lines().map(|line| format!("    {}", plain(line))).join("\n"),
+                ]);
+            }
             Block::Table(content) => sections.extend(table(&content)),
         }
     }

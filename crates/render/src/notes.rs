@@ -12,11 +12,14 @@ const MAX_PLACES: usize = 4;
 
 /// Each message once, with the lines or the cells that it is about, unless the headline has said just that.
 pub fn caveats(report: &Report) -> Vec<String> {
-    let all = report.runs.iter().flat_map(|run| run.caveats.iter().map(move |caveat| (run, caveat)));
+    // Those of the other plans are in the JSON.
+    let runs =
+        &report.runs[..if report.search.is_some() { report.runs.len().min(1) } else { report.runs.len() }];
+    let all = runs.iter().flat_map(|run| run.caveats.iter().map(move |caveat| (run, caveat)));
     let all = all.sorted_by_key(|(_, caveat)| caveat.kind).collect_vec();
     let place = |(run, caveat): &(&Run, &Caveat)| {
         let line = caveat.file.as_ref().zip(caveat.line).map(|(file, line)| format!("{file}:{line}"));
-        let is_in_every_run = report.runs.iter().all(|run| run.caveats.contains(caveat));
+        let is_in_every_run = runs.iter().all(|run| run.caveats.contains(caveat));
         line.or(short_name(run).filter(|_| !is_in_every_run))
     };
     let with_places = |message: &String| {

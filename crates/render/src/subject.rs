@@ -4,7 +4,7 @@ use vramscope_report::{Comparison, Mode, Report, Strategy, Workload};
 
 use crate::{
     blocks::serving,
-    text::{command, count},
+    text::{command, count, thousands},
 };
 
 /// A line or two on what was run or read.
@@ -25,7 +25,7 @@ pub fn lines(report: &Report) -> Vec<String> {
     let command = command(&report.program);
     let mut files = report.runs.iter().filter(|run| run.what_if.is_none());
     let only = files.next().filter(|_| files.next().is_none());
-    let line = match only.and_then(|run| run.steps) {
+    let line = match only.and_then(|run| run.steps).filter(|_| report.search.is_none()) {
         _ if command.is_empty() => only.and_then(|run| run.file.clone()),
         Some(1) => Some(format!("{command}  (1 optimizer step)")),
         Some(steps) => Some(format!("{command}  ({steps} optimizer steps)")),
@@ -37,12 +37,17 @@ pub fn lines(report: &Report) -> Vec<String> {
 fn work(report: &Report, workload: &Workload) -> String {
     let mut work = vec![workload.mode.name().to_owned()];
     let (batch, length) = match (&report.maxima[..], &report.runs[..]) {
+        _ if report.search.is_some() => (None, None),
         ([only], _) => (only.batch, only.length),
         ([], [only]) => (only.batch, only.length),
         _ => (None, None),
     };
     work.extend(batch.map(|batch| format!("batch {batch}")));
     work.extend(length.map(|length| format!("length {length}")));
+    work.extend(report.search.as_ref().and_then(|search| search.goal).map(|goal| {
+        let (tokens, steps) = (count(goal.tokens), thousands(goal.steps()));
+        format!("{tokens} tokens in {steps} steps of {} × {}", goal.global_batch, goal.length)
+    }));
     work.extend(workload.media.phrases());
     work.extend(workload.inference_steps.map(|steps| format!("{steps} steps")));
     work.extend(workload.new_tokens.map(|tokens| format!("{tokens} new tokens")));
@@ -60,7 +65,9 @@ fn work(report: &Report, workload: &Workload) -> String {
     work.extend(techniques.offload.as_ref().map(|kind| format!("{kind} offload")));
     work.extend(techniques.strategy.map(|strategy| strategy.name().into()));
     work.extend(techniques.mesh.flags().map(|(name, size)| format!("{} {size}", name.replace('-', " "))));
-    work.extend(techniques.trainer.as_ref().map(|name| format!("the trainer of {name}")));
+    work.extend(
+        techniques.trainer.as_ref().map(|name| if name == "trl" { "SFTTrainer" } else { "Trainer" }.into()),
+    );
     work.extend(workload.memory_fraction.map(|fraction| format!("memory fraction {fraction}")));
     let method = report.method.clone().unwrap_or_default();
     let switches = [

@@ -42,8 +42,10 @@ impl Table {
     /// The columns side by side, with `unknown` in their empty cells. Names and remarks go left, and figures right.
     pub fn of_columns(title: &str, columns: &[Column], unknown: &str) -> Self {
         let head: Vec<_> = columns.iter().map(|column| column.head.as_str()).collect();
-        let alignment: String =
-            head.iter().map(|name| if matches!(*name, "card" | "") { 'l' } else { 'r' }).collect();
+        let alignment: String = head
+            .iter()
+            .map(|name| if matches!(*name, "card" | "cards" | "layout" | "") { 'l' } else { 'r' })
+            .collect();
         let row = |index: usize| {
             columns.iter().map(|column| column.cells[index].as_deref().unwrap_or(unknown).into()).collect()
         };

@@ -38,6 +38,9 @@ pub fn terminal(report: &Report, colour: bool) -> String {
     sections.extend(blocks::body(report).iter().map(|block| match block {
         Block::Heading(text) => bold.apply_to(plain(text)).to_string(),
         Block::Paragraph(text) => paragraph("", &plain(text)),
+        Block::Code { title, text } => {
+            titled(&plain(title), text.lines().map(|line| format!("  {}", plain(line))).join("\n"))
+        }
         Block::Table(content) => table(content),
     }));
     let caveats = notes::caveats(report).iter().map(|text| paragraph("  - ", &plain(text))).join("\n");

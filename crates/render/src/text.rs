@@ -5,6 +5,8 @@ use vramscope_report::{Bytes, Estimate};
 
 /// Prose is wrapped at this many columns.
 const WIDTH: usize = 100;
+/// From this many seconds, a time is given in hours.
+const HOURS_FROM: f64 = 1800.0;
 
 /// Makes the user's text safe for a terminal: control characters are spelled out.
 pub fn plain(text: &str) -> String {
@@ -70,7 +72,16 @@ fn unit_for(seconds: f64) -> (f64, &'static str) {
     match seconds {
         ..0.000_999_5 => (1e6, "µs"),
         ..0.9995 => (1e3, "ms"),
-        _ => (1.0, "s"),
+        ..HOURS_FROM => (1.0, "s"),
+        _ => (1.0 / 3600.0, "h"),
+    }
+}
+
+/// To the cent or to two figures, and in whole dollars from a hundred.
+pub fn dollars(amount: f64) -> String {
+    match amount {
+        99.995.. => format!("${}", thousands(amount.round() as u64)),
+        _ => format!("${amount:.*}", (1.0 - amount.log10().floor()).clamp(2.0, 8.0) as usize),
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Not};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Estimate, Mesh, Strategy, Verdict};
+use crate::{Bytes, Estimate, Mesh, Run, Strategy, Verdict};
 
 /// One way to do the work, which was run and fits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,17 +23,14 @@ pub struct Plan {
     pub values: BTreeMap<String, String>,
     pub spare: Option<Bytes>,
     pub step: Estimate,
-    /// The data of its step over that of the first plan's, if they differ.
+    /// The work of its step over that of the first plan's, if they differ.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub data: Option<f64>,
+    pub work: Option<f64>,
     /// Of all the steps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub total: Option<Estimate>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dollars: Option<Dollars>,
-    /// Whether it takes longer than the deadline.
-    #[serde(skip_serializing_if = "Not::not")]
-    pub late: bool,
     /// Whether it is within the range of the first plan.
     #[serde(skip_serializing_if = "Not::not")]
     pub tied: bool,
@@ -64,6 +61,13 @@ pub struct Dollars {
     pub high: f64,
 }
 
+impl Dollars {
+    pub fn of(time: Estimate, per_hour: f64) -> Self {
+        let Estimate { seconds: likely, low, high } = time.times(per_hour / 3600.0);
+        Self { likely, low, high }
+    }
+}
+
 /// The text of two YAML files.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Recipe {
@@ -87,6 +91,9 @@ pub struct Search {
     pub candidates: usize,
     /// How many of them were not run, since they could not fit or could not win.
     pub skipped: usize,
+    /// If no plan meets the deadline: the fastest. The one run is then its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nearest: Option<Plan>,
     /// Those that were run and are no plan, the nearest to fitting first.
     pub rejected: Vec<Rejected>,
 }
@@ -118,9 +125,18 @@ pub struct Rejected {
     pub values: BTreeMap<String, String>,
     /// It is `unknown` if the program refused.
     pub verdict: Verdict,
-    /// How much more memory each card would need, at least.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub short_by: Option<Bytes>,
+    pub needed_at_least: Option<Bytes>,
+    /// Why it failed, or the doubt that makes it tight.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+}
+
+impl Rejected {
+    /// What its run says of it.
+    pub fn by(run: &Run) -> Self {
+        let doubt = run.caveats.iter().find(|caveat| caveat.decisive && run.is_in_doubt());
+        let error = run.error.clone().or(doubt.map(|caveat| caveat.message.clone()));
+        Self { verdict: run.verdict, needed_at_least: run.needed_at_least, error, ..Self::default() }
+    }
 }

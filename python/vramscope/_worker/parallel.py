@@ -82,14 +82,18 @@ def local_shards(parameters: list[Any]) -> tuple[list[Any], Callable[[], None]]:
     An optimizer allocates just the same for them. Over whole DTensors, its first step takes time that grows
     with the square of their number.
     """
-    shards = [parameter.detach().to_local() for parameter in parameters]
+    shards = [_local(parameter.detach()) for parameter in parameters]
 
     def hand_over() -> None:
         for parameter, part in zip(parameters, shards, strict=True):
             if parameter.grad is not None:
-                part.grad, parameter.grad = parameter.grad.to_local(), None
+                part.grad, parameter.grad = _local(parameter.grad), None
 
     return shards, hand_over
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def split(job: Job, model: Any, put: Callable[[Callable[[str], str]], None]) -> None:

@@ -5,9 +5,7 @@ use vramscope_protocol::job::Axis;
 use vramscope_report::Report;
 
 use crate::{
-    flags::{
-        CardFlags, GuardFlags, LayoutFlags, PythonFlag, TimeFlags, WorkloadFlags, values::choice
-    },
+    flags::{CardFlags, GuardFlags, LayoutFlags, PythonFlag, TimeFlags, WorkloadFlags, values::choice},
     outputs::Outputs,
     progress,
     status::{Status, bad_input},
@@ -49,8 +47,9 @@ impl Arguments {
     pub fn run(self, idle: &mut Option<IdleWorker>) -> Result<Status> {
         let mut report = Report::new();
         let gpus = self.card.resolve_some(&mut report.assumed)?;
-        let cards = self.card.count.unwrap_or(self.layout.mesh().cards());
-        if self.layout.strategy.is_some() && self.card.count.is_none() && cards == 1 {
+        let given = self.card.count()?;
+        let cards = given.unwrap_or(self.layout.mesh().cards());
+        if self.layout.strategy.is_some() && given.is_none() && cards == 1 {
             return Err(bad_input("--strategy is for several cards. Add --count N"));
         }
         let job = self.workload.job(cards, &self.layout, &mut report.assumed)?;

@@ -5,6 +5,7 @@ pub mod doctor;
 pub mod explain;
 pub mod fit;
 pub mod gpus;
+pub mod plan;
 pub mod run;
 pub mod serve;
 pub mod watch;

@@ -58,9 +58,9 @@ impl Arguments {
     pub fn run(self) -> Result<Status> {
         let mut report = Report::new();
         let gpus = self.card.resolve_some(&mut report.assumed)?;
-        let flags = EngineFlags::new(self.card.count, self.length, self.engine_flags)?;
+        let flags = EngineFlags::new(self.card.count()?, self.length, self.engine_flags)?;
         let cards = flags.cards()?;
-        if let Some(asked) = self.card.count.filter(|asked| *asked != cards) {
+        if let Some(asked) = self.card.count()?.filter(|asked| *asked != cards) {
             let reason = format!("vLLM's flags override your {asked}");
             report.assumed.push(Assumption::new("--count", cards, &reason));
         }

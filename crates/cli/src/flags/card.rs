@@ -5,10 +5,11 @@ use std::{
 
 use anyhow::Result;
 use clap::{
-    Arg, Args, Command,
+    Arg, ArgAction, Args, Command,
     builder::{PossibleValue, TypedValueParser},
     value_parser,
 };
+use itertools::Itertools;
 use vramscope_gpus::{CARDS, Card, Cluster, VirtualGpu};
 use vramscope_render::text::plain;
 use vramscope_report::{Assumption, Bytes};
@@ -21,7 +22,7 @@ const SIMILAR_CARD: &str = "a100-80gb";
 #[derive(Args)]
 #[command(next_help_heading = "Virtual GPU")]
 pub struct CardFlags {
-    /// The card, such as h100, A100-80GB or 4090, or a card file; see `vramscope gpus`. `fit` and `serve` take a list, or `all`
+    /// The card, such as h100, A100-80GB or 4090, or a card file; see `vramscope gpus`. `fit`, `plan` and `serve` take a list, or `all`
     #[arg(long, value_name = "NAME", value_parser = CardsParser, hide_possible_values = true)]
     gpu: Option<Cards>,
 
@@ -29,9 +30,12 @@ pub struct CardFlags {
     #[arg(long, value_name = "SIZE")]
     capacity: Option<Bytes>,
 
-    /// How many cards there are [default: 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
-    pub count: Option<u32>,
+    /// How many cards there are; `plan` and `serve` take a list [default: 1]
+    #[arg(
+        long = "count", value_name = "N", value_delimiter = ',', action = ArgAction::Set,
+        value_parser = value_parser!(u32).range(1..=1 << 17),
+    )]
+    counts: Vec<u32>,
 
     /// How many cards of a large job share a machine [default: 8, or those that the launcher starts]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
@@ -48,8 +52,14 @@ fn gigabits(text: &str) -> Result<f64, &'static str> {
 }
 
 impl CardFlags {
-    pub fn count(&self) -> u32 {
-        self.count.unwrap_or(1)
+    pub fn counts(&self) -> Vec<u32> {
+        self.counts.iter().copied().unique().collect()
+    }
+
+    /// For a command that takes no list.
+    pub fn count(&self) -> Result<Option<u32>> {
+        let only = self.counts().into_iter().at_most_one();
+        only.map_err(|_| bad_input("only `plan MODEL` and `serve` compare counts. Give --count one number"))
     }
 
     /// The card files that were read.
@@ -60,16 +70,15 @@ impl CardFlags {
 
     /// The one kind of virtual GPU, if it is asked for.
     pub fn resolve(&self, assumed: &mut Vec<Assumption>) -> Result<Option<VirtualGpu>> {
+        let count = self.count()?.unwrap_or(1);
         match self.resolve_all(assumed)?[..] {
             [] => Ok(None),
-            [gpu] if self.count() <= VirtualGpu::MAX_COUNT => {
-                Ok(Some(VirtualGpu { count: self.count(), ..gpu }))
-            }
+            [gpu] if count <= VirtualGpu::MAX_COUNT => Ok(Some(VirtualGpu { count, ..gpu })),
             [_] => Err(bad_input(format!(
                 "a machine has at most {} cards. Lower --count; `run --world-size` stands for a larger job",
                 VirtualGpu::MAX_COUNT
             ))),
-            _ => Err(bad_input("only `fit` and `serve` compare cards. Give --gpu one name")),
+            _ => Err(bad_input("only `fit`, `plan MODEL` and `serve` compare cards. Give --gpu one name")),
         }
     }
 
@@ -87,7 +96,7 @@ impl CardFlags {
             network_gbits: self.network,
             launched: None,
         };
-        let cards = match (&self.gpu, self.capacity, self.count) {
+        let cards = match (&self.gpu, self.capacity, self.counts.first()) {
             (Some(cards), Some(_), _) if cards.len() > 1 => {
                 return Err(bad_input("--capacity describes one card. Drop it, or give --gpu one name"));
             }

@@ -3,6 +3,8 @@
 mod card;
 mod guard;
 mod layout;
+mod model;
+mod program;
 mod techniques;
 mod time;
 pub mod values;
@@ -16,6 +18,9 @@ pub use self::{
     card::CardFlags,
     guard::GuardFlags,
     layout::LayoutFlags,
+    model::ModelFlags,
+    program::ProgramFlags,
+    techniques::TrainingFlags,
     time::{PriceFlag, TimeFlags},
     workload::WorkloadFlags,
 };

@@ -5,7 +5,7 @@ use super::values::{allocator_settings, choice, count};
 
 #[derive(Args)]
 #[command(next_help_heading = "Ways to train and to save memory")]
-pub struct TechniqueFlags {
+pub struct TrainingFlags {
     /// The optimizer [default: adamw]
     #[arg(long, value_parser = choice::<Optimizer>())]
     optimizer: Option<Optimizer>,
@@ -20,10 +20,6 @@ pub struct TechniqueFlags {
     /// Keep only each layer's input, and compute the rest again in the backward pass
     #[arg(long, alias = "gradient-checkpointing")]
     checkpointing: bool,
-
-    /// Add up the gradients of this many batches in each step
-    #[arg(long, value_name = "N", value_parser = count)]
-    accumulate: Option<u64>,
 
     /// Freeze the model, and add LoRA adapters of this rank. Needs peft
     #[arg(long, value_name = "RANK", value_parser = count)]
@@ -41,6 +37,38 @@ pub struct TechniqueFlags {
     #[arg(long)]
     liger: bool,
 
+    /// Allocator settings, such as expandable_segments:True [default: PYTORCH_CUDA_ALLOC_CONF]
+    #[arg(long, value_name = "SETTINGS", value_parser = allocator_settings)]
+    alloc_conf: Option<String>,
+}
+
+impl TrainingFlags {
+    /// A job that has only these flags set.
+    pub fn job(&self) -> Job {
+        Job {
+            optimizer: self.optimizer,
+            amp: self.amp,
+            checkpointing: self.checkpointing,
+            lora: self.lora,
+            lora_targets: self.lora_targets.clone(),
+            quantize: self.quantize,
+            liger: self.liger,
+            alloc_conf: self.alloc_conf.clone(),
+            ..Job::default()
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Ways to train and to save memory")]
+pub struct TechniqueFlags {
+    #[command(flatten)]
+    training: TrainingFlags,
+
+    /// Add up the gradients of this many batches in each step
+    #[arg(long, value_name = "N", value_parser = count)]
+    accumulate: Option<u64>,
+
     /// Keep a diffusion pipeline in RAM, and put one model or one layer on the card at a time
     #[arg(
         long, alias = "cpu-offload", value_name = "WHAT", num_args = 0..=1, default_missing_value = "model",
@@ -55,29 +83,12 @@ pub struct TechniqueFlags {
     /// Decode them one at a time
     #[arg(long)]
     vae_slicing: bool,
-
-    /// Allocator settings, such as expandable_segments:True [default: PYTORCH_CUDA_ALLOC_CONF]
-    #[arg(long, value_name = "SETTINGS", value_parser = allocator_settings)]
-    alloc_conf: Option<String>,
 }
 
 impl TechniqueFlags {
     /// A job that has only these flags set.
     pub fn job(&self) -> Job {
-        Job {
-            optimizer: self.optimizer,
-            amp: self.amp,
-            checkpointing: self.checkpointing,
-            accumulate: self.accumulate,
-            lora: self.lora,
-            lora_targets: self.lora_targets.clone(),
-            quantize: self.quantize,
-            liger: self.liger,
-            offload: self.offload,
-            vae_tiling: self.vae_tiling,
-            vae_slicing: self.vae_slicing,
-            alloc_conf: self.alloc_conf.clone(),
-            ..Job::default()
-        }
+        let Self { accumulate, offload, vae_tiling, vae_slicing, .. } = *self;
+        Job { accumulate, offload, vae_tiling, vae_slicing, ..self.training.job() }
     }
 }

@@ -44,7 +44,7 @@ fn price(text: &str) -> Result<Price, &'static str> {
 }
 
 /// What one card of each kind costs for an hour, by its id.
-pub struct Prices(HashMap<String, f64>);
+pub struct Prices(pub HashMap<String, f64>);
 
 impl PriceFlag {
     pub fn resolve(&self, gpus: &[VirtualGpu]) -> Result<Prices> {
@@ -74,10 +74,22 @@ impl PriceFlag {
 }
 
 impl Prices {
-    /// Gives each estimate its cost, for a job of so many cards.
+    /// Refuses prices that leave out some of the cards that are to be ranked.
+    pub fn for_ranking(self, gpus: &[VirtualGpu]) -> Result<Self> {
+        match gpus.iter().find(|gpu| !self.0.is_empty() && !self.0.contains_key(&gpu.card.id)) {
+            Some(gpu) => Err(bad_input(format!(
+                "{} has no price, so it cannot be ranked. Add it to --price, or drop it from --gpu",
+                plain(&gpu.card.id)
+            ))),
+            None => Ok(self),
+        }
+    }
+
+    /// Gives each estimate its cost, for a job of so many cards unless its run names its own.
     pub fn apply(&self, report: &mut Report, cards: u32) {
         for run in &mut report.runs {
             let id = run.gpu.as_ref().or(report.gpu.as_ref()).and_then(|gpu| gpu.id.as_deref());
+            let cards = run.gpu.as_ref().map_or(cards, |gpu| gpu.count);
             let Some(per_hour) = id.and_then(|id| self.0.get(id)).map(|price| price * f64::from(cards))
             else {
                 continue;

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use vramscope_plan::{LIMIT, Pixels};
+use itertools::Itertools;
+use vramscope_plan::{LIMIT, Pixels, Variable};
 use vramscope_protocol::job::Choice;
 
 /// One of some names, each of which is followed by its other spellings. The result is the first spelling.
@@ -40,6 +41,28 @@ pub fn count(text: &str) -> Result<u64, String> {
     number.filter(|number| (1..=LIMIT).contains(number)).ok_or_else(expected)
 }
 
+/// An amount of data, in which `K`, `M`, `B` and `T` are powers of a thousand.
+pub fn tokens(text: &str) -> Result<u64, &'static str> {
+    const UNITS: [(&str, f64); 6] = [("K", 1e3), ("M", 1e6), ("B", 1e9), ("G", 1e9), ("T", 1e12), ("", 1.0)];
+    let text = text.trim().replace(['_', ','], "").to_uppercase();
+    let number =
+        UNITS.iter().find_map(|(unit, scale)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * scale));
+    let number = number.filter(|number| (1.0..=1e16).contains(number));
+    number
+        .map(|number| number.round() as u64)
+        .ok_or("expected a number of tokens up to 10000T, such as 500M or 1.5B")
+}
+
+/// A placeholder and its values.
+pub fn variable(text: &str) -> Result<Variable, &'static str> {
+    let (name, values) = text.split_once('=').unwrap_or_default();
+    let name = name.trim().trim_matches(['{', '}']).to_owned();
+    let values =
+        values.trim_end_matches(',').split(',').map(|value| value.trim().to_owned()).unique().collect_vec();
+    let is_whole = !name.is_empty() && values != [""];
+    is_whole.then_some(Variable { name, values }).ok_or("expected a name and its values, such as TP=1,2,4")
+}
+
 /// The side of a square, or a width and a height.
 pub fn pixels(text: &str) -> Result<Pixels, &'static str> {
     let side = |text| count(text).ok().filter(|side| *side <= 16_384);
@@ -68,9 +91,10 @@ pub fn allocator_settings(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// A length of time: a number of seconds, or one with `ms`, `s`, `m` or `h` after it.
+/// A length of time: a number of seconds, or one with `ms`, `s`, `m`, `h` or `d` after it.
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    const UNITS: [(&str, f64); 5] = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    const UNITS: [(&str, f64); 6] =
+        [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86_400.0), ("", 1.0)];
     let seconds =
         UNITS.iter().find_map(|(unit, scale)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * scale));
     let within_a_year = seconds.filter(|seconds| (0.001..=365.0 * 86_400.0).contains(seconds));

@@ -7,25 +7,19 @@ use vramscope_protocol::job::{Axis, Choice, Job};
 use vramscope_report::{Assumption, Mode};
 
 use super::{
-    LayoutFlags,
+    LayoutFlags, ModelFlags,
     techniques::TechniqueFlags,
-    values::{audio_seconds, count, fraction, named, one_of, pixels},
+    values::{audio_seconds, count, fraction, named, pixels},
 };
 use crate::status::bad_input;
 
 const MAX_CELLS: usize = 1000;
-const DTYPES: &[&[&str]] =
-    &[&["float32", "fp32", "float"], &["float16", "fp16", "half"], &["bfloat16", "bf16", "bfloat"]];
 
 #[derive(Args)]
 pub struct WorkloadFlags {
     /// A Hub id, a model's folder or a config file
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     model: String,
-
-    /// The branch, tag or commit of a model on the Hub [default: main]
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
-    revision: Option<String>,
 
     /// The work to do [default: forward, or generate for a diffusion pipeline]
     #[arg(long, value_parser = named(Mode::ALL, Mode::name))]
@@ -61,30 +55,12 @@ pub struct WorkloadFlags {
     #[arg(long, value_name = "N", value_parser = count)]
     inference_steps: Option<u64>,
 
-    /// The type of the weights [default: the config's]
-    #[arg(long, value_parser = one_of(DTYPES))]
-    dtype: Option<String>,
-
-    /// sdpa, eager, or another that transformers knows [default: its own choice]
-    #[arg(long, value_name = "NAME")]
-    attention: Option<String>,
-
-    /// The kind of model, such as causal, embedding or speech [default: from the config]
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
-    task: Option<String>,
-
     /// Limit PyTorch to this share of the card, as set_per_process_memory_fraction does
     #[arg(long, value_name = "SHARE", value_parser = fraction)]
     memory_fraction: Option<f64>,
 
-    /// Run the model through torch.compile
-    #[arg(long)]
-    compile: bool,
-
-    /// Run the code that comes with the model
-    #[arg(long)]
-    trust_remote_code: bool,
-
+    #[command(flatten)]
+    loading: ModelFlags,
     #[command(flatten)]
     techniques: TechniqueFlags,
 }
@@ -96,19 +72,12 @@ impl WorkloadFlags {
             return Err(bad_input("--new-tokens is for generating. Add --mode generate"));
         }
         let job = Job {
-            model: self.model.clone(),
-            revision: self.revision.clone(),
             mode: self.mode,
-            task: self.task.clone(),
-            dtype: self.dtype.clone(),
-            attention: self.attention.clone(),
             new_tokens: self.new_tokens,
             inference_steps: self.inference_steps,
             media: self.sizes()?.media()[0],
             memory_fraction: self.memory_fraction,
-            trust_remote_code: self.trust_remote_code,
-            compile: self.compile,
-            ..self.techniques.job()
+            ..self.loading.apply(&self.model, self.techniques.job())
         };
         let job = layout.apply(job, cards, assumed);
         conflict(&job).map_or(Ok(job), |conflict| Err(bad_input(conflict)))
@@ -133,7 +102,6 @@ impl WorkloadFlags {
 
     /// The files that the model may be read from.
     pub fn inputs(&self) -> Vec<PathBuf> {
-        let model = PathBuf::from(&self.model);
-        vec![model.join("config.json"), model.join("model_index.json"), model]
+        ModelFlags::files(&self.model)
     }
 }

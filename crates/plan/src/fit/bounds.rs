@@ -3,7 +3,7 @@
 use vramscope_protocol::job::{Job, Optimizer, Quantization, Resolved, Weights};
 use vramscope_report::{Bytes, Run, Strategy};
 
-use super::{pool::Cell, remedies::Change};
+use super::{pool::Cell, recipe, remedies::Change};
 
 /// What a card has for tensors.
 pub fn room(cell: &Cell) -> Bytes {
@@ -15,6 +15,7 @@ pub fn model(job: &Job, resolved: &Resolved) -> Bytes {
     if job.offload.is_some() {
         return Bytes::ZERO;
     }
+    let job = &recipe::with_defaults(job);
     let Weights { plain, quantizable, experts, packed } = resolved.weights;
     let takes_experts = matches!(job.quantize, Some(Quantization::Fp8 | Quantization::Nf4Experts));
     let (all, quantizable) = (plain as f64, (quantizable + if takes_experts { experts } else { 0 }) as f64);
@@ -37,7 +38,8 @@ pub fn model(job: &Job, resolved: &Resolved) -> Bytes {
         Some(Optimizer::Adamw8bit) => weights + 2.0 * all,
         Some(Optimizer::Adafactor | Optimizer::Sgd) => weights,
     };
-    let shares = if job.strategy == Some(Strategy::Ddp) { 1 } else { job.cards };
+    let copies = if job.strategy == Some(Strategy::Ddp) { job.cards } else { job.mesh.replicas.unwrap_or(1) };
+    let shares = job.cards / copies;
     Bytes(((weights + packed.0 as f64 + gradients_and_state) / f64::from(shares)) as u64)
 }
 

@@ -1,6 +1,7 @@
 //! Runs a model's workload on virtual cards: over sizes of input, or in search of the largest.
 
 mod bounds;
+mod plans;
 mod pool;
 mod rates;
 mod recipe;
@@ -22,7 +23,7 @@ use vramscope_protocol::{
 };
 use vramscope_report::{Gpu, Guard, Maximum, Media, Report, Run, Verdict};
 
-pub use self::worker::IdleWorker;
+pub use self::{plans::Planner, worker::IdleWorker};
 use self::{
     pool::{Cell, Order, WorkerPool},
     worker::Settings,
@@ -62,6 +63,34 @@ impl Fit {
         report: &mut Report,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<()> {
+        self.with_worker(idle, report, progress, |prepared, pool, report| {
+            let cells = self.cells(prepared, report)?;
+            let mut results = match self.max {
+                Some(axis) => self.search(axis, &cells, prepared, pool, report)?,
+                None => sweep(cells, &prepared.resolved, pool)?,
+            };
+            add_needs(&mut results, pool)?;
+            let nothing_fits = results.iter().all(|(_, run)| run.verdict == Verdict::Oom);
+            if let Some((cell, run)) = results.iter_mut().min_by_key(|(_, run)| run.needed_at_least)
+                && self.suggest
+                && self.gpus.len() == 1
+                && nothing_fits
+            {
+                suggest::add(cell, run, &prepared.resolved, pool)?;
+            }
+            results.iter_mut().for_each(|(cell, run)| run.gpu = self.one_of_several(cell.gpu));
+            Ok(results)
+        })
+    }
+
+    /// Builds the model, has `ask` run cells of it, and adds the runs that it gives to `report`.
+    fn with_worker(
+        &self,
+        idle: &mut Option<IdleWorker>,
+        report: &mut Report,
+        progress: &mut dyn FnMut(Progress),
+        ask: impl FnOnce(&Prepared, &mut WorkerPool, &mut Report) -> Result<Vec<(Cell, Run)>>,
+    ) -> Result<()> {
         // transformers itself writes only to the download cache. A model's own code could write anywhere.
         let mut guard = Guard::None;
         if self.job.trust_remote_code {
@@ -87,7 +116,6 @@ impl Fit {
         let build = Request::Build { packages: job.packages(), job, environment };
         let (worker, resolved) = settings.set_up(idle.take(), machine, &build)?;
         let prepared = Prepared { job: &self.job, resolved };
-        let cells = self.cells(&prepared, report)?;
         prepared.describe(report);
         if let Some(workload) = &mut report.workload {
             let varying = Axis::ALL.iter().copied().filter(|axis| self.varies(*axis));
@@ -95,16 +123,7 @@ impl Fit {
         }
 
         let mut pool = WorkerPool::new(worker, progress, prepared.resolved.new_tokens.unwrap_or(0));
-        let mut results = match self.max {
-            Some(axis) => self.search(axis, &cells, &prepared, &mut pool, report)?,
-            None => sweep(cells, &prepared.resolved, &mut pool)?,
-        };
-        add_needs(&mut results, &mut pool)?;
-        if self.suggest && self.gpus.len() == 1 && results.iter().all(|(_, run)| run.verdict == Verdict::Oom)
-        {
-            let nearest = results.iter_mut().min_by_key(|(_, run)| run.needed_at_least);
-            nearest.map_or(Ok(()), |(cell, run)| suggest::add(cell, run, &prepared.resolved, &mut pool))?;
-        }
+        let results = ask(&prepared, &mut pool, report)?;
 
         report.versions.extend(pool.setup.versions);
         report.allocator_settings = pool.setup.allocator_settings;
@@ -119,14 +138,13 @@ impl Fit {
         for (cell, mut run) in results {
             contacts.describe(&mut run);
             run.caveats.extend_from_slice(&guarded.caveats);
-            run.gpu = self.one_of_several(cell.gpu);
             run.media = self.own_sizes(cell.job.media);
             run.caveats.extend(prepared.caveats(cell.shape.length));
             if cell.job.dtype != self.job.dtype {
                 run.caveats.push(caveat_of(&Fact::Float16ForBfloat16));
             }
-            if self.job.has_ranks() {
-                stand_for_ranks(&mut run, self.job.cards);
+            if cell.job.has_ranks() {
+                stand_for_ranks(&mut run, cell.job.cards);
             }
             rates::add_rates(&cell, &mut run, &prepared.resolved);
             tidy_caveats(&mut run.caveats);

@@ -100,13 +100,23 @@ pub struct WorkerPool<'a> {
     /// How many cells may run at once.
     slots: usize,
     processes: Vec<Process>,
+    /// What will probably be ordered later, the likeliest first. It runs on any core that is free.
+    pub expected: Vec<Cell>,
 }
 
 impl<'a> WorkerPool<'a> {
     pub fn new(worker: Worker, progress: &'a mut dyn FnMut(Progress), new_tokens: u64) -> Self {
         let slots = parallel::slots(RAM_OF_A_CELL);
         log::info!("running up to {slots} cells at a time");
-        Self { worker, progress, setup: Report::default(), new_tokens, slots, processes: Vec::new() }
+        Self {
+            worker,
+            progress,
+            setup: Report::default(),
+            new_tokens,
+            slots,
+            processes: Vec::new(),
+            expected: Vec::new(),
+        }
     }
 
     pub fn is_interrupted(&mut self) -> bool {
@@ -148,7 +158,9 @@ impl<'a> WorkerPool<'a> {
         let sure = orders.iter().map(|order| &order.cell).chain(next(Some(Verdict::Oom)));
         // Two cores are often two threads of one, on which a guess would slow the ordered cells.
         let (slots, for_guesses) = (self.slots, self.slots / 2);
-        let queue = sure.map(|cell| (cell, slots)).chain(next(None).map(|cell| (cell, for_guesses)));
+        let expected = std::mem::take(&mut self.expected);
+        let queue =
+            sure.chain(&expected).map(|cell| (cell, slots)).chain(next(None).map(|cell| (cell, for_guesses)));
 
         let mut running = self.processes.iter().filter(|process| process.exit_code.is_none()).count();
         let mut cells = Vec::new();
@@ -169,6 +181,7 @@ impl<'a> WorkerPool<'a> {
             self.processes.push(process);
             running += 1;
         }
+        self.expected = expected;
         self.worker.send(&Request::RunCells { cells })
     }
 
@@ -215,8 +228,14 @@ impl<'a> WorkerPool<'a> {
             findings.describe_setup(&mut self.setup);
         }
         let mut run = findings.judge(ending);
-        // DDP times itself for its log, which decides nothing.
-        run.caveats.retain(|caveat| caveat.kind != CaveatKind::VirtualTime);
+        // DDP times itself for its log, and a trainer reads the loss and counts the labels. That decides nothing.
+        run.caveats.retain(|caveat| match caveat.kind {
+            CaveatKind::VirtualTime => false,
+            CaveatKind::UnknownFloat | CaveatKind::UnknownValue => {
+                caveat.decisive || !caveat.file.as_ref().is_some_and(|file| file.contains("/trainer"))
+            }
+            _ => true,
+        });
         Ok(Some(Run { batch: Some(cell.shape.batch), length: cell.shape.length, ..run }))
     }
 }

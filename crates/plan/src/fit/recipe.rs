@@ -36,7 +36,8 @@ pub fn of(cell: &Cell, steps: Option<u64>) -> Option<Recipe> {
     };
     let cards_per_machine = cell.gpu.cluster.cards_per_machine.unwrap_or(CARDS_IN_A_MACHINE);
     let allocator = job.alloc_conf.iter().filter(|settings| !settings.is_empty());
-    let reminder = allocator.map(|settings| format!("# export PYTORCH_CUDA_ALLOC_CONF={}\n", quoted(settings)));
+    let reminder =
+        allocator.map(|settings| format!("# export PYTORCH_CUDA_ALLOC_CONF={}\n", quoted(settings)));
     let accelerate = String::from_iter(reminder) + &yaml(&launcher(&job, cards_per_machine));
     Some(Recipe { accelerate, trainer })
 }
@@ -179,7 +180,8 @@ fn how_to_load(job: &Job) -> String {
     let calls = [
         Some(call("from_pretrained", options)),
         quantization,
-        widened.map(|_| call("prepare_model_for_kbit_training", json!({"use_gradient_checkpointing": false}))),
+        widened
+            .map(|_| call("prepare_model_for_kbit_training", json!({"use_gradient_checkpointing": false}))),
         job.lora.map(|rank| call("LoraConfig", json!({"r": rank, "target_modules": lora_targets(job)}))),
     ];
     calls.into_iter().flatten().map(|call| format!("# {call}\n")).collect()

@@ -11,7 +11,7 @@ use vramscope_report::Strategy;
 
 use super::pool::Cell;
 
-const EXPANDABLE: &str = "expandable_segments:True";
+pub const EXPANDABLE: &str = "expandable_segments:True";
 /// With expandable segments, this setting keeps large free blocks from being used.
 const SPLIT: &str = "max_split_size_mb";
 const LORA_RANK: u64 = 16;
@@ -36,7 +36,7 @@ pub enum Change {
 }
 
 /// The job's own, or else those of the environment.
-fn allocator_settings(job: &Job) -> String {
+pub fn allocator_settings(job: &Job) -> String {
     let inherited = || variables::ALLOCATOR.iter().find_map(|name| env::var(name).ok());
     job.alloc_conf.clone().or_else(inherited).unwrap_or_default()
 }
@@ -165,7 +165,7 @@ pub fn ideas(Cell { job, shape, gpu }: &Cell, resolved: &Resolved) -> Vec<Idea> 
     let strategy = if trains && can_shard { Strategy::Fsdp } else { Strategy::Split };
     let fewest = if job.strategy == Some(strategy) { job.cards + 1 } else { job.cards.max(2) };
     let counts = (1..=MAX_CARDS.ilog2()).map(|power| 1 << power).filter(|count| *count >= fewest);
-    let counts = counts.filter(|_| takes(Technique::Cards));
+    let counts = counts.filter(|count| takes(Technique::Cards) && count % job.mesh.cards() == 0);
 
     let settings = allocator_settings(job);
     // Master weights are float32 whatever the dtype.

@@ -4,10 +4,11 @@ mod capacity;
 mod changes;
 mod memory;
 pub mod planning;
+pub mod plans;
 mod recordings;
 pub mod serving;
 mod serving_speed;
-mod time;
+pub mod time;
 
 use serde::Serialize;
 use vramscope_report::{Report, Run, Verdict};
@@ -20,6 +21,11 @@ pub enum Block {
     /// The file that the blocks after it are about.
     Heading(String),
     Paragraph(String),
+    /// Text to paste.
+    Code {
+        title: String,
+        text: String,
+    },
     #[serde(untagged)]
     Table(Table),
 }
@@ -28,6 +34,7 @@ pub enum Block {
 pub fn is_sweep(report: &Report) -> bool {
     let are_cells = report.diff.is_none()
         && report.maxima.is_empty()
+        && report.search.is_none()
         && report.runs.iter().all(|run| run.batch.is_some());
     are_cells && (report.runs.len() > 1 || report.method.is_some())
 }
@@ -48,6 +55,8 @@ pub fn body(report: &Report) -> Vec<Block> {
     let suggestions = Block::Table(planning::suggestions(report));
     if let Some(comparison) = &report.diff {
         blocks.extend(changes::blocks(comparison));
+    } else if let Some(search) = &report.search {
+        blocks.extend(plans::blocks(report, search));
     } else if serving::is_subject(report) {
         blocks.extend(serving::blocks(report));
     } else if let [maximum] = &report.maxima[..] {

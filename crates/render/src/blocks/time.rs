@@ -9,7 +9,7 @@ use super::Block;
 use crate::{
     grid,
     table::{Columns, Table, row},
-    text::{duration, estimate, list, rate},
+    text::{dollars, duration, estimate, list, rate},
 };
 
 const MAX_LINES: usize = 5;
@@ -18,7 +18,7 @@ const NOTABLE_SHARE: f64 = 0.005;
 /// The wait for data is measured on another machine, so it has to be a larger one.
 const NOTABLE_WAIT: f64 = 0.1;
 
-fn bottleneck(timing: &EstimatedTiming) -> &'static str {
+pub fn bottleneck(timing: &EstimatedTiming) -> &'static str {
     match timing.bound {
         Bottleneck::Compute => "compute",
         Bottleneck::Memory => "memory",
@@ -28,23 +28,20 @@ fn bottleneck(timing: &EstimatedTiming) -> &'static str {
     }
 }
 
-fn percent(share: f64) -> String {
+pub fn percent(share: f64) -> String {
     format!("{:.*}%", usize::from(share < 0.0995), 100.0 * share)
 }
 
 /// An amount, and its range, which is in proportion to the time's.
-fn money(amount: f64, timing: &EstimatedTiming) -> String {
-    let at = |seconds: f64| {
-        let amount = amount * seconds / timing.time.seconds;
-        format!("${amount:.*}", (1.0 - amount.log10().floor()).clamp(2.0, 8.0) as usize)
-    };
+pub fn money(amount: f64, timing: &EstimatedTiming) -> String {
+    let at = |seconds: f64| dollars(amount * seconds / timing.time.seconds);
     if timing.at_least {
         return format!("at least {}", at(timing.time.low));
     }
     format!("{} ({} to {})", at(timing.time.seconds), at(timing.time.low), at(timing.time.high))
 }
 
-fn time(timing: &EstimatedTiming) -> String {
+pub fn time(timing: &EstimatedTiming) -> String {
     if timing.at_least { format!("at least {}", duration(timing.time.low)) } else { estimate(timing.time) }
 }
 
@@ -97,7 +94,7 @@ pub fn summary(run: &Run) -> Option<Block> {
 }
 
 /// What these estimates leave out, and what they have only a lower bound for.
-fn limits(timings: &[&EstimatedTiming]) -> String {
+pub fn limits(timings: &[&EstimatedTiming]) -> String {
     let fullest = timings.iter().map(|timing| &timing.left_out).max_by_key(|left_out| left_out.len());
     let mut sentences = vec![format!("The time leaves out {}.", list(fullest.map_or(&[], Vec::as_slice)))];
     sentences.extend(timings.iter().filter_map(|timing| timing.wiring.map(wiring)).unique());

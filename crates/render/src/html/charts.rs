@@ -2,19 +2,19 @@
 
 use itertools::Itertools;
 use serde::Serialize;
-use vramscope_report::{Bytes, Device, Point, Report, Run, Timeline};
+use vramscope_report::{Bytes, Device, Plan, Point, Report, Run, Timeline};
 
 use crate::{blocks, grid};
 
 #[derive(Serialize)]
 pub struct Chart {
     title: String,
-    /// `timeline` or `curves`.
+    /// `timeline`, `curves` or `points`.
     kind: &'static str,
-    /// `bytes`, `seconds` or `rate`.
+    /// `bytes`, `seconds`, `rate` or `dollars`.
     unit: &'static str,
     x_name: &'static str,
-    x: Vec<u64>,
+    x: Vec<f64>,
     series: Vec<Series>,
     /// Horizontal lines.
     levels: Vec<Level>,
@@ -42,6 +42,9 @@ struct Series {
 
 /// `shown` is the run that the page is about, if it is about one.
 pub fn all(report: &Report, shown: Option<&Run>) -> Vec<Chart> {
+    if let Some(plans) = &report.plans {
+        return Vec::from_iter(costs(plans));
+    }
     if blocks::is_sweep(report) {
         return curves(report);
     }
@@ -71,10 +74,44 @@ fn timeline(run: &Run, name_the_file: bool) -> Option<Chart> {
         kind: "timeline",
         unit: "bytes",
         x_name: if run.source.is_recording() { "event" } else { "allocation" },
-        x: (0..points.len() as u64).map(|index| index * events_per_point).collect(),
+        x: (0..points.len() as u64).map(|index| (index * events_per_point) as f64).collect(),
         series: reserved.into_iter().chain([series("allocated", |point| point.allocated)]).collect(),
         levels: levels(device),
     })
+}
+
+/// Points with a colour for each name. Each is a name, an x and a y.
+fn scatter(
+    title: &str,
+    unit: &'static str,
+    x_name: &'static str,
+    mut points: Vec<(String, f64, f64)>,
+) -> Option<Chart> {
+    points.sort_by(|one, other| one.1.total_cmp(&other.1));
+    let series = |name: &String| Series {
+        name: name.clone(),
+        values: points.iter().map(|(own, _, y)| (own == name).then_some(*y)).collect(),
+    };
+    (!points.is_empty()).then(|| Chart {
+        title: title.into(),
+        kind: "points",
+        unit,
+        x_name,
+        x: points.iter().map(|point| point.1).collect(),
+        series: points.iter().map(|point| &point.0).unique().map(series).collect(),
+        levels: Vec::new(),
+    })
+}
+
+fn costs(plans: &[Plan]) -> Option<Chart> {
+    let point = |plan: &Plan| {
+        let hours = plan.total?.seconds / 3600.0;
+        Some((plan.gpu.clone(), hours, plan.dollars.map_or(hours * f64::from(plan.count), |it| it.likely)))
+    };
+    let is_priced = plans.first()?.dollars.is_some();
+    let (title, unit) =
+        if is_priced { ("Cost against time", "dollars") } else { ("Card-hours against time", "rate") };
+    scatter(title, unit, "hours", plans.iter().filter_map(point).collect())
 }
 
 /// A quantity that a sweep varies.
@@ -143,6 +180,7 @@ fn curves(report: &Report) -> Vec<Chart> {
         }
         let device = cells.iter().find_map(|run| run.fullest()).filter(|_| title == PEAK_ALLOCATED);
         let levels = device.map(levels).unwrap_or_default();
+        let x = x.into_iter().map(|value| value as f64).collect();
         Chart { title: title.into(), kind: "curves", unit, x_name: x_axis.name, x, series, levels }
     };
     let has_points = |chart: &Chart| {

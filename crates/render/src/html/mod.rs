@@ -22,7 +22,12 @@ fn content(report: &Report) -> Value {
     let shown = blocks::worst(report)
         .or(report.runs.first())
         .filter(|run| run.gpu.is_none() || run.serving.is_none())
-        .filter(|_| report.diff.is_none() && !blocks::is_sweep(report) && report.maxima.len() < 2);
+        .filter(|_| {
+            report.diff.is_none()
+                && report.search.is_none()
+                && !blocks::is_sweep(report)
+                && report.maxima.len() < 2
+        });
     let device = shown.and_then(|run| run.main_device());
     let trusted = |parts: &[&str]| Value::from_safe_string(parts.concat());
     context! {

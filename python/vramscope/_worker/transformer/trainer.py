@@ -14,7 +14,7 @@ from ..._agent.timing import clock
 from ..._protocol import variables
 from ..._protocol.job import Job
 from ..._protocol.worker import Recipe
-from .. import parallel
+from .. import parallel, patches
 from ..subject import TRAINING_STEPS, Inputs
 
 
@@ -32,9 +32,11 @@ def train(job: Job, recipe: Recipe, model: Any, batch: Inputs) -> None:
         "remove_unused_columns": False,
     }
     examples = _steps(job) * settings["per_device_train_batch_size"] * (job.accumulate or 1) * job.cards
-    given = {"model": model, "data_collator": lambda _: dict(batch), "callbacks": [_Placing()]}
+    given = {"model": model, "data_collator": lambda _: dict(batch)}
     trainer = (_sft_trainer if job.trainer == "trl" else _trainer)(settings, examples, given)
     _shorten(trainer, needs_last=job.strategy == "ddp")
+    if job.strategy == "fsdp":
+        trainer.add_callback(_Shards(trainer))
     trainer.train()
 
 
@@ -81,13 +83,35 @@ def _sft_trainer(settings: dict[str, Any], examples: int, given: dict[str, Any])
     )
 
 
-class _Placing(transformers.TrainerCallback):
-    """Gives memory to the shards of a model that was sharded on `meta`."""
+class _Shards(transformers.TrainerCallback):
+    """Gives memory to shards that are on `meta`, and has the optimizer work on `parallel.local_shards`."""
 
-    def on_train_begin(self, *_: Any, model: torch.nn.Module, **_others: Any) -> None:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, model: torch.nn.Module, optimizer: Any, **_others: Any) -> None:
         if any(each.is_meta for each in model.parameters()):
             model.to_empty(device="cuda")
         labels.note_moved(model)
+        trainer, run_pass, shards, hand_overs = self._trainer, self._trainer.training_step, [], []
+        for group in optimizer.param_groups:
+            group["params"], hand_over = parallel.local_shards(group["params"])
+            shards += group["params"]
+            hand_overs.append(hand_over)
+
+        def training_step(*arguments: Any, **keywords: Any) -> Any:
+            loss = run_pass(*arguments, **keywords)
+            if trainer.accelerator.sync_gradients:
+                for hand_over in hand_overs:
+                    hand_over()
+                # The trainer will find no gradients to clip.
+                torch.nn.utils.clip_grad_norm_(shards, trainer.args.max_grad_norm)
+            return loss
+
+        trainer.training_step, optimizer.step = training_step, patches.without_values()(optimizer.step)
+
+    def on_optimizer_step(self, *_: Any, optimizer: Any, **_others: Any) -> None:
+        optimizer.zero_grad()
 
 
 def _shorten(trainer: Any, needs_last: bool) -> None:

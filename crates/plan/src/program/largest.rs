@@ -1,11 +1,12 @@
 //! `run --max`: searches over the user's own program, one hidden run at a time.
 
-use std::{collections::VecDeque, ffi::OsString};
+use std::collections::VecDeque;
 
 use vramscope_launch::{Error, Program, Progress, Result, Runner};
 use vramscope_protocol::job::Axis;
 use vramscope_report::{Report, Run};
 
+use super::{axis_called, filled, require_placeholder};
 use crate::{
     search::{LIMIT, Search},
     sizes,
@@ -18,23 +19,11 @@ pub fn search_program(
     report: &mut Report,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
-    let placeholder = format!("{{{name}}}");
     let Some(gpu) = program.gpu else {
         return Err(Error::Input("--max runs the program many times, so only dry. Add --gpu NAME".into()));
     };
-    let mut arguments = program.command.iter().skip(1).filter_map(|word| word.to_str());
-    if !arguments.any(|word| word.contains(&placeholder)) {
-        return Err(Error::Input(format!(
-            "the command has no {placeholder}. Put it where the number goes, as in --batch-size {placeholder}"
-        )));
-    }
-    let at = |value: u64, gpu| {
-        let fill = |word: &OsString| match word.to_str() {
-            Some(text) => text.replace(&placeholder, &value.to_string()).into(),
-            None => word.clone(),
-        };
-        Program { command: program.command.iter().map(fill).collect(), gpu: Some(gpu), ..program.clone() }
-    };
+    require_placeholder(program, name)?;
+    let at = |value: u64, gpu| Program { gpu: Some(gpu), ..filled(program, [(name, &*value.to_string())]) };
 
     let (mut runner, axis) = (Runner::new(program, report)?, axis_called(name));
     // Batch normalisation refuses a batch of one.
@@ -63,13 +52,4 @@ pub fn search_program(
     }
     report.runs.iter_mut().for_each(|run| runner.contacts.describe(run));
     Ok(())
-}
-
-/// What a placeholder such as `BATCH_SIZE` or `SEQ_LEN` stands for.
-fn axis_called(name: &str) -> Option<Axis> {
-    match name.to_lowercase() {
-        name if name.contains("batch") || name == "bs" => Some(Axis::Batch),
-        name if name.contains("len") || name.contains("seq") => Some(Axis::Length),
-        _ => None,
-    }
 }
