@@ -1,4 +1,4 @@
-"""How much `fit` adds to the imports that it cannot avoid.
+"""How much `fit` and `plan` add to the imports that they cannot avoid.
 
 fit.py [WORD...]    asks the questions whose names have a WORD, or all of them
 """
@@ -24,6 +24,11 @@ QUESTIONS = {
     "8B, a sweep of 12 cells": ("llama-3.1-8b", f"{_TRAINING} --batch 1,2,4,8 --length 512,1k,2k", 4),
     "405B training, with suggestions": ("llama-3.1-405b", f"{_TRAINING} --length 1k", 3),
     "405B training, without": ("llama-3.1-405b", f"{_TRAINING} --length 1k --no-suggestions", 3),
+    "70B, a plan over two cards": (
+        "llama-3.1-70b",
+        "--tokens 1B --length 4k --global-batch 128 --gpu h100,h200 --price h100=2.5,h200=3.5",
+        15,
+    ),
 }
 #: The most RAM that a question may take, in GiB.
 RAM = {"8B training, with its time": 1.5}
@@ -32,7 +37,12 @@ RAM = {"8B training, with its time": 1.5}
 def main(words: list[str]) -> bool:
     asked = {name: each for name, each in QUESTIONS.items() if any(word in name for word in words or [""])}
     commands = {
-        name: [str(VRAMSCOPE), "fit", str(ROOT / f"examples/{model}.json"), *flags.split()]
+        name: [
+            str(VRAMSCOPE),
+            "plan" if "plan" in name else "fit",
+            str(ROOT / f"examples/{model}.json"),
+            *flags.split(),
+        ]
         for name, (model, flags, _) in asked.items()
     }
     costs = compare({"imports": IMPORTS, **commands}, rounds=3)

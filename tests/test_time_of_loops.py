@@ -38,7 +38,7 @@ def test_the_cost_follows_the_mean_step_and_a_slow_loader_is_named(cli):
     timing = outcome.run["estimated_timing"]
     assert timing["seconds"] == pytest.approx(outcome.printed, rel=0.01)
     assert timing["cost"]["per_thousand_steps"] == pytest.approx(outcome.printed, rel=0.01)
-    assert timing["data_wait_seconds"] >= 0.6 / 4
+    assert timing["data_seconds"] >= 0.6 / 4
     assert "for data, which would bound it" in said(outcome)
 
 

@@ -29,7 +29,7 @@ struct Datasheet {
     #[serde(default)]
     has_table: bool,
     /// The power that it is built for.
-    watts: Option<f64>,
+    watts: f64,
     /// TOP/s, if they are not twice the 16-bit rate.
     int8: Option<f64>,
     /// In NVIDIA's own system, if it is not that of the card's generation: Gbit/s, and the cards on one NVLink.
@@ -93,8 +93,7 @@ impl Rates {
             Flops { peak: peak.max(reached), reached, on_tensor_cores, sustained }
         };
         let measured = card.rates;
-        let power =
-            card.power_limit_watts.zip(sheet.watts).map_or(1.0, |(limit, full)| (limit / full).min(1.0));
+        let power = card.power_limit_watts.map_or(1.0, |limit| (limit / sheet.watts).min(1.0));
         let limited = power.powf(CLOCK_BY_POWER);
         let float32 =
             flops(sheet.float32, chip.float32 * limited, measured.map(|it| it.float32_tflops), false);

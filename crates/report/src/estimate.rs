@@ -46,7 +46,7 @@ pub struct EstimatedTiming {
     pub exposed_communication_seconds: f64,
     /// What the program waited for a `DataLoader`, as measured on this machine. It is no part of the time.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub data_wait_seconds: Option<f64>,
+    pub data_seconds: Option<f64>,
     /// For a job of several ranks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wiring: Option<Wiring>,

@@ -86,8 +86,10 @@ def local_shards(parameters: list[Any]) -> tuple[list[Any], Callable[[], None]]:
 
     def hand_over() -> None:
         for parameter, part in zip(parameters, shards, strict=True):
-            if parameter.grad is not None:
-                part.grad, parameter.grad = _local(parameter.grad), None
+            if (gradient := parameter.grad) is not None:
+                if hasattr(gradient, "placements") and gradient.placements != parameter.placements:
+                    gradient = gradient.redistribute(placements=parameter.placements)
+                part.grad, parameter.grad = _local(gradient), None
 
     return shards, hand_over
 

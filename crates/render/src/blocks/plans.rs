@@ -11,7 +11,7 @@ use super::{Block, time};
 use crate::{
     headline::{self, Answer, Tone},
     table::{Columns, Table, row},
-    text::{command, dollars, duration, estimate, list, rate},
+    text::{command, dollars, duration, estimate, list, rate, thousands},
 };
 
 /// The most plans for a model that are shown, beside the best of each card and the best on a slow network.
@@ -19,6 +19,8 @@ const MAX_PLANS: usize = 5;
 const MAX_REJECTED: usize = 8;
 /// A smaller difference in a share of the time explains nothing.
 const NOTABLE_SHARE: f64 = 0.005;
+/// A plan that takes more than this share of the best one's cost is no reason to choose otherwise.
+const NOTABLE_GAIN: f64 = 0.98;
 
 /// A plan, with its place in the ranking and its run.
 #[derive(Clone, Copy)]
@@ -224,7 +226,10 @@ pub fn blocks(report: &Report, search: &Search) -> Vec<Block> {
     } else {
         format!(", and {fit} fit")
     };
-    blocks.push(Block::Paragraph(format!("Of {} layouts, {ran} ran{in_time}.{rest}", search.candidates)));
+    blocks.push(Block::Paragraph(format!(
+        "Of {} layouts, {ran} ran{in_time}.{rest}",
+        thousands(search.candidates as u64)
+    )));
     blocks.extend(
         shown
             .first()
@@ -358,22 +363,26 @@ fn network(best: Ranked, others: &[Ranked]) -> Option<String> {
             .any(|it| it.is_on_a_network())
             .then(|| "The first is on one machine, so no network can slow it.".into());
     }
-    Some(match others.iter().find(|it| it.plan.best_if_slow) {
-        Some(sturdy) => {
-            let worst = |it: Ranked| {
-                it.plan
-                    .dollars
-                    .map_or(duration(it.plan.total.unwrap_or(it.plan.step).high), |cost| dollars(cost.high))
-            };
-            format!(
-                "On a slow network, at the high end of each range, plan {} wins: {} against {}.",
-                sturdy.number,
-                worst(*sturdy),
-                worst(best)
-            )
-        }
-        None => "A slower network would not change the choice.".into(),
-    })
+    let at_worst = |it: Ranked| it.score() * it.plan.step.high / it.plan.step.seconds;
+    Some(
+        match others.iter().find(|it| it.plan.best_if_slow && at_worst(**it) < NOTABLE_GAIN * at_worst(best))
+        {
+            Some(sturdy) => {
+                let worst = |it: Ranked| {
+                    it.plan.dollars.map_or(duration(it.plan.total.unwrap_or(it.plan.step).high), |cost| {
+                        dollars(cost.high)
+                    })
+                };
+                format!(
+                    "On a slow network, at the high end of each range, plan {} wins: {} against {}.",
+                    sturdy.number,
+                    worst(*sturdy),
+                    worst(best)
+                )
+            }
+            None => "A slower network would not change the choice.".into(),
+        },
+    )
 }
 
 /// One row for each outcome, with the first layout that had it.

@@ -75,7 +75,7 @@ pub fn summary(run: &Run) -> Option<Block> {
         tokens.unwrap_or_default(),
         percent(timing.peak_flops_share),
     )];
-    if let Some(wait) = timing.data_wait_seconds.filter(|wait| *wait >= NOTABLE_WAIT * timing.time.seconds) {
+    if let Some(wait) = timing.data_seconds.filter(|wait| *wait >= NOTABLE_WAIT * timing.time.seconds) {
         let effect = if wait > timing.time.seconds { ", which would bound it" } else { "" };
         sentences.push(format!("On this machine it also waited {} for data{effect}.", duration(wait)));
     }

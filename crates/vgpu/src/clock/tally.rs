@@ -117,7 +117,7 @@ impl Tally {
             unpriced,
             emulated_bfloat16: self.is_emulated,
             exposed_communication_seconds: self.exposed(),
-            data_wait_seconds: Some(self.data_wait).filter(|seconds| *seconds >= LEAST_DATA_WAIT),
+            data_seconds: Some(self.data_wait).filter(|seconds| *seconds >= LEAST_DATA_WAIT),
             ..EstimatedTiming::default()
         }
     }

@@ -17,8 +17,11 @@ const TRAFFIC_PER_ELEMENT: f64 = 7.0;
 const OPTIMIZER_TRAFFIC: f64 = 40.0;
 /// For each logit, transformers' loss holds at least this many bytes at once.
 const BYTES_PER_LOGIT: f64 = 10.0;
-/// The share of the activations below that any model is taken to keep.
-const SURE_ACTIVATIONS: f64 = 0.8;
+/// The bytes that a layer keeps for each element of the residual stream, and for each between its products.
+const KEPT_BY_NORMS: f64 = 16.0;
+const KEPT_INSIDE: f64 = 2.5;
+/// The share of those that any model is taken to keep.
+const SURE_ACTIVATIONS: f64 = 0.9;
 
 #[derive(Clone, Copy)]
 pub struct Guess {
@@ -42,10 +45,11 @@ pub fn of(cell: &Cell, resolved: &Resolved, decoder: &Decoder, model: &Model) ->
     let state = bounds::model(job, resolved).0 as f64;
     // With one pass, activations are freed as the gradients are made.
     let absent = if job.accumulate.is_none() { 4.0 * trained / pass.shares() } else { 0.0 };
+    let passing = pass.activations() + pass.gathered(resolved.parameters as f64);
     Guess {
         seconds: step(|time| time.seconds),
         slow_seconds: step(|time| time.seconds * time.spread.high),
-        bytes: state + (SURE_ACTIVATIONS * pass.activations() - absent).max(0.0),
+        bytes: state + (SURE_ACTIVATIONS * passing - absent).max(0.0),
     }
 }
 
@@ -93,10 +97,20 @@ impl Pass<'_> {
     }
 
     fn activations(&self) -> f64 {
-        let (layers, all) = (self.decoder.layers as f64, 2.0 * self.elements());
-        let inputs = 2.0 * layers * (self.tokens() * self.decoder.width) as f64;
+        let Decoder { layers, width, .. } = *self.decoder;
+        let residual = (layers * self.tokens() * width) as f64;
+        let in_layers = self.decoder.products.iter().filter(|product| !product.is_head);
+        let inner: u64 = in_layers.map(|it| it.count * (it.inputs + it.outputs).saturating_sub(width)).sum();
+        let all = KEPT_BY_NORMS * residual + KEPT_INSIDE * (inner * self.tokens() / self.tensor) as f64;
         let loss = BYTES_PER_LOGIT * self.logits();
-        if self.job.checkpointing { inputs + loss.max(all / layers) } else { all + loss }
+        if self.job.checkpointing { 2.0 * residual + loss.max(all / layers as f64) } else { all + loss }
+    }
+
+    /// The embedding, the head and one layer, which FSDP holds whole in 16 bits.
+    fn gathered(&self, parameters: f64) -> f64 {
+        let Decoder { layers, width, vocabulary, .. } = *self.decoder;
+        let whole = (2 * vocabulary * width) as f64 + parameters / layers as f64;
+        if self.job.strategy == Some(Strategy::Fsdp) { 2.0 * whole / self.tensor as f64 } else { 0.0 }
     }
 
     fn traffic(&self, bytes: f64) -> f64 {

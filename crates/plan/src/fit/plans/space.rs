@@ -107,10 +107,16 @@ impl Space {
         let in_time = plans.iter().filter(|(_, rank)| rank.0 == 0.0).map(|(plan, _)| *plan).collect_vec();
         let cards_with_plans = in_time.iter().unique_by(|plan| &plan.cell.gpu.card.id).count();
         let is_wanted = |candidate: &Candidate, rank: &Rank| {
-            let has_new_card = !in_time.iter().any(|plan| plan.shares_card_with(candidate));
+            let best_of_card =
+                plans.iter().find(|(plan, rank)| rank.0 == 0.0 && plan.shares_card_with(candidate));
+            let has_new_card = best_of_card.is_none();
+            // Cards are compared by their best plans.
+            let betters_card =
+                best_of_card.is_some_and(|(_, best)| rank.1 < (1.0 - doubt) * (1.0 - LEAST_GAIN) * best.1);
             let fills_list =
                 in_time.len() < ENOUGH_PLANS || (has_new_card && cards_with_plans < ENOUGH_PLANS);
             plans.first().is_none_or(|(_, best)| by_rank(rank, best).is_lt())
+                || (betters_card && rank.0 == 0.0)
                 || (fills_list && rank.0 == 0.0 && doubt > -LEAST_GAIN)
                 || (fills_list && rank.0 == 0.0 && !ran.iter().any(|each| each.shares_card_with(candidate)))
         };
