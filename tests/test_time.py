@@ -119,19 +119,17 @@ def test_the_clock_changes_no_peak_of_a_model_on_one_stream(cli):
 
 def test_a_rule_that_fails_is_named_and_a_kernel_of_vllm_is_not_free_in_silence(cli):
     source = """
-        import json, torch
+        import torch
         x = torch.empty(64, 64, device="cuda")
         from _vramscope._agent.stubs import vllm
         from _vramscope._agent.timing import products
         products.precision = None
         x @ x
         vllm._triton("paged_attention", [x])
-        print(json.dumps([kind.__name__ for kind in vllm.left_to_layers]))
     """
     outcome = cli.run(source)
     names = [work["name"] for work in outcome.run["estimated_timing"]["unpriced"]]
     assert names == ["mm (vramscope's rule for it raised TypeError)", "paged_attention"]
-    assert outcome.printed == ["Attention"]
 
 
 def test_cards_are_ranked_by_cost_and_a_small_batch_waits_for_the_host(cli):

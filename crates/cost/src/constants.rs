@@ -13,6 +13,7 @@ pub struct Constants {
     pub(crate) convolution: Convolution,
     pub(crate) traffic: Traffic,
     pub(crate) links: Links,
+    pub(crate) serving: Serving,
 }
 
 impl Constants {
@@ -116,4 +117,32 @@ pub(crate) struct Links {
     pub network_hop: f64,
     /// The share of the card that a collective takes from the kernels beside it.
     pub multiprocessors: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Serving {
+    /// In a graph: the small kernels that go with a product, with a product of experts, and with attention.
+    pub small_kernels: f64,
+    pub routing: f64,
+    pub attention: f64,
+    /// The bytes that they move for each element of a product's input and output.
+    pub traffic: f64,
+    /// The time of the arithmetic for packed weights and for experts, over that of a plain product.
+    pub unpacking: f64,
+    pub grouping: f64,
+    /// A further token touches as many new experts as this share of a token that picks at random.
+    pub variety: f64,
+    /// The latency of vLLM's own all-reduce.
+    pub all_reduce: f64,
+    /// The host's time to launch a layer in piecewise graphs. With none, that of a product and of a product of experts.
+    pub piece: f64,
+    pub launch: f64,
+    pub launch_experts: f64,
+    /// The engine's time that no kernel hides, for a step and for each request in it.
+    pub step: f64,
+    pub sequence: f64,
+    /// The API server's time to read a request and each token of its prompt, and to deliver a token.
+    pub request: f64,
+    pub prompt_token: f64,
+    pub delivery: f64,
 }

@@ -12,6 +12,11 @@ const UNALIGNED_PER_CYCLE: f64 = 600.0;
 
 impl Model<'_> {
     pub(crate) fn matmul(&self, matmul: &Matmul) -> KernelTime {
+        self.matmul_in_tiles(matmul, TILE, 1.0)
+    }
+
+    /// For a kernel whose tiles have so many `rows`, and whose arithmetic takes `slowdown` times as long as cuBLAS's.
+    pub(crate) fn matmul_in_tiles(&self, matmul: &Matmul, rows: f64, slowdown: f64) -> KernelTime {
         if matmul.is_serial {
             let each = self.matmul(&Matmul { batch: 1, is_serial: false, ..*matmul });
             // The weights stay in the cache.
@@ -20,7 +25,8 @@ impl Model<'_> {
         if matmul.precision == Precision::Fp4 {
             // Tensor cores take the two values in a byte at the rate of one.
             let (k, weight_bits) = (matmul.k.div_ceil(2), matmul.weight_bits.map(|bits| 2.0 * bits));
-            return self.matmul(&Matmul { precision: Precision::Byte, k, weight_bits, ..*matmul });
+            let in_bytes = Matmul { precision: Precision::Byte, k, weight_bits, ..*matmul };
+            return self.matmul_in_tiles(&in_bytes, rows, slowdown);
         }
         let [batch, m, n, k] = [matmul.batch, matmul.m, matmul.n, matmul.k].map(|size| size as f64);
         let (mut flops, width) = (self.rates.flops(matmul.precision), width(matmul.precision));
@@ -36,8 +42,8 @@ impl Model<'_> {
 
         let curve = self.curve(flops);
         // A product with a vector has a kernel of its own, with no tiles.
-        let outputs = batch * round_up(m, TILE) * round_up(n, TILE);
-        let compute = if m == 1.0 || n == 1.0 { 0.0 } else { self.tiled(outputs, k, flops) };
+        let outputs = batch * round_up(m, rows) * round_up(n, TILE);
+        let compute = if m == 1.0 || n == 1.0 { 0.0 } else { slowdown * self.tiled(outputs, k, flops) };
         let memory = bytes / (self.rates.bandwidth * curve.bandwidth);
         let seconds = curve.latency + overlapped(compute, memory, curve.overlap);
         let time = self.on_card(seconds, 2.0 * batch * m * n * k / flops.peak, bytes);

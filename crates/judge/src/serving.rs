@@ -51,7 +51,7 @@ impl Engines {
             cuda_graphs: rank.cuda_graphs,
             kv_cache: cache.zip(rank.block).map(|(cache, block)| Bytes(cache.blocks * block.0)),
             kv_cache_tokens: cache.map(|cache| cache.tokens * replicas),
-            users: cache.map(|cache| cache.requests as u64 * replicas),
+            users: cache.map(|cache| cache.users * replicas),
             longest_length: self.engines.iter().filter_map(|engine| engine.longest_length).min(),
             ..Serving::default()
         });
@@ -97,7 +97,13 @@ mod tests {
         let engine = |blocks: u64| Engine {
             settings: EngineSettings { data_parallel, ..EngineSettings::default() },
             is_standalone,
-            cache: Some(EngineCache { blocks, tokens: 16 * blocks, requests: 2.5, is_sized_last: true }),
+            cache: Some(EngineCache {
+                blocks,
+                tokens: 16 * blocks,
+                requests: 2.5,
+                users: 2,
+                is_sized_last: true,
+            }),
             longest_length: None,
         };
         let gpu = VirtualGpu::new(vramscope_gpus::find("l4").unwrap(), Bytes::gib(22));

@@ -1,14 +1,12 @@
 //! A Python process that answers requests. [`vramscope_protocol::worker`] has the messages.
 
 use std::{
-    io::{BufRead, BufReader, Write},
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::mpsc::{self, Receiver, RecvTimeoutError},
     thread,
 };
 
-use vramscope_judge::{Bug, Contacts, Ending, Findings, caveat_of, describe_exit};
+use vramscope_judge::{Contacts, Ending, Findings, describe_exit};
 use vramscope_protocol::{
     job::Resolved,
     worker::{Reply, Request, Role},
@@ -16,10 +14,11 @@ use vramscope_protocol::{
 use vramscope_report::{Guard, Run};
 
 use crate::{
-    child::{Child, TICK},
-    error::{Context, Error, Result},
+    child::Child,
+    error::{Error, Result},
     guard::Guarded,
     interrupts::Interrupts,
+    line::Line,
     python,
     scratch::Scratch,
     supervise::Supervisor,
@@ -27,7 +26,7 @@ use crate::{
 
 pub struct Worker {
     child: Child,
-    lines: Receiver<Vec<u8>>,
+    line: Line,
     interrupts: Interrupts,
     python: PathBuf,
     guarded: Guarded,
@@ -61,12 +60,8 @@ impl Worker {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(scratch.stderr().create()?);
         let mut child = Child::in_background(&mut command)?;
 
-        let (sender, lines) = mpsc::channel();
-        if let Some(output) = child.process.stdout.take() {
-            let mut lines = BufReader::new(output).split(b'\n').map_while(|line| line.ok());
-            thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
-        }
-        Ok(Self { child, lines, interrupts, scratch, python, guarded })
+        let line = Line::to(&mut child.process, scratch.stderr());
+        Ok(Self { child, line, interrupts, scratch, python, guarded })
     }
 
     pub fn is_interrupted(&mut self) -> bool {
@@ -74,38 +69,12 @@ impl Worker {
     }
 
     pub fn send(&mut self, request: &Request) -> Result<()> {
-        let line = serde_json::to_string(request).to("write a request")?;
-        log::debug!("request: {line:.2000}");
-        // If the worker has died, `receive` says why.
-        let _ = self.child.process.stdin.as_mut().map(|input| writeln!(input, "{line}"));
-        Ok(())
+        self.line.send(request)
     }
 
     /// The next reply, or `None` once the worker has closed its output. One that ends the worker is an error.
     pub fn try_receive(&mut self) -> Result<Option<Reply>> {
-        let line = loop {
-            match self.lines.recv_timeout(TICK) {
-                // A start-up script of the interpreter may print lines of its own.
-                Ok(line) if line.starts_with(b"{\"type\"") => break line,
-                Err(RecvTimeoutError::Disconnected) => return Ok(None),
-                _ if self.interrupts.any() => return Err(Error::Interrupted),
-                _ => {}
-            }
-        };
-        log::debug!("reply: {:.2000}", String::from_utf8_lossy(&line));
-        match serde_json::from_slice(&line) {
-            Ok(Reply::Refused { .. } | Reply::Unusable { .. } | Reply::Crashed { .. })
-                if self.scratch.has_been_full() =>
-            {
-                Err(self.scratch.full())
-            }
-            Ok(Reply::Refused { message }) => Err(Error::Input(message)),
-            Ok(Reply::Unusable { message }) => Err(Error::Setup(message)),
-            Ok(Reply::CannotRun { fact }) => Err(Error::Setup(caveat_of(&fact).message)),
-            Ok(Reply::Crashed { message }) => Err(self.internal_error(&message)),
-            Ok(reply) => Ok(Some(reply)),
-            Err(error) => Err(self.internal_error(&format!("a reply cannot be read: {error}"))),
-        }
+        self.line.wait(|| self.interrupts.any()).map_err(|error| blame_space(error, &self.scratch))
     }
 
     pub fn receive(&mut self) -> Result<Reply> {
@@ -119,25 +88,39 @@ impl Worker {
 
     /// Says that there are no more requests, and lets the worker end by itself.
     pub(crate) fn close(mut self) -> Result<()> {
-        drop(self.child.process.stdin.take());
+        self.line.close();
         self.try_receive()?.map_or(Ok(()), |reply| Err(self.unexpected(&reply)))
     }
 
-    /// For a worker that has one request, and starts processes of its own: waits until they have all ended or
-    /// stalled. Gives its reply if it made one, what they recorded, and what they sent.
-    pub fn run_to_end(mut self, request: &Request) -> Result<(Option<Reply>, Findings, Ending, Contacts)> {
-        self.send(request)?;
+    /// For a worker that starts processes of its own: lets `talk` use the line, and waits until they have all ended
+    /// or stalled. Gives what `talk` gave unless the worker ended first, what they recorded, and what they sent.
+    pub fn run_to_end<T: Send>(
+        mut self,
+        talk: impl FnOnce(&mut Line) -> Result<T> + Send,
+    ) -> Result<(Option<T>, Findings, Ending, Contacts)> {
         let supervisor = Supervisor {
             scratch: &self.scratch,
             exit_file: PathBuf::new(),
             has_terminal: false,
             allowance: None,
         };
-        let ending = supervisor.wait(&mut self.child, &mut self.interrupts, &mut |_| ())?;
-        if self.interrupts.has_any() {
-            return Err(Error::Interrupted);
-        }
-        let (reply, mirror) = (self.try_receive()?, self.guarded.mirror());
+        let (answer, ending) = thread::scope(|scope| {
+            let talker = scope.spawn(|| {
+                let answer = talk(&mut self.line);
+                self.line.close();
+                answer
+            });
+            let ending = supervisor.wait(&mut self.child, &mut self.interrupts, &mut |_| ());
+            // Whatever still had the line open would keep the talker waiting.
+            let _ = self.child.end();
+            (talker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), ending)
+        });
+        let (ending, mirror) = (ending?, self.guarded.mirror());
+        let reply = match answer {
+            _ if self.interrupts.has_any() => return Err(Error::Interrupted),
+            Err(Error::Interrupted) => None,
+            other => Some(other.map_err(|error| blame_space(error, &self.scratch))?),
+        };
         let mut findings =
             self.scratch.findings(&self.scratch.records_folder(), self.scratch.gpu(), mirror)?;
         findings.last_line = self.scratch.stderr().last_line();
@@ -169,14 +152,12 @@ impl Worker {
         }
     }
 
-    /// The error for a reply that does not answer the request.
     pub fn unexpected(&self, reply: &Reply) -> Error {
-        self.internal_error(&format!("a reply is out of turn: {reply:?}"))
+        self.line.unexpected(reply)
     }
 
-    /// The error for a fault in vramscope's own code. It keeps what the worker printed.
     pub fn internal_error(&self, message: &str) -> Error {
-        Error::Internal(Bug { message: message.into(), traceback: self.scratch.stderr().keep() })
+        self.line.internal_error(message)
     }
 
     /// Why the worker closed its output with no reply.
@@ -196,4 +177,9 @@ impl Worker {
             stderr.keep()
         ))
     }
+}
+
+/// A worker that fails with a full scratch folder has probably failed for that.
+fn blame_space(error: Error, scratch: &Scratch) -> Error {
+    if !matches!(error, Error::Interrupted) && scratch.has_been_full() { scratch.full() } else { error }
 }

@@ -14,6 +14,6 @@ pub use fit::{Fit, IdleWorker, Planner};
 pub use job::{Prepared, conflict};
 pub use program::{Variable, search_program, vary_program};
 pub use search::LIMIT;
-pub use serve::{EngineFlags, Serve};
+pub use serve::{Demand, EngineFlags, Serve};
 pub use sizes::{Pixels, Shape, Sizes};
 pub use what_if::WhatIf;

@@ -96,8 +96,10 @@ pub struct Engine {
 pub struct EngineCache {
     pub blocks: u64,
     pub tokens: u64,
-    /// How many requests of the full length it holds.
+    /// How many requests of the full length it holds by vLLM's own sum, which must be at least one.
     pub requests: f64,
+    /// How many its cache manager holds. That is more if old keys leave a window.
+    pub users: u64,
     /// Whether it was sized from what was left after the warm-up, and not from a forecast of that.
     pub is_sized_last: bool,
 }

@@ -10,6 +10,7 @@ pub mod growth;
 pub mod job;
 pub mod journal;
 pub mod network;
+pub mod serving;
 pub mod variables;
 pub mod work;
 pub mod worker;

@@ -13,7 +13,9 @@
 //! | `doctor` | none | a `Check` for each package |
 //! | `card` | `ReadCard` | `CardReading` |
 //! | | `ReadRates` | `CardRates` |
-//! | `serve` | `StartEngine`, once | `Served`, if it starts and its model generates text |
+//! | `serve` | `StartEngine`, once | `Started`, if it starts and its model generates text |
+//! | | `CountUsers` | `Users` |
+//! | | `Benchmark`, and then `Turn` | `Turned`, for each turn |
 //!
 //! A trial may break off with `TrialFailed` and `Done`, and a worker with `Refused`, `Unusable` or `Crashed`.
 
@@ -22,12 +24,13 @@ use std::{collections::BTreeMap, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
-use vramscope_report::{Bytes, Estimate, Method, Recipe};
+use vramscope_report::{Bytes, Method, Recipe};
 
 use crate::{
     fact::Fact,
     job::{Job, Resolved},
     journal::{FailedAllocation, Failure},
+    serving::{Lengths, Started, Turn, Turned},
 };
 
 /// The module of `vramscope._worker` that serves the requests.
@@ -79,12 +82,18 @@ pub enum Request {
     ReadCard,
     /// Time a few large kernels on it.
     ReadRates,
-    /// Start vLLM with these flags and no weights, and give it some requests.
+    /// Start vLLM with these flags and no weights.
     StartEngine {
         model: String,
         flags: Vec<String>,
-        new_tokens: Option<u64>,
     },
+    /// How many requests of this length the cache holds.
+    CountUsers {
+        length: u64,
+    },
+    /// The requests from here on have these lengths.
+    Benchmark(Lengths),
+    Turn(Turn),
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -124,7 +133,11 @@ pub enum Reply {
         memory_gb_per_s: f64,
         host_gb_per_s: f64,
     },
-    Served(Served),
+    Started(Started),
+    Users {
+        count: u64,
+    },
+    Turned(Turned),
     /// The user's input is wrong. The message gives the fix.
     Refused {
         message: String,
@@ -230,28 +243,6 @@ pub struct Sample {
 pub struct TrialFailed {
     pub failure: Failure,
     pub allocations: Vec<FailedAllocation>,
-}
-
-/// The times of an engine's steps, for requests of its full length.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Served {
-    /// How many it has finished.
-    pub requests: u64,
-    pub prompt_tokens: u64,
-    pub new_tokens: u64,
-    /// Of one whole prompt, with nothing else running.
-    pub prefill: Estimate,
-    /// From one user up.
-    pub decoding: Vec<Decoding>,
-    /// Whether the model has layers with a state that is no KV cache.
-    pub has_unpriced_layers: bool,
-}
-
-/// One step that gives a token to each of so many users, halfway through their answers.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Decoding {
-    pub users: u64,
-    pub step: Estimate,
 }
 
 /// One line of `doctor`. It is also that command's JSON, which is released.

@@ -174,7 +174,7 @@ fn estimate(timing: Option<&EstimatedTiming>) -> [(String, String); 11] {
     }
 }
 
-fn serving(serving: Option<&Serving>) -> [(String, String); 16] {
+fn serving(serving: Option<&Serving>) -> [(String, String); 17] {
     let busiest = serving.and_then(Serving::busiest);
     cells! {
         serving_weights: serving?.weights,
@@ -193,5 +193,6 @@ fn serving(serving: Option<&Serving>) -> [(String, String); 16] {
         busiest_per_token_high: busiest?.per_token.high,
         busiest_tokens_per_s: busiest?.tokens_per_s,
         busiest_cost_per_million_tokens: busiest?.cost_per_million_tokens,
+        users_within_limits: serving?.users_within_limits,
     }
 }

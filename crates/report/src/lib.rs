@@ -45,7 +45,7 @@ pub use planning::{Bound, Maximum, Suggestion};
 pub use plans::{Dollars, Goal, Layout, Plan, Recipe, Rejected, Search};
 pub use reruns::{Cure, Extreme, Guess, Leaning};
 pub use run::{Activity, Cause, NoVerdict, Oom, Phase, Requester, Run, Source, Verdict};
-pub use serving::{EngineSettings, Load, Serving, Speed};
+pub use serving::{EngineSettings, Limits, Load, Serving, Speed};
 pub use setup::{Assumption, Gpu, Guard, Machine, Mesh, Method, Mode, Model, Strategy, Techniques, Workload};
 pub use snapshot::{Annotated, Fragmentation, Pin, Share, SnapshotFigures};
 pub use statistics::Statistics;

@@ -1,6 +1,7 @@
 """A message is one line of JSON: an object with its dataclass's fields, and its class's name as "type"."""
 
 import dataclasses
+import functools
 import json
 import types
 import typing
@@ -23,9 +24,9 @@ class Message:
 
 
 def encode(message: Any) -> bytes:
-    fields = {"type": type(message).__name__, **dataclasses.asdict(message)}
+    fields = {"type": type(message).__name__, **vars(message)}
     # A file's name may hold bytes that are not UTF-8, and JSON may not.
-    return json.dumps(fields, ensure_ascii=False).encode(errors="replace")
+    return json.dumps(fields, ensure_ascii=False, default=vars).encode(errors="replace")
 
 
 def decode(line: str | bytes, union: Any) -> Any:
@@ -33,6 +34,9 @@ def decode(line: str | bytes, union: Any) -> Any:
     fields = json.loads(line)
     classes = {each.__name__: each for each in typing.get_args(union)}
     return _build(classes[fields.pop("type")], fields)
+
+
+_hints = functools.cache(typing.get_type_hints)
 
 
 def _build(hint: Any, value: Any) -> Any:
@@ -44,6 +48,6 @@ def _build(hint: Any, value: Any) -> Any:
     if origin is list:
         return [_build(arguments[0], each) for each in value]
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        hints = typing.get_type_hints(hint)
+        hints = _hints(hint)
         return hint(**{name: _build(hints[name], each) for name, each in value.items()})
     return value

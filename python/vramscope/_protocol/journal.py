@@ -57,6 +57,7 @@ class EngineCache(Message):
     blocks: int
     tokens: int
     requests: float
+    users: int
     is_sized_last: bool
 class Engine(Message):
     settings: EngineSettings

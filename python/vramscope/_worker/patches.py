@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from .._agent.hooks import SPEED, Call, Patch, Replace
+from .._agent.hooks import SAFETY, SPEED, Call, Patch, Replace
 from .._protocol import variables
 
 
@@ -23,6 +23,12 @@ def _quantize_without_reading(call: Call) -> Any:
     if weight.device.type == "cpu":
         weight.data = torch.empty(weight.shape, dtype=torch.float16)
     return call()
+
+
+def _mirror_store(original: Any) -> Any:
+    from .serve import mirror
+
+    return mirror.create(original)
 
 
 def _draw_if_computing(call: Call) -> Any:
@@ -45,7 +51,30 @@ QUANTIZE_WITHOUT_READING = Patch(
 INSPECT_IN_THIS_PROCESS = Patch(
     "vllm.model_executor.models.registry:_run_in_subprocess", lambda call: call.first(), SPEED
 )
-PATCHES = [_STOP_AT_AN_ERROR, _UNPACK_MXFP4, _SKIP_DRAWS, QUANTIZE_WITHOUT_READING, INSPECT_IN_THIS_PROCESS]
+#: With these, one of vLLM's ranks stands for its tensor-parallel group.
+LONE_RANK = [
+    Replace("torch.distributed.rendezvous:_create_c10d_store", _mirror_store, SAFETY),
+    Patch(
+        "vllm.distributed.parallel_state:in_the_same_node_as",
+        lambda call: [True] * call["pg"].size(),
+        SAFETY,
+        uses="pg",
+    ),
+    Patch(
+        "vllm.distributed.device_communicators.shm_broadcast:MessageQueue.create_from_process_group",
+        lambda _call: None,
+        SAFETY,
+    ),
+    Patch(
+        "vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce.register_graph_buffers",
+        lambda _call: None,
+        SAFETY,
+    ),
+]
+PATCHES = [
+    *(_STOP_AT_AN_ERROR, _UNPACK_MXFP4, _SKIP_DRAWS, QUANTIZE_WITHOUT_READING, INSPECT_IN_THIS_PROCESS),
+    *LONE_RANK,
+]
 
 
 def prepare_to_load_quantized() -> None:

@@ -71,6 +71,11 @@ impl EngineFlags {
         Ok(cards)
     }
 
+    /// One rank stands for its tensor-parallel group. In a pipeline vLLM starts them all.
+    pub fn processes(&self) -> Result<u32> {
+        if self.size(PIPELINE_PARALLEL, "-pp")? > Some(1) { self.cards() } else { Ok(1) }
+    }
+
     fn size(&self, long: &str, short: &str) -> Result<Option<u32>> {
         let parse = |text: String| {
             let size = text.parse().ok().filter(|size| *size > 0);

@@ -5,10 +5,13 @@ use std::sync::Mutex;
 use vramscope_gpus::VirtualGpu;
 use vramscope_judge::Contacts;
 use vramscope_launch::{Error, Result, Scratch, Worker};
-use vramscope_protocol::worker::{Reply, Request, Role};
+use vramscope_protocol::{
+    variables,
+    worker::{Reply, Request, Role},
+};
 use vramscope_report::{Guard, Report, Run};
 
-use super::{EngineFlags, Serve, flags::LENGTH, speed};
+use super::{Demand, EngineFlags, Serve, flags::LENGTH, speed};
 
 pub struct Launcher<'a> {
     pub serve: &'a Serve,
@@ -18,15 +21,26 @@ pub struct Launcher<'a> {
 }
 
 impl Launcher<'_> {
-    /// Starts one engine on cards of this kind, and waits until it has served its requests or failed.
-    pub fn start(&self, gpu: VirtualGpu, flags: &EngineFlags) -> Result<Run> {
-        let Serve { python, model, new_tokens, network, .. } = self.serve;
-        let mut scratch = Scratch::new(Some(VirtualGpu { count: flags.cards()?, ..gpu }))?;
+    /// Starts one engine on cards of this kind, puts it through any benchmarks, and waits until it has ended.
+    pub fn start(&self, gpu: VirtualGpu, flags: &EngineFlags, demand: Option<&Demand>) -> Result<Run> {
+        let Serve { python, model, network, .. } = self.serve;
+        let count = flags.cards()?;
+        let mut scratch = Scratch::new(Some(VirtualGpu { count, ..gpu }))?;
         scratch.network = network.clone();
+        if flags.processes()? < count {
+            scratch.set(variables::WORLD_SIZE, count.to_string());
+            scratch.set("LOCAL_RANK", "-1");
+        }
         let worker = Worker::start(python, Role::Serve, scratch, self.guard)?;
-        let request =
-            Request::StartEngine { model: model.clone(), flags: flags.words(), new_tokens: *new_tokens };
-        let (reply, findings, ending, contacts) = worker.run_to_end(&request)?;
+        let (answer, findings, ending, contacts) = worker.run_to_end(|line| {
+            line.send(&Request::StartEngine { model: model.clone(), flags: flags.words() })?;
+            match line.receive()? {
+                Reply::Started(engine) => {
+                    demand.map(|demand| speed::estimate(demand, &engine, gpu, line)).transpose()
+                }
+                other => Err(line.unexpected(&other)),
+            }
+        })?;
         let (all_traffic, setup) = &mut *self.seen.lock().expect("nothing panics under this lock");
         all_traffic.extend(contacts);
         findings.describe_setup(setup);
@@ -35,9 +49,13 @@ impl Launcher<'_> {
         if let Some(serving) = &mut run.serving {
             serving.settings.model.clone_from(model);
             run.length = Some(serving.settings.length);
-            if let Some(Reply::Served(served)) = reply {
-                serving.requests_served = Some(served.requests);
-                serving.speed = Some(speed::estimate(&served, &serving.settings, gpu));
+            serving.requests_served = answer.as_ref().map(|_| 1);
+            serving.command = [vec!["vllm".into(), "serve".into(), model.clone()], flags.words()].concat();
+            if let Some((mut speed, users_within_limits)) = answer.flatten() {
+                speed.left_out.extend(
+                    serving.settings.speculative.then(|| "the draft, and what speculation gains".into()),
+                );
+                (serving.speed, serving.users_within_limits) = (Some(speed), users_within_limits);
             }
         }
         Ok(run)
@@ -46,11 +64,11 @@ impl Launcher<'_> {
     /// Starts an engine, and if one request is too long, starts it again at the longest length that vLLM names.
     /// vLLM forecasts that before its warm-up, which takes more from the cache, so it may refuse again.
     pub fn start_and_find_longest(&self, gpu: VirtualGpu, flags: &EngineFlags) -> Result<Run> {
-        let mut run = self.start(gpu, flags)?;
+        let mut run = self.start(gpu, flags, Some(&self.serve.demand))?;
         if let Some(serving) = &mut run.serving
             && let Some(forecast) = serving.longest_length
         {
-            let again = match self.start(gpu, &flags.with(&[LENGTH.into(), forecast.to_string()])) {
+            let again = match self.start(gpu, &flags.with(&[LENGTH.into(), forecast.to_string()]), None) {
                 // The other flags rule that length out.
                 Err(Error::Input(_)) => Run::default(),
                 other => other?,

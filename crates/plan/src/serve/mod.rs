@@ -13,7 +13,7 @@ use vramscope_launch::{Error, Progress, Result, guard};
 use vramscope_monitor::cgroup;
 use vramscope_report::{Assumption, Bytes, Cause, Caveat, CaveatKind, Device, Guard, Report, Run, Verdict};
 
-pub use self::flags::EngineFlags;
+pub use self::{flags::EngineFlags, speed::Demand};
 use self::{launcher::Launcher, remedies::Remedy};
 use crate::{
     parallel::{self, side_by_side},
@@ -27,12 +27,10 @@ pub struct Serve {
     pub python: PathBuf,
     /// A config file, a model's folder, or a Hub id.
     pub model: String,
-    /// One of each kind to compare. The flags say how many there are.
-    pub gpus: Vec<VirtualGpu>,
-    pub flags: EngineFlags,
-    /// How many of a request's tokens are its answer, for the speed.
-    pub new_tokens: Option<u64>,
-    /// Whether to look for changes that start, if it does not. That is done for one kind of card only.
+    /// The servers to compare: a kind of card, and the flags that say how many there are.
+    pub servers: Vec<(VirtualGpu, EngineFlags)>,
+    pub demand: Demand,
+    /// Whether to look for changes that start, if it does not. That is done for one server only.
     pub suggest: bool,
     /// With none, the best that the system offers.
     pub guard: Option<Guard>,
@@ -41,29 +39,34 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self, report: &mut Report, progress: &mut dyn FnMut(Progress)) -> Result<()> {
-        let (count, guard) = (self.flags.cards()?, guard::choose(self.guard)?);
+        let guard = guard::choose(self.guard)?;
         guard::check_network(&self.network)?;
         let launcher = Launcher { serve: &self, guard, seen: Mutex::default() };
-        let describe = |gpu: &VirtualGpu| VirtualGpu { count, ..*gpu }.describe();
+        let describe = |(gpu, flags): &(VirtualGpu, EngineFlags)| -> Result<_> {
+            Ok(Some(VirtualGpu { count: flags.cards()?, ..*gpu }.describe()))
+        };
 
         progress(Progress::StartingEngine);
-        if let [gpu] = self.gpus[..] {
-            let mut run = launcher.start_and_find_longest(gpu, &self.flags)?;
+        if let [server @ (gpu, flags)] = &self.servers[..] {
+            let mut run = launcher.start_and_find_longest(*gpu, flags)?;
             if run.verdict == Verdict::Oom {
-                match self.explain(&launcher, gpu, &mut run, progress) {
+                match self.explain(&launcher, server, &mut run, progress) {
                     // The report says that it was interrupted.
                     Err(Error::Interrupted) => {}
                     other => other?,
                 }
             }
-            (report.gpu, report.runs) = (Some(describe(&gpu)), vec![run]);
+            (report.gpu, report.runs) = (describe(server)?, vec![run]);
         } else {
-            let total = self.gpus.len();
+            let total = self.servers.len();
             let on_done = |done| progress(Progress::Cells { done, total });
-            let start = |gpu: &VirtualGpu| launcher.start_and_find_longest(*gpu, &self.flags);
-            let results = side_by_side(&self.gpus, engines_at_once(count), start, on_done);
-            let runs = one_row_each(results)?.into_iter().zip(&self.gpus);
-            report.runs = runs.map(|(run, gpu)| Run { gpu: Some(describe(gpu)), ..run }).collect();
+            let start =
+                |(gpu, flags): &(VirtualGpu, EngineFlags)| launcher.start_and_find_longest(*gpu, flags);
+            let at_once = engines_at_once(self.servers.iter().map(|(_, flags)| flags));
+            let results = side_by_side(&self.servers, at_once, start, on_done);
+            for (run, server) in one_row_each(results)?.into_iter().zip(&self.servers) {
+                report.runs.push(Run { gpu: describe(server)?, ..run });
+            }
         }
 
         let (contacts, setup) = launcher.seen.into_inner().expect("nothing panics under this lock");
@@ -78,7 +81,7 @@ impl Serve {
     fn explain(
         &self,
         launcher: &Launcher,
-        gpu: VirtualGpu,
+        &(gpu, ref flags): &(VirtualGpu, EngineFlags),
         run: &mut Run,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<()> {
@@ -87,7 +90,7 @@ impl Serve {
         if let Some(serving) = run.serving.as_mut().filter(|it| it.weights.is_none() && has_tried_to_load) {
             progress(Progress::FindingNeed);
             let unlimited =
-                launcher.start(gpu.without_limit(), &self.flags.with(&["--enforce-eager".into()]))?;
+                launcher.start(gpu.without_limit(), &flags.with(&["--enforce-eager".into()]), None)?;
             serving.weights = unlimited.serving.and_then(|serving| serving.weights);
             run.needed_at_least = serving.weights.map(|weights| weights + overhead);
         }
@@ -95,11 +98,10 @@ impl Serve {
 
         progress(Progress::Suggesting);
         let mut candidates = remedies::candidates(run, serving, gpu);
-        let ranks = serving.settings.ranks();
-        let most_ranks = (cgroup::available_ram().0 / RAM_OF_A_RANK.0).max(ranks.into());
+        let most_ranks = (cgroup::available_ram().0 / RAM_OF_A_RANK.0).max(flags.processes()?.into());
         for list in &mut candidates {
             let can_run = |remedy: &Remedy| {
-                self.flags.with(&remedy.flags).cards().is_ok_and(|cards| u64::from(cards) <= most_ranks)
+                flags.with(&remedy.flags).processes().is_ok_and(|ranks| u64::from(ranks) <= most_ranks)
             };
             if let Some(remedy) = list.first().filter(|remedy| !can_run(remedy)) {
                 let message = format!("This machine has too little RAM to try {}.", remedy.trade_off);
@@ -108,13 +110,13 @@ impl Serve {
             list.retain(can_run);
         }
         let start =
-            |(remedy, _): &(&Remedy, Option<&Remedy>)| launcher.start(gpu, &self.flags.with(&remedy.flags));
+            |(remedy, _): &(&Remedy, Option<&Remedy>)| launcher.start(gpu, &flags.with(&remedy.flags), None);
         let Tried { proven, failures } =
             suggestions::try_ideas(candidates.into_iter().map(Into::into).collect(), |round| {
-                side_by_side(round, engines_at_once(ranks), start, drop).into_iter().map(as_run).collect()
+                side_by_side(round, engines_at_once([flags]), start, drop).into_iter().map(as_run).collect()
             })?;
-        for (Remedy { flags, trade_off }, proof) in proven {
-            run.suggestions.push(suggestions::proven_by(&proof, self.flags.to_append(&flags), trade_off));
+        for (Remedy { flags: more, trade_off }, proof) in proven {
+            run.suggestions.push(suggestions::proven_by(&proof, flags.to_append(&more), trade_off));
         }
         run.caveats.extend(failures);
         Ok(())
@@ -122,20 +124,29 @@ impl Serve {
 
     fn note_defaults(&self, report: &mut Report) {
         let Some(serving) = report.runs.iter().find_map(Run::server) else { return };
-        if !self.flags.has(flags::LENGTH) && !self.flags.has("--config") {
+        if self.servers.iter().all(|(_, flags)| !flags.has(flags::LENGTH) && !flags.has("--config")) {
             let length = serving.settings.length;
             report.assumed.push(Assumption::new("--length", length, "the model's longest, as in vLLM"));
         }
         let speed = report.runs.iter().find_map(|run| run.server()?.speed.as_ref());
-        if let Some(speed) = speed.filter(|_| self.new_tokens.is_none()) {
+        if let Some(speed) = speed.filter(|_| self.demand.new_tokens.is_none()) {
             let reason = "the answer's share of the length; it changes only the speed";
             report.assumed.push(Assumption::new("--new-tokens", speed.new_tokens, reason));
+        }
+        if speed.is_some() && self.demand.requests.is_none() && self.demand.rates.is_empty() {
+            let each = format!("{} for each user", speed::REQUESTS_EACH);
+            report.assumed.push(Assumption::new(
+                "--requests",
+                each,
+                "they start together, and send again when answered",
+            ));
         }
     }
 }
 
-fn engines_at_once(ranks: u32) -> usize {
-    (parallel::slots(RAM_OF_A_RANK) / ranks as usize).max(1)
+fn engines_at_once<'a>(all: impl IntoIterator<Item = &'a EngineFlags>) -> usize {
+    let most = all.into_iter().filter_map(|flags| flags.processes().ok()).max().unwrap_or(1);
+    (parallel::slots(RAM_OF_A_RANK) / most as usize).max(1)
 }
 
 /// Turns vLLM's refusal of a model or a setting into a run that failed, and an interruption into `None`.

@@ -7,7 +7,7 @@ pub mod planning;
 pub mod plans;
 mod recordings;
 pub mod serving;
-mod serving_speed;
+pub mod serving_speed;
 pub mod time;
 
 use serde::Serialize;

@@ -16,15 +16,16 @@ pub fn is_subject(report: &Report) -> bool {
 }
 
 pub fn answers(report: &Report) -> Vec<Answer> {
-    match (&report.runs[..], &report.gpu) {
+    let holds = match (&report.runs[..], &report.gpu) {
         ([run @ Run { serving: Some(serving), .. }], Some(gpu)) => {
             for_one_card(run, serving, &cards(gpu), !report.program.is_empty())
         }
         (runs, _) => vec![for_several_cards(runs)],
-    }
+    };
+    serving_speed::within_limits(report).into_iter().flatten().chain(holds).collect()
 }
 
-fn users(count: u64) -> String {
+pub fn users(count: u64) -> String {
     format!("{} user{}", thousands(count), if count == 1 { "" } else { "s" })
 }
 
@@ -180,7 +181,13 @@ fn every_card(runs: &[Run]) -> Table {
             (Verdict::Unknown, _) => error(run).into(),
         };
         let finished = |figure: Option<u64>| known(figure.filter(|_| run.verdict.finished()).map(thousands));
-        row![known(gpu.id), gpu.capacity, finished(serving.kv_cache_tokens), finished(serving.users), remark]
+        row![
+            known(serving_speed::name(run)),
+            gpu.capacity,
+            finished(serving.kv_cache_tokens),
+            finished(serving.users),
+            remark
+        ]
     };
     Table::new("", "lrrrl", &["card", "capacity", "cache tokens", "users", ""], runs.iter().map(row))
 }

@@ -45,6 +45,9 @@ pub fn all(report: &Report, shown: Option<&Run>) -> Vec<Chart> {
     if let Some(plans) = &report.plans {
         return Vec::from_iter(costs(plans));
     }
+    if let Some(chart) = latencies(report) {
+        return vec![chart];
+    }
     if blocks::is_sweep(report) {
         return curves(report);
     }
@@ -112,6 +115,15 @@ fn costs(plans: &[Plan]) -> Option<Chart> {
     let (title, unit) =
         if is_priced { ("Cost against time", "dollars") } else { ("Card-hours against time", "rate") };
     scatter(title, unit, "hours", plans.iter().filter_map(point).collect())
+}
+
+fn latencies(report: &Report) -> Option<Chart> {
+    let speeds = report.runs.iter().filter_map(|run| Some((run, run.server()?.speed.as_ref()?)));
+    let points = speeds.flat_map(|(run, speed)| {
+        let name = blocks::serving_speed::name(run).unwrap_or("each token".into());
+        speed.loads.iter().map(move |load| (name.clone(), load.tokens_per_s, load.per_token.seconds))
+    });
+    scatter("Each token's latency against throughput", "seconds", "tokens a second", points.collect())
 }
 
 /// A quantity that a sweep varies.

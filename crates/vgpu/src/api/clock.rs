@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    abi::{Handle, Out, Text},
+    abi::{Handle, Text},
     global::Global,
     timing,
 };
@@ -42,15 +42,6 @@ pub extern "C" fn vramscope_vgpu_time_operator(described: u32, node: u32, is_bac
 #[unsafe(no_mangle)]
 pub extern "C" fn vramscope_vgpu_launch(stream: Handle) {
     timing::launch(stream);
-}
-
-/// Writes when all that has been launched will be done: as is likely, and at each end of the range.
-#[unsafe(no_mangle)]
-pub extern "C" fn vramscope_vgpu_now(times: Out<[f64; 3]>) {
-    timing::with_clock(|clock| {
-        let now = clock.queues.horizon();
-        times.set_optional([now.likely, now.low, now.high]);
-    });
 }
 
 /// Stops or starts the clock for this thread, and returns whether it was stopped.

@@ -3,9 +3,8 @@
 What a kernel needs is allocated by the code that calls it, which still runs.
 
 The work of attention, of quantized products and of experts does not show in a kernel's arguments, which are
-the whole cache or all the weights, and a graph replays them at other lengths. So the worker of `serve`
-describes it from the layers, for each step, and checks that against `left_to_layers`. Under `run`, the report
-names those kernels as lower bounds.
+the whole cache or all the weights, and a graph replays them at other lengths. So `serve` prices it from
+the model's layers. Under `run`, the report names those kernels as lower bounds.
 """
 
 from __future__ import annotations
@@ -21,12 +20,10 @@ import torch
 from torch import Tensor
 
 from ..._protocol import facts
-from ..._protocol.work import AllReduce, Attention, Matmul, Spin, Traffic, Work
+from ..._protocol.work import AllReduce, Spin, Traffic, Work
 from .. import probe
 from ..hooks import Call
 from ..scratch import SCRATCH
-from ..timing import observer
-from ..timing.call import Call as Operator
 from ..timing.call import stored_bytes
 from . import Launch, stub
 
@@ -34,11 +31,8 @@ from . import Launch, stub
 _PACKAGES = ("vllm.", "triton_kernels.", "flashinfer.")
 #: FlashInfer's plan for attention is a list of numbers, which only its kernels read.
 _PLAN_LENGTH = 16
-#: The names of the kernels that do each kind of a layer's work.
-_OF_LAYERS = {
-    Matmul: re.compile("gemm|_mm|matmul|fused_moe_kernel"),
-    Attention: re.compile("attention|attn|_fwd"),
-}
+#: The names of the kernels of products and of attention.
+_ARITHMETIC = re.compile("gemm|_mm|matmul|fused_moe_kernel|attention|attn|_fwd")
 #: What a kernel that has no activations is taken to touch of each of its tables.
 _BOOKKEEPING_BYTES = 64 << 10
 
@@ -52,20 +46,10 @@ done
 exit 0
 """
 
-#: The kinds of work that kernels have been launched without.
-left_to_layers: set[type] = set()
-
-
-def _leave_to_layers(name: str) -> bool:
-    """Return whether a kernel does a layer's work, and note its kind if so."""
-    kinds = {kind for kind, pattern in _OF_LAYERS.items() if pattern.search(name)}
-    left_to_layers.update(kinds)
-    return bool(kinds)
-
 
 def _work(name: str, arguments: Iterable[object]) -> Work:
     """A kernel touches no more of a cache or a table than of its activations, which have the fewest rows."""
-    if _leave_to_layers(name):
+    if _ARITHMETIC.search(name):
         return Spin(0)
     given = [each for each in arguments if isinstance(each, Tensor)]
     matrices = [each for each in given if each.dim() > 1 and each.is_floating_point()]
@@ -83,7 +67,6 @@ def _triton(name: str, arguments: Iterable[object]) -> Launch:
 @stub
 def _native(name: str, /, *_: object, **__: object) -> Launch:
     """Its arguments do not say what it does, so it has only the latency of a kernel."""
-    _leave_to_layers(name)
     return Launch(name, Traffic("contiguous", 0, 0), writes=None, is_lower_bound=True)
 
 
@@ -93,22 +76,6 @@ def all_reduce(call: Call) -> Launch:
     is_method = call["self"] is not None
     group, tensor = (call["self"], call["inp"]) if is_method else (call["workspace"], call["input"])
     return Launch("all-reduce", AllReduce(group.world_size, tensor.nbytes), call())
-
-
-@functools.cache
-def time_operators() -> None:
-    """Give vLLM's own operators a rule. That slows every call, so it waits until steps are timed.
-
-    In a graph, which was captured before, they are all latency.
-    """
-
-    def rule(call: Operator) -> Work:
-        return _work(call.name, [*call.inputs(), *call.outputs()])
-
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
-    for namespace in ("_C", "_moe_C"):
-        names = re.findall(rf"^{namespace}::(\w+)", "\n".join(registered), re.MULTILINE)
-        observer.add_rules(namespace, dict.fromkeys(names, rule))
 
 
 def run_triton(call: Call) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Iterator
 
 from ..._protocol import codec
@@ -81,10 +80,3 @@ def describe(name: str, work: Work, is_lower_bound: bool = False, times: int = 1
     if number < 0:
         raise ValueError(f"the clock does not understand {work}")
     return number
-
-
-def now() -> list[float]:
-    """When all that has been launched will be done: as is likely, and at each end of the range."""
-    times = (ctypes.c_double * 3)()
-    native.vgpu_now(times)
-    return list(times)

@@ -1,4 +1,4 @@
-"""Serves `serve`: starts vLLM's engine as `vllm serve` would, and gives it some requests.
+"""Serves `serve`: starts vLLM's engine as `vllm serve` would, and lends its scheduler to benchmarks.
 
 The agent's adapter records what the engine takes, as it does under `run`.
 """
@@ -8,19 +8,18 @@ from __future__ import annotations
 import os
 import sys
 import traceback
+from typing import Any
 
 from ..._agent import environment, failures, probe
 from ..._agent.adapters.vllm import server
+from ..._agent.adapters.vllm.engine import users_held
 from ..._protocol import journal
-from ..._protocol.worker import StartEngine, Unusable
-from .. import Refusal
+from ..._protocol.worker import CountUsers, Lengths, StartEngine, Turn, Unusable, Users
 from ..channel import Channel
 from ..forking import importing
 from ..serve import settings
 
 OLDEST_VLLM, NEWEST_TESTED_VLLM = (0, 19), (0, 36)
-#: The length of an answer, if the user gives none.
-NEW_TOKENS = 256
 
 
 def serve(channel: Channel) -> int:
@@ -33,19 +32,18 @@ def serve(channel: Channel) -> int:
     server.stand_alone()
     with channel.setting_up(request.model), importing():
         config, differences = settings.configure(request.model, request.flags)
-        new_tokens = _new_tokens(request.new_tokens, config.model_config.max_model_len)
         from vllm.v1.engine.llm_engine import LLMEngine
 
-        from ..._agent.adapters.vllm.engine import cache_of
-        from ..serve import requests
+        from ..serve import layers, scheduling
 
     try:
         engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
-        if requests.can_serve(engine):
-            cache = cache_of(engine.engine_core.engine_core)
-            channel.send(requests.Client(engine).measure(new_tokens, int(cache.requests) if cache else 1))
+        if scheduling.can_serve(engine):
+            scheduling.serve_one(engine)
+            channel.send(layers.describe(engine))
+            _take_turns(channel, engine.engine_core.engine_core)
         engine.collective_rpc(server.STOP)
-        if config.parallel_config.world_size > 1:
+        if config.parallel_config.pipeline_parallel_size > 1:
             # Its ranks share memory in /dev/shm, which would outlast them.
             engine.engine_core.shutdown()
     except Exception as error:
@@ -58,10 +56,16 @@ def serve(channel: Channel) -> int:
     return 0
 
 
-def _new_tokens(given: int | None, length: int) -> int:
-    if given is not None and given >= length:
-        raise Refusal(f"{given} new tokens leave no room for a prompt in {length}. Lower --new-tokens.")
-    return given or min(NEW_TOKENS, max(length // 2, 1))
+def _take_turns(channel: Channel, core: Any) -> None:
+    from ..serve.scheduling import Benchmark
+
+    while request := channel.receive():
+        if isinstance(request, CountUsers):
+            channel.send(Users(users_held(core.scheduler, request.length)))
+        elif isinstance(request, Lengths):
+            benchmark = Benchmark(core, request)
+        elif isinstance(request, Turn):
+            channel.send(benchmark.take(request))
 
 
 def _vllm_problem() -> str | None:

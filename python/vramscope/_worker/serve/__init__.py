@@ -1,6 +1,7 @@
 """Drives vLLM's engine for the role `serve`.
 
 - `settings` turns the model and the flags into vLLM's config.
-- `requests` gives the engine requests.
-- `stopwatch` times its steps in each rank, and `layers` describes the work that the clock cannot see.
+- `mirror` lets one rank meet the rest of its tensor-parallel group, which is not there.
+- `layers` describes the model, from which the program prices each step.
+- `scheduling` runs vLLM's scheduler through a benchmark.
 """

@@ -82,7 +82,12 @@ def _create(name: str, arguments: Any) -> Any:
     from vllm.usage.usage_lib import UsageContext
 
     cards = int(os.environ[variables.COUNT])
-    if cards == 1:
+    if is_lone_rank := variables.WORLD_SIZE in os.environ:
+        # vLLM then runs one rank, in this process, as it does under torchrun.
+        arguments.distributed_executor_backend = "external_launcher"
+        for patch in patches.LONE_RANK:
+            patch.install()
+    if cards == 1 or is_lone_rank:
         # No rank will be forked, so the model's class may be imported here, and once.
         patches.INSPECT_IN_THIS_PROCESS.install()
     try:

@@ -54,7 +54,6 @@ PATCHES = [
         Patch(f"{_WORKER}.{stage}", f"{_HERE}.ranks.record_failure", SPEED)
         for stage in ("init_device", "load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model")
     ),
-    Patch(f"{_WORKER}.execute_model", f"{_HERE}.ranks.step", FIGURE, uses="scheduler_output"),
     Patch(_RUNNERS.format("profile_run"), f"{_HERE}.ranks.profile", FIGURE),
     Patch(_RUNNERS.format("capture_model"), f"{_HERE}.ranks.capture", FIGURE),
     # The all-reduces that do not go through NCCL.

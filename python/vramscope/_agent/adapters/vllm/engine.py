@@ -36,7 +36,7 @@ def start(call: Call) -> None:
         follows = str(error).startswith(("Worker failed", "WorkerProc"))
         probe.record(dataclasses.replace(failures.describe(error, journal.Failed), follows=follows))
         raise
-    _record(config, cache_of(call["self"]), None)
+    _record(config, _cache(call["self"]), None)
 
 
 def _record(config: Any, cache: journal.EngineCache | None, longest_length: int | None) -> None:
@@ -66,7 +66,7 @@ def _settings(config: Any) -> journal.EngineSettings:
     )
 
 
-def cache_of(core: Any) -> journal.EngineCache | None:
+def _cache(core: Any) -> journal.EngineCache | None:
     """The tokens are those that this version of vLLM logs. For a sliding window, versions differ in that."""
     config, plan = core.vllm_config, core.scheduler.kv_cache_config
     groups = plan.kv_cache_groups
@@ -80,4 +80,26 @@ def cache_of(core: Any) -> journal.EngineCache | None:
         tokens = plan.num_blocks // len(groups) * block * config.parallel_config.decode_context_parallel_size
         requests = sizing.get_max_concurrency_for_kv_cache_config(config, plan)
     is_sized_last = bool(getattr(config.cache_config, "enable_extensible_kv_cache", False))
-    return journal.EngineCache(plan.num_blocks, tokens, requests, is_sized_last)
+    users = max(users_held(core.scheduler, config.model_config.max_model_len), 1)
+    return journal.EngineCache(plan.num_blocks, tokens, requests, users, is_sized_last)
+
+
+def users_held(scheduler: Any, length: int) -> int:
+    """Take one request through the cache manager. It holds the most while its prompt is read, as the last user's is."""
+    from vllm import SamplingParams
+    from vllm.v1.request import Request
+
+    manager, budget = scheduler.kv_cache_manager, scheduler.max_num_scheduled_tokens
+    request = Request("held", [0] * length, SamplingParams(max_tokens=1), None)
+    free, held = manager.block_pool.get_num_free_blocks(), []
+    for end in (*range(budget, length - 1, budget), length - 1, length):
+        if end > request.num_computed_tokens:
+            if (
+                manager.allocate_slots(request, end - request.num_computed_tokens, delay_cache_blocks=True)
+                is None
+            ):
+                break
+            request.num_computed_tokens = end
+            held.append(free - manager.block_pool.get_num_free_blocks())
+    manager.free(request)
+    return (free - max(held)) // max(held[-1], 1) + 1 if request.num_computed_tokens == length else 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,18 +15,10 @@ from ...values.computing import memory
 from . import fallbacks, server
 
 _taken = journal.EngineRank()
-#: If set, it is told of each step before it runs.
-on_step: Callable[[Any], None] | None = None
 
 
 def add_stop(worker: type) -> None:
     setattr(worker, server.STOP, server.stop)
-
-
-def step(call: Call) -> Any:
-    if on_step:
-        on_step(call["scheduler_output"])
-    return call()
 
 
 def record_failure(call: Call) -> Any:
