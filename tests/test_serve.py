@@ -1,11 +1,12 @@
-"""`serve`, and `run -- vllm serve`. The tests that start vLLM are in the slow tier."""
+"""`serve`, and `run -- vllm serve`. Most tests that start vLLM are in the slow tier."""
 
 import csv
 import json
 import sys
+from pathlib import Path
 
 import pytest
-from conftest import ROOT, TINY_LLAMA
+from conftest import EXAMPLES, ROOT, TINY_LLAMA
 from vramscope._worker import Refusal
 from vramscope._worker.serve import settings
 
@@ -35,6 +36,17 @@ EXPERTS_IN_FP8 = {
         "weight_block_size": [128, 128],
     },
 }
+#: Five layers of every six have a window, as in Gemma 3.
+GEMMA = {
+    **TINY_LLAMA,
+    "model_type": "gemma3_text",
+    "architectures": ["Gemma3ForCausalLM"],
+    "num_hidden_layers": 12,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "sliding_window": 1024,
+    "max_position_embeddings": 1 << 17,
+}
 LLAVA = {
     "model_type": "llava",
     "architectures": ["LlavaForConditionalGeneration"],
@@ -63,7 +75,7 @@ def serve(cli, model, flags, python=VLLM_PYTHON):
 @pytest.fixture
 def with_vllm(cli):
     if not VLLM_PYTHON.exists():
-        pytest.skip("vLLM is not installed. Run `scripts/test slow`")
+        pytest.skip("vLLM is not installed. Run `scripts/test`")
     return cli
 
 
@@ -81,6 +93,13 @@ def test_with_no_vllm_it_says_how_to_install_it(cli):
         ("--gpu l4 --count 32", "at most 16"),
         ("--gpu l4 --count 2 -- -dp 2", "vramscope run"),
         ("--gpu l4 --price h100=2", "not in --gpu"),
+        ("--gpu l4 --length 1k --prompt-tokens 1000 --new-tokens 100", "Raise --length"),
+        ("--gpu l4 --prompt-tokens 100 --prefix-tokens 200", "Lower --prefix-tokens"),
+        ("--gpu l4 --users 8 --requests 4", "Raise --requests"),
+        ("--gpu l4 --users 1,8 --rate 2", "one number"),
+        ("--gpu l4 --rate 0", "requests a second"),
+        ("--gpu l4 --count 1,2 -- -tp 2", "Drop -tp"),
+        ("--gpu l4,h100 --price l4=1 --max-per-token 30ms", "h100 has no price"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_starts(cli, flags, words):
@@ -92,6 +111,60 @@ def test_a_dry_run_keeps_vllm_quiet_and_its_caches_in_scratch(cli):
     *switches, address, cache, stage = cli.shell(f"printenv {names}").stdout.split()
     assert (switches, address) == (["1", "1"], "127.0.0.1")
     assert cache.startswith(stage)
+
+
+def test_the_cheapest_server_within_the_limits_comes_first_with_its_command(with_vllm):
+    flags = "--gpu l4 --count 2,1 --price 1 --prompt-tokens 2000 --new-tokens 50 --max-first-token 100ms"
+    outcome = serve(with_vllm, WIDE, f"{flags} --html page.html -- --enforce-eager --max-num-seqs 64")
+    assert outcome.stdout.startswith("The cheapest within 100 ms for the first token is"), outcome.stderr
+    costs = []
+    for serving in (run["serving"] for run in outcome.report["runs"]):
+        most, loads = (
+            serving["users_within_limits"],
+            {each["users"]: each for each in serving["speed"]["loads"]},
+        )
+        assert loads[most]["first_token"]["seconds"] <= 0.1 < loads[64]["first_token"]["seconds"]
+        assert loads[64]["first_token_p99"]["seconds"] > 2 * loads[64]["first_token"]["seconds"]
+        costs.append(loads[most]["cost_per_million_tokens"])
+    assert (len(costs), costs) == (2, sorted(costs))
+    assert "model.json' --max-model-len 2050" in outcome.stdout
+    assert "latency against throughput" in (with_vllm.folder / "page.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [EXAMPLES / "gpt-oss-20b.json", GEMMA], ids=["gpt-oss", "gemma"])
+def test_with_a_window_the_users_are_those_that_the_scheduler_keeps_running(with_vllm, model):
+    # The answers are long enough for the cache to fill before any request ends.
+    flags = "--gpu h100 --prompt-tokens 16084 --new-tokens 300 --users 250 --requests 250 -- --enforce-eager"
+    capacity = "--capacity 32GiB " if isinstance(model, Path) else "--capacity 8GiB "
+    serving = serve(with_vllm, model, capacity + flags).run["serving"]
+    (load,) = serving["speed"]["loads"]
+    assert serving["users"] == pytest.approx(load["most_running"], rel=0.05)
+    assert serving["users"] > 1.4 * serving["kv_cache_tokens"] / 16_384
+
+
+@pytest.mark.slow
+def test_a_shared_prefix_is_read_once_and_a_stream_comes_at_its_rate(with_vllm):
+    def load(flags):
+        common = "--gpu l4 --prompt-tokens 30000 --new-tokens 20 --rate 0.5 --requests 40"
+        return serve(with_vllm, WIDE, f"{common} {flags} -- --enforce-eager").run["serving"]["speed"][
+            "loads"
+        ][0]
+
+    apart, shared = load(""), load("--prefix-tokens 29000")
+    assert shared["first_token"]["seconds"] < apart["first_token"]["seconds"] / 5
+    assert shared["tokens_per_s"] == pytest.approx(0.5 * 20, rel=0.1)
+
+
+@pytest.mark.slow
+def test_limits_that_nothing_meets_give_the_nearest(with_vllm):
+    outcome = serve(
+        with_vllm, WIDE, "--gpu l4 --length 8k --max-per-token 1ms -- --enforce-eager --max-num-seqs 4"
+    )
+    assert (outcome.status, outcome.run["serving"]["users_within_limits"]) == (3, 0)
+    assert outcome.stdout.startswith(
+        "No user is served within 1.00 ms for each further token. The nearest is"
+    )
 
 
 @pytest.mark.slow
@@ -114,7 +187,7 @@ def test_the_cache_is_what_is_left_and_graphs_serve_at_a_price(with_vllm):
 
     alone, *_, busiest = loads = serving["speed"]["loads"]
     assert [load["users"] for load in loads] == [1, 8, 16]
-    assert serving["requests_served"] == 1 + 1 + 8 + 16
+    assert serving["requests_served"] == 1
     assert alone["per_token"]["low"] < alone["per_token"]["seconds"] < busiest["per_token"]["seconds"]
     assert busiest["cost_per_million_tokens"] == pytest.approx(0.8 / 3600 * 1e6 / busiest["tokens_per_s"])
     (row,) = csv.DictReader((with_vllm.folder / "out.csv").read_text().splitlines())
@@ -154,7 +227,7 @@ def test_experts_in_fp8_share_two_cards_over_symmetric_memory(with_vllm):
     assert outcome.run["verdict"] == "fits", outcome.stdout
     assert [caveat["kind"] for caveat in outcome.run["caveats"]] == ["estimated"]
     serving, experts = outcome.run["serving"], 2 * 16 * 3 * 512 * 2048
-    assert [device["rank"] for device in outcome.run["devices"]] == [0, 1]
+    assert ([device["rank"] for device in outcome.run["devices"]], outcome.report["gpu"]["count"]) == ([0], 2)
     assert experts / 2 < serving["weights"] < experts
     assert serving["kv_cache"] == serving["kv_cache_tokens"] * TOKEN_BYTES // 4
     # FlashInfer's buffer for all-reduces takes a whole unit of multicast memory.

@@ -44,7 +44,8 @@ class Clone:
         self.page = self.root / "docs/accuracy.md"
         shutil.copytree(ROOT / "validation", self.root / "validation")
         # Those take minutes, and need libraries of their own.
-        (self.root / "validation/clusters/cases.json").write_text("[]")
+        for name in ("clusters/cases", "serving/caches", "serving/speeds"):
+            (self.root / f"validation/{name}.json").write_text("[]")
         for name in ("scripts/validate", "docs/accuracy.md"):
             (self.root / name).parent.mkdir()
             shutil.copy(ROOT / name, self.root / name)

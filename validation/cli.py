@@ -12,7 +12,20 @@ import sys
 import time
 from pathlib import Path
 
-from . import ROOT, UsageError, card, cases, comparison, multi_card, outside, published, stacks, steps, table
+from . import (
+    ROOT,
+    UsageError,
+    card,
+    cases,
+    comparison,
+    multi_card,
+    outside,
+    published,
+    servers,
+    stacks,
+    steps,
+    table,
+)
 from .runs import Runner
 
 
@@ -51,7 +64,10 @@ def runner_for(python: str) -> Runner:
 def validate(options: argparse.Namespace) -> bool:
     known, published_steps = cases.load(), steps.load()
     every_id = [*(case.id for case in known), outside.ID, *(step.id for step in published_steps)]
-    ids = cases.select([*every_id, *(case["id"] for case in multi_card.load())], options.words)
+    ids = cases.select(
+        [*every_id, *(case["id"] for case in [*multi_card.load(), *servers.load()])], options.words
+    )
+    served = [case for case in servers.load() if case["id"] in ids]
     clustered = [case for case in multi_card.load() if case["id"] in ids]
     timed = [step for step in published_steps if step.id in ids]
     chosen, setups = [case for case in known if case.id in ids], outside.load() if outside.ID in ids else []
@@ -74,7 +90,8 @@ def validate(options: argparse.Namespace) -> bool:
     readings_hold = not setups or outside.check(runner, setups, page)
     steps_hold = not timed or steps.check(runner, timed, page)
     clusters_hold = not clustered or multi_card.check(runner, clustered, page)
-    return peaks_hold and readings_hold and steps_hold and clusters_hold
+    servers_hold = not served or servers.check(runner, served, page)
+    return peaks_hold and readings_hold and steps_hold and clusters_hold and servers_hold
 
 
 def main() -> int:

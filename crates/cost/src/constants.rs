@@ -121,6 +121,8 @@ pub(crate) struct Links {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Serving {
+    /// The share of the datasheet's bandwidth that a kernel reaches if it only reads.
+    pub reading: f64,
     /// In a graph: the small kernels that go with a product, with a product of experts, and with attention.
     pub small_kernels: f64,
     pub routing: f64,
@@ -132,7 +134,7 @@ pub(crate) struct Serving {
     pub grouping: f64,
     /// A further token touches as many new experts as this share of a token that picks at random.
     pub variety: f64,
-    /// The latency of vLLM's own all-reduce.
+    /// The latency of vLLM's own all-reduce, as on 2 to 8 H100s. It is not fitted.
     pub all_reduce: f64,
     /// The host's time to launch a layer in piecewise graphs. With none, that of a product and of a product of experts.
     pub piece: f64,

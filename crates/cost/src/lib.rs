@@ -69,6 +69,7 @@ impl KernelTime {
 }
 
 /// Gives the time of work on one card.
+#[derive(Clone)]
 pub struct Model<'a> {
     constants: &'a Constants,
     rates: Rates,
@@ -95,6 +96,11 @@ impl<'a> Model<'a> {
     /// For single kernels, as the tables time them.
     pub fn with(constants: &'a Constants, card: &Card) -> Self {
         Self { constants, rates: Rates::of(card, constants, Cluster::default(), false), has_network: false }
+    }
+
+    /// For a steady load, as every estimate has it.
+    pub fn under_load(constants: &'a Constants, card: &Card) -> Self {
+        Self { constants, rates: Rates::of(card, constants, Cluster::default(), true), has_network: false }
     }
 
     /// Whether the card has no table and no measured rates, so that a similar card's are scaled.

@@ -56,6 +56,7 @@ impl Flops {
     }
 }
 
+#[derive(Clone)]
 pub struct Rates {
     pub is_scaled: bool,
     pub capability: (u8, u8),

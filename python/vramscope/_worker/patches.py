@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from .._agent.hooks import SAFETY, SPEED, Call, Patch, Replace
+from .._agent.hooks import FIGURE, SAFETY, SPEED, Call, Patch, Replace
 from .._protocol import variables
 
 
@@ -31,6 +31,12 @@ def _mirror_store(original: Any) -> Any:
     return mirror.create(original)
 
 
+def _own_file_for_each_rank(call: Call) -> list[int]:
+    """FlashInfer's ranks send each other a descriptor of their memory, and close all that they have."""
+    _, own = call.values
+    return [own, *(os.dup(own) for _ in range(1, int(os.environ[variables.WORLD_SIZE])))]
+
+
 def _draw_if_computing(call: Call) -> Any:
     from .._agent.values.computing.cpu import is_computing
 
@@ -51,25 +57,20 @@ QUANTIZE_WITHOUT_READING = Patch(
 INSPECT_IN_THIS_PROCESS = Patch(
     "vllm.model_executor.models.registry:_run_in_subprocess", lambda call: call.first(), SPEED
 )
+_COMMUNICATORS = "vllm.distributed.device_communicators"
+_EXCHANGES = "flashinfer.comm.fd_exchange:{} | flashinfer.comm.mnnvl:PosixFDHandleExchanger.{}"
 #: With these, one of vLLM's ranks stands for its tensor-parallel group.
 LONE_RANK = [
     Replace("torch.distributed.rendezvous:_create_c10d_store", _mirror_store, SAFETY),
     Patch(
-        "vllm.distributed.parallel_state:in_the_same_node_as",
-        lambda call: [True] * call["pg"].size(),
-        SAFETY,
-        uses="pg",
+        "vllm.distributed.parallel_state:in_the_same_node_as", lambda call: [True] * call.first.size(), SAFETY
     ),
+    Patch(f"{_COMMUNICATORS}.shm_broadcast:MessageQueue.create_from_process_group", lambda _: None, SAFETY),
     Patch(
-        "vllm.distributed.device_communicators.shm_broadcast:MessageQueue.create_from_process_group",
-        lambda _call: None,
-        SAFETY,
+        f"{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce.register_graph_buffers", lambda _: None, SAFETY
     ),
-    Patch(
-        "vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce.register_graph_buffers",
-        lambda _call: None,
-        SAFETY,
-    ),
+    Patch(_EXCHANGES.format("exchange_fds", "allgather"), _own_file_for_each_rank, FIGURE),
+    Patch(_EXCHANGES.format("broadcast_fd", "broadcast"), lambda call: list(call.values)[1], FIGURE),
 ]
 PATCHES = [
     *(_STOP_AT_AN_ERROR, _UNPACK_MXFP4, _SKIP_DRAWS, QUANTIZE_WITHOUT_READING, INSPECT_IN_THIS_PROCESS),

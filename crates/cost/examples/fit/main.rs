@@ -2,19 +2,19 @@
 //!
 //! Usage: fit KERNELS TIMM_TRACES
 
+#[path = "../common/descent.rs"]
+mod descent;
 mod tables;
 
 use std::{collections::BTreeMap, env, fs, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::Value;
 use vramscope_cost::{Constants, Model};
 
 use tables::{Sample, Tables, Timed};
 
 const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/constants.json");
-/// The search ends when no change by this factor helps.
-const FINEST_STEP: f64 = 1.004;
 /// Small kernels find their data in the L2 cache, which would push a share past what a card can do. GeForce
 /// cards do run a little above their datasheet's clock.
 const LIMITS: [(&str, f64); 3] = [("/memory", 0.92), ("bandwidth", 1.0), ("/half", 1.1)];
@@ -66,7 +66,14 @@ fn main() -> Result<()> {
     ];
     println!("| Table | Rows | Mean error |\n|---|--:|--:|");
     for (title, samples, free) in stages {
-        fit(&mut constants, &free.split(' ').flat_map(expand).collect::<Vec<_>>(), &samples)?;
+        descent::descend(
+            &mut constants,
+            &Vec::from_iter(free.split(' ').flat_map(expand)),
+            &LIMITS,
+            |constants| {
+                ratios(constants, &samples).map(|ratios| mean(ratios.iter().map(|ratio| ratio.ln().abs())))
+            },
+        )?;
         let error = mean(ratios(&constants, &samples)?.iter().map(|ratio| (ratio - 1.0).abs()));
         println!("| {title} | {} | {:.0}% |", samples.len(), 100.0 * error);
     }
@@ -79,34 +86,6 @@ fn expand(pattern: &str) -> Vec<String> {
     let parts = pattern.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)));
     let Some((before, (choices, after))) = parts else { return vec![format!("/{pattern}")] };
     choices.split(',').flat_map(|choice| expand(&format!("{before}{choice}{after}"))).collect()
-}
-
-/// Scales one constant at a time, in ever smaller steps, for the least mean logarithmic error.
-fn fit(constants: &mut Value, free: &[String], samples: &[Sample]) -> Result<()> {
-    let loss = |constants: &Value| {
-        ratios(constants, samples).map(|ratios| mean(ratios.iter().map(|ratio| ratio.ln().abs())))
-    };
-    let (mut least, mut step): (f64, f64) = (loss(constants)?, 1.3);
-    while step > FINEST_STEP {
-        let before = least;
-        for (pointer, factor) in free.iter().flat_map(|pointer| [(pointer, step), (pointer, step.recip())]) {
-            let mut tried = constants.clone();
-            let constant = tried.pointer_mut(pointer).with_context(|| format!("there is no {pointer}"))?;
-            let most =
-                LIMITS.iter().find(|(end, _)| pointer.ends_with(end)).map_or(f64::MAX, |limit| limit.1);
-            let scaled = most.min(constant.as_f64().unwrap_or(0.0) * factor);
-            *constant = format!("{scaled:.2e}").parse::<f64>()?.into();
-            let found = loss(&tried)?;
-            // A gain that small is noise, and would let a constant that no row depends on drift.
-            if found < least - 2e-5 {
-                (*constants, least) = (tried, found);
-            }
-        }
-        if least == before {
-            step = step.sqrt();
-        }
-    }
-    Ok(())
 }
 
 /// Each sample's estimate, over its measured time.

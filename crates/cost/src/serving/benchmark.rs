@@ -9,8 +9,8 @@ use super::Scheduler;
 use crate::{Model, Spread};
 
 /// Each holds four in five of the published figures, with their source left out of the fit.
-const OF_EACH_TOKEN: Spread = Spread::both_ways(1.18);
-const OF_THE_FIRST: Spread = Spread::both_ways(1.45);
+const OF_EACH_TOKEN: Spread = Spread::both_ways(1.22);
+const OF_THE_FIRST: Spread = Spread::both_ways(1.35);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Benchmark {
@@ -86,7 +86,7 @@ struct Pipeline {
 }
 
 impl Pipeline {
-    fn run(&mut self, Server { model, engine }: &Server, step: &Step, now: f64) {
+    fn run(&mut self, model: &Model, engine: &Started, step: &Step, now: f64) {
         let (mut time, times) = (now, step.times as f64);
         self.latest_step = 0.0;
         for (stage, free_at) in engine.stages.iter().zip(&mut self.free_at) {
@@ -113,7 +113,7 @@ impl Server<'_> {
         benchmark: &Benchmark,
         scheduler: &mut S,
     ) -> Result<Option<Load>, S::Error> {
-        let constants = &self.model.constants.serving;
+        let (model, constants) = (self.model.for_serving(), &self.model.constants.serving);
         let reading = constants.request + constants.prompt_token * benchmark.lengths.prompt_tokens as f64;
         let mut clients = Clients::new(benchmark, reading);
         let mut pipeline = Pipeline { free_at: vec![0.0; self.engine.stages.len()], ..Pipeline::default() };
@@ -137,7 +137,7 @@ impl Server<'_> {
             most_running = most_running.max(turned.running);
 
             if let Some(step) = &turned.step {
-                pipeline.run(self, step, now);
+                pipeline.run(&model, self.engine, step, now);
             }
             let may_schedule_more =
                 turned.step.is_some() && pipeline.in_flight.len() < self.engine.steps_in_flight;

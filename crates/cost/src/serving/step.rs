@@ -9,6 +9,8 @@ use crate::{Collective, Model, Route};
 
 /// The rows of the smallest tile in the kernels for experts and for packed weights.
 const SMALL_TILE: f64 = 16.0;
+/// The queries of a tile in FlashAttention 2's kernel for a paged cache.
+const FLASH_TILE: u64 = 64;
 /// What sampling reads and writes for each logit.
 const BYTES_PER_LOGIT: f64 = 20.0;
 
@@ -20,6 +22,13 @@ pub struct StageTime {
 }
 
 impl Model<'_> {
+    /// Weights and keys are only read, which comes nearer to the datasheet's bandwidth than a copy does.
+    pub(super) fn for_serving(&self) -> Self {
+        let mut model = self.clone();
+        model.rates.bandwidth = self.rates.peak_bandwidth * self.constants.serving.reading;
+        model
+    }
+
     /// For one of the steps that `step` stands for.
     pub(super) fn stage(&self, engine: &Started, stage: &Stage, step: &Step) -> StageTime {
         let constants = &self.constants.serving;
@@ -90,9 +99,12 @@ impl Model<'_> {
         });
         let (batch, window) = (step.decoding.len() as u64, heads.for_decoding.window.unwrap_or(u64::MAX));
         let keys: u64 = step.decoding.iter().map(|keys| visible(1, *keys).min(window)).sum();
-        let decoding = keys
-            .checked_div(batch)
-            .map(|keys| time(Attention { batch, queries: 1, keys, ..heads.for_decoding }));
+        // Beside a prompt, FlashAttention 2 gives each head of a decoding request a whole tile.
+        let is_flash_2 =
+            !matches!(self.rates.capability.0, 9 | 10) && heads.for_decoding == heads.for_prompts;
+        let queries = if is_flash_2 && !step.chunks.is_empty() { FLASH_TILE } else { 1 };
+        let work = Attention { batch, queries, is_causal: false, ..heads.for_decoding };
+        let decoding = keys.checked_div(batch).map(|keys| time(Attention { keys, ..work }));
         self.constants.serving.attention + prompts.chain(decoding).sum::<f64>()
     }
 

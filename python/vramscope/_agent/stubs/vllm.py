@@ -98,6 +98,8 @@ class _Module:
         kernel = functools.partial(_native, f"{self._name}.{name}")
         return next((lambda *_, it=answers[word]: it for word in answers if word in name), kernel)
 
+    __getitem__ = __getattr__
+
 
 def load_module(call: Call) -> _Module:
     name = call["self"].name

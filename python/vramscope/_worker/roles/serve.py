@@ -5,12 +5,13 @@ The agent's adapter records what the engine takes, as it does under `run`.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
 from typing import Any
 
-from ..._agent import environment, failures, probe
+from ..._agent import endings, environment, failures, probe
 from ..._agent.adapters.vllm import server
 from ..._agent.adapters.vllm.engine import users_held
 from ..._protocol import journal
@@ -30,6 +31,8 @@ def serve(channel: Channel) -> int:
     # The engine runs in this process, which saves a second import.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     server.stand_alone()
+    # vLLM would have each of its many collections go through all that was imported.
+    gc.unfreeze = lambda: None
     with channel.setting_up(request.model), importing():
         config, differences = settings.configure(request.model, request.flags)
         from vllm.v1.engine.llm_engine import LLMEngine
@@ -53,7 +56,8 @@ def serve(channel: Channel) -> int:
     finally:
         version = sys.modules["vllm"].__version__
         probe.report(*differences, *environment.untested("vllm", version, NEWEST_TESTED_VLLM))
-    return 0
+    # Letting go of the engine would take seconds.
+    endings.exit_now(0)
 
 
 def _take_turns(channel: Channel, core: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +20,13 @@ class Mirror(torch.distributed.Store):
         self._values[key] = value.encode() if isinstance(value, str) else value
 
     def get(self, key: str) -> bytes:
-        return self._values[key if key in self._values else key.rstrip("0123456789") + "0"]
+        if key in self._values:
+            return self._values[key]
+        stem = key.rstrip("0123456789")
+        own, rank = self._values[stem + "0"], int(key.removeprefix(stem))
+        # A rank introduces itself with its card first and its host last. Multicast needs different cards.
+        is_introduction = own.startswith(bytes(4)) and socket.gethostname().encode() in own
+        return rank.to_bytes(4, "little") + own[4:] if is_introduction else own
 
     def add(self, key: str, value: int) -> int:
         total = int(self._values.get(key, 0)) + value
@@ -42,5 +48,4 @@ _STORE = Mirror()
 
 
 def create(_original: object) -> Callable[..., Mirror]:
-    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     return lambda *_, **__: _STORE
