@@ -17,7 +17,10 @@ concurrency:
 
 jobs:
   build:
-    runs-on: ubuntu-24.04
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
@@ -30,20 +33,21 @@ jobs:
         run: ls dist/vramscope-"${GITHUB_REF_NAME#v}"-*.whl
       - uses: actions/upload-artifact@v4
         with:
-          name: dist
+          name: dist-${{ matrix.runner }}
           path: dist
 
   test:
     needs: build
-    runs-on: ubuntu-24.04
+    runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { libraries: oldest, venv: .venv-oldest, python: "3.11" }
-          - { libraries: middle, venv: .venv-middle, python: "3.12" }
-          - { libraries: newest, venv: .venv, python: "3.13" }
+          - { runner: ubuntu-24.04, libraries: oldest, venv: .venv-oldest, python: "3.11" }
+          - { runner: ubuntu-24.04, libraries: middle, venv: .venv-middle, python: "3.12" }
+          - { runner: ubuntu-24.04, libraries: newest, venv: .venv, python: "3.13" }
+          - { runner: ubuntu-24.04-arm, libraries: newest, venv: .venv, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -51,7 +55,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - uses: actions/download-artifact@v4
         with:
-          name: dist
+          name: dist-${{ matrix.runner }}
           path: dist
       - name: Remove Rust, which a user of the wheel does not need
         run: rustup self uninstall -y

@@ -4,9 +4,9 @@ Sizes are bytes. Importing this package does not import torch, and every call wo
 """
 
 from ._collector import Collector, Sample
+from ._commands import fit, plan, run, serve
 from ._core import version as __version__
 from ._distributed import Placement, RankTable, RankUsage, gather_usage, init_distributed, print_rank_0
-from ._fit import fit
 from ._models import ModelSize, format_count, model_size
 from ._report import Report
 from ._torch import no_dispatch, seed_all
@@ -34,8 +34,11 @@ __all__ = [
     "log_usage",
     "model_size",
     "no_dispatch",
+    "plan",
     "print_rank_0",
+    "run",
     "seed_all",
+    "serve",
     "track",
     "usage",
 ]

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-_PROGRAM = Path(__file__).with_name("_native") / "vramscope"
+PROGRAM = Path(__file__).with_name("_native") / "vramscope"
 
 
 class _Answerer:
@@ -20,7 +20,7 @@ class _Answerer:
         self._printed = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         # In a session of its own, Ctrl-C at a prompt does not reach it.
         self._process = subprocess.Popen(
-            [_PROGRAM, "--answer"],
+            [PROGRAM, "--answer"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._printed,

@@ -1,59 +1,163 @@
-"""`vramscope fit`, as a function."""
+"""The commands `fit`, `plan`, `serve` and `run`, as functions.
+
+Each returns its command's report, also when the answer is no. A flag is a keyword with `_` for `-`. The work
+runs in other processes, so it does not matter what this one has imported or allocated. Bad input raises
+`ValueError`, and an interpreter that cannot do the job raises `RuntimeError`.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import shlex
+import subprocess
 import sys
-from collections.abc import Iterable
-from typing import Literal
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal, NoReturn
 
 from . import _answerer
+from ._protocol import variables
 from ._report import Report
 
 _BAD_INPUT = 2
+_Path = str | os.PathLike[str]
+_Cards = _Path | Iterable[_Path] | None
+#: The words of a command, or one string that is split as a shell would split it.
+_Words = _Path | Iterable[object]
 
 
 def fit(
-    model: str | os.PathLike[str],
-    gpu: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+    model: _Path,
+    gpu: _Cards = None,
     *,
     mode: Literal["forward", "forward-grad", "generate", "train"] | None = None,
     batch: int | Iterable[int] | None = None,
     length: int | str | Iterable[int | str] | None = None,
     max: Literal["batch", "length", "size", "frames", "audio-seconds"] | None = None,  # noqa: A002
-    python: str | os.PathLike[str] | None = None,
+    python: _Path | None = None,
     **flags: object,
 ) -> Report:
-    """Will this model fit? It returns the report that `vramscope fit` gives, also when the answer is no.
+    """Will this model fit? Other flags are such as `lora=16`, `checkpointing=True` or `no_suggestions=True`.
 
-    Any other flag is a keyword with `_` for `-`: `lora=16`, `checkpointing=True`, `no_suggestions=True`.
-    The work runs in a process of its own, so it does not matter what this one has imported or allocated.
-    That process stays until this one ends, so only the first call waits for imports.
-
-    Raises `ValueError` for bad input, and `RuntimeError` if the interpreter cannot do the job.
+    The process that answers stays until this one ends, so only the first call waits for imports.
     """
     given = {"gpu": gpu, "mode": mode, "batch": batch, "length": length, "max": max, **flags}
-    given |= {"python": python or sys.executable, "json": "-"}
-    words = [_flag(name, value) for name, value in given.items() if value is not None and value is not False]
-    # The words of a command cannot hold a NUL, which separates them here.
-    command = [os.fsencode(word) for word in ("vramscope", "fit", *words, "--", model)]
-    if any(b"\0" in word for word in command):
-        raise ValueError("an argument holds a NUL character")
-    output, printed, status = _answerer.ask(command, is_fresh=bool(flags.get("verbose")))
-    log, _, error = ("\n" + printed.decode(errors="replace")).partition("\nerror: ")
-    if flags.get("verbose"):
-        print(log.strip(), file=sys.stderr)
-    if output:
-        return Report(json.loads(output))
-    message = (error or log).partition("\n\n")[0].strip()
+    return _ask("fit", given | {"python": python or sys.executable}, [_as_argument(model)])
+
+
+def plan(
+    model: _Path | None = None,
+    gpu: _Cards = None,
+    *,
+    command: _Words | None = None,
+    vary: Mapping[str, Iterable[object]] | None = None,
+    python: _Path | None = None,
+    **flags: object,
+) -> Report:
+    """The cheapest ways to train a model, given `tokens`, `length` and `global_batch`.
+
+    With a `command` and `vary={"TP": [1, 2, 4]}` in place of a model: the fastest values for each `{TP}`.
+    """
+    words = [_flag("vary", f"{name}={_text(values)}") for name, values in (vary or {}).items()]
+    words += [] if model is None else [_as_argument(model)]
+    words += [] if command is None else ["--", *_split(command)]
+    return _ask("plan", {"gpu": gpu, **flags, "python": python or sys.executable}, words)
+
+
+def serve(
+    model: _Path,
+    gpu: _Cards = None,
+    *,
+    engine_flags: _Words = (),
+    python: _Path | None = None,
+    **flags: object,
+) -> Report:
+    """How many users does this card hold, and how fast? `engine_flags` are those of `vllm serve`."""
+    given = {"gpu": gpu, **flags, "python": python or sys.executable}
+    return _ask("serve", given, [_as_argument(model), "--", *_split(engine_flags)])
+
+
+def run(command: _Words, gpu: _Path | None = None, **flags: object) -> Report:
+    """What does this program or notebook take? On a virtual `gpu`, or else on the real one.
+
+    What the program prints goes to `sys.stdout`, and a first word of `python` is this interpreter.
+    """
+    words = _split(command)
+    words[:1] = [sys.executable] if words[:1] == ["python"] else words[:1]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "report.json")
+        line = _line("run", {"gpu": gpu, **flags, "json": file, "quiet": True}, ["--", *words])
+        environment = {**os.environ, variables.OWN_PYTHON: sys.executable}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(line, executable=_answerer.PROGRAM, env=environment, **pipes) as process:  # type: ignore[call-overload]
+            printed = _relay(process)
+        if not file.exists():
+            _fail(printed, process.returncode)
+        return Report(json.loads(file.read_bytes()))
+
+
+def _relay(process: subprocess.Popen[bytes]) -> str:
+    """Show what it prints, since a notebook sees only `sys.stdout`. Returns the end of that."""
+    assert process.stdout
+    tail = ""
+    try:
+        while line := process.stdout.readline().decode(errors="replace"):
+            sys.stdout.write(line)
+            tail = tail[-4000:] + line
+    except BaseException:
+        process.terminate()
+        raise
+    return tail
+
+
+def _ask(verb: str, flags: Mapping[str, object], rest: list[str]) -> Report:
+    is_verbose = bool(flags.get("verbose"))
+    output, printed, status = _answerer.ask(_line(verb, {**flags, "json": "-"}, rest), is_fresh=is_verbose)
+    text = printed.decode(errors="replace")
+    if is_verbose:
+        print(f"\n{text}".partition("\nerror: ")[0].strip(), file=sys.stderr)
+    if not output:
+        _fail(text, status)
+    return Report(json.loads(output))
+
+
+def _fail(printed: str, status: int | None) -> NoReturn:
+    message = f"\n{printed}".rpartition("\nerror: ")[2].strip().partition("\n\n")[0]
     raise (ValueError if status == _BAD_INPUT else RuntimeError)(message)
+
+
+def _line(verb: str, flags: Mapping[str, object], rest: list[str]) -> list[bytes]:
+    words = [_flag(name, value) for name, value in flags.items() if value is not None and value is not False]
+    line = [os.fsencode(word) for word in ("vramscope", verb, *words, *rest)]
+    if any(b"\0" in word for word in line):
+        raise ValueError("an argument holds a NUL character")
+    return line
+
+
+def _as_argument(model: _Path) -> str:
+    """A name that starts with a dash would be taken for a flag."""
+    name = os.fspath(model)
+    return f"./{name}" if name.startswith("-") else name
+
+
+def _split(words: _Words) -> list[str]:
+    if isinstance(words, os.PathLike):
+        return [os.fspath(words)]
+    return shlex.split(words) if isinstance(words, str) else list(map(str, words))
 
 
 def _flag(name: str, value: object) -> str:
     flag = "--" + name.replace("_", "-")
-    if value is True:
-        return flag
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        value = ",".join(map(str, value))
-    return f"{flag}={value}"
+    return flag if value is True else f"{flag}={_text(value)}"
+
+
+def _text(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}={each}" for name, each in value.items())
+    return (
+        ",".join(map(str, value))
+        if isinstance(value, Iterable) and not isinstance(value, str)
+        else str(value)
+    )

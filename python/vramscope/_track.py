@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,6 +25,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 #: The allocator's statistics that make the verdict `tight` if they rise.
 _CAUGHT_ERRORS = "num_ooms"
 _CACHE_FREES = "num_alloc_retries"
+_NOTHING_MEASURED = (
+    "No GPU was used, so nothing was measured and the peak is 0. "
+    "To run the tests on a virtual one: vramscope run --gpu NAME -- pytest"
+)
 
 
 @dataclass(frozen=True)
@@ -182,15 +187,22 @@ class Tracker:
             raise RuntimeError("Nothing has been tracked yet. Use `with vramscope.track() as t:`.")
         return self._last
 
+    def _peaks(self) -> Totals:
+        measurement = self._current
+        # A test that holds a peak under a limit would pass on a figure of 0.
+        if measurement.is_cuda and not _devices.in_use() and not variables.is_dry_run():
+            warnings.warn(_NOTHING_MEASURED, RuntimeWarning, stacklevel=3)
+        return measurement.fullest()
+
     @property
     def peak_allocated(self) -> int:
         """The most that tensors held, counting those from before the block."""
-        return self._current.fullest().allocated
+        return self._peaks().allocated
 
     @property
     def peak_reserved(self) -> int:
         """The most that the allocator held."""
-        return self._current.fullest().reserved
+        return self._peaks().reserved
 
     @property
     def peak_resident(self) -> int:

@@ -16,7 +16,11 @@ mod status;
 use std::{env, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
+use vramscope_guard::kept;
 use vramscope_launch::keeper;
+use vramscope_plan::IdleWorker;
+
+use crate::status::Status;
 
 /// GPU memory for PyTorch: will it fit, why did it run out, how fast will it be, and how many can it serve.
 #[derive(Parser)]
@@ -39,10 +43,30 @@ enum Command {
     Bench(commands::bench::Arguments),
     Explain(commands::explain::Arguments),
     Diff(commands::diff::Arguments),
+    Gate(commands::gate::Arguments),
     Watch(commands::watch::Arguments),
     Gpus(commands::gpus::Arguments),
     Doctor(commands::doctor::Arguments),
     Completions(commands::completions::Arguments),
+}
+
+impl Command {
+    fn run(self, idle: &mut Option<IdleWorker>) -> anyhow::Result<Status> {
+        match self {
+            Self::Fit(arguments) => arguments.run(idle),
+            Self::Run(arguments) => arguments.run(),
+            Self::Plan(arguments) => arguments.run(idle),
+            Self::Serve(arguments) => arguments.run(),
+            Self::Bench(arguments) => arguments.run(),
+            Self::Explain(arguments) => arguments.run(),
+            Self::Diff(arguments) => arguments.run(),
+            Self::Gate(arguments) => arguments.run(),
+            Self::Watch(arguments) => arguments.run(),
+            Self::Gpus(arguments) => arguments.run(),
+            Self::Doctor(arguments) => arguments.run(),
+            Self::Completions(arguments) => arguments.run(Cli::command()),
+        }
+    }
 }
 
 fn main() -> ExitCode {
@@ -50,24 +74,12 @@ fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
     match arguments.next().unwrap_or_default().to_str() {
         Some(vramscope_guard::HELPER_ARGUMENT) => return vramscope_guard::enter(arguments),
+        Some(kept::COPIER_ARGUMENT) => return kept::copy_out(arguments),
         Some(keeper::ARGUMENT) => return keeper::main(arguments),
         Some(questions::ARGUMENT) => return questions::main().unwrap_or_else(status::report_error).into(),
         _ => {}
     }
     let cli = Cli::parse();
     logging::start(cli.verbose);
-    let outcome = match cli.command {
-        Command::Fit(arguments) => arguments.run(&mut None),
-        Command::Run(arguments) => arguments.run(),
-        Command::Plan(arguments) => arguments.run(&mut None),
-        Command::Serve(arguments) => arguments.run(),
-        Command::Bench(arguments) => arguments.run(),
-        Command::Explain(arguments) => arguments.run(),
-        Command::Diff(arguments) => arguments.run(),
-        Command::Watch(arguments) => arguments.run(),
-        Command::Gpus(arguments) => arguments.run(),
-        Command::Doctor(arguments) => arguments.run(),
-        Command::Completions(arguments) => arguments.run(Cli::command()),
-    };
-    outcome.unwrap_or_else(status::report_error).into()
+    cli.command.run(&mut None).unwrap_or_else(status::report_error).into()
 }

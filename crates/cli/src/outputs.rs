@@ -34,6 +34,10 @@ pub struct Outputs {
     /// Save the report as a page that works offline; `-` is standard output
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+
+    /// Do not show the report, and only save it
+    #[arg(long)]
+    quiet: bool,
 }
 
 impl Outputs {
@@ -75,7 +79,9 @@ impl Outputs {
 
     /// Shows the report and writes the files. It is shown on standard error if standard output is taken.
     pub fn deliver(&self, report: &Report, stdout_is_taken: bool) -> Result<()> {
-        let shown = if stdout_is_taken || self.use_stdout() {
+        let shown = if self.quiet {
+            Ok(())
+        } else if stdout_is_taken || self.use_stdout() {
             let text = vramscope_render::terminal(report, console::colors_enabled_stderr());
             // There is nowhere to say that standard error is closed, and the files still matter.
             let _ = write!(io::stderr(), "\n{text}");

@@ -1,4 +1,4 @@
-//! Answers one `fit` after another for `vramscope.fit()`, with one worker.
+//! Answers one question after another for `vramscope.fit`, `plan` and `serve`. The first two share a worker.
 //!
 //! Each question is the words of a command, with a NUL between them, after a line with their length in bytes. Its
 //! output ends with a line that is a NUL. The first error ends the process, as it would the command.
@@ -13,11 +13,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Parser;
 use vramscope_plan::IdleWorker;
 
-use crate::{Cli, Command, logging, status::Status};
+use crate::{Cli, logging, status::Status};
 
 pub const ARGUMENT: &str = "--answer";
 /// How often it looks for a signal while it waits.
@@ -37,9 +37,8 @@ pub fn main() -> Result<Status> {
             drop(idle.take());
             error.exit()
         });
-        let Command::Fit(arguments) = cli.command else { bail!("only `fit` is answered here") };
         logging::start(cli.verbose);
-        let status = arguments.run(&mut idle)?;
+        let status = cli.command.run(&mut idle)?;
         if cli.verbose || vramscope_launch::was_interrupted() {
             return Ok(status);
         }

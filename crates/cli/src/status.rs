@@ -6,7 +6,7 @@ use std::{
 };
 
 use vramscope_render::text::plain;
-use vramscope_report::{Report, Run, Verdict};
+use vramscope_report::{Comparison, Report, Run, Spending, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
@@ -36,7 +36,15 @@ impl Status {
         }
     }
 
-    /// The same, but under `--strict` a command is done only if every verdict is `fits`.
+    pub fn of_comparison(report: &Report) -> Self {
+        match report.diff.as_ref().and_then(Comparison::against_budget) {
+            None | Some(Spending::Within) => Self::Done,
+            Some(Spending::Unknown) => Self::Failed,
+            Some(Spending::Over(_) | Spending::RanOut) => Self::OutOfMemory,
+        }
+    }
+
+    /// As [`Self::of`], but under `--strict` a command is done only if every verdict is `fits`.
     pub fn of_dry_runs(report: &Report, is_strict: bool) -> Self {
         match Self::of(report) {
             Self::Done if is_strict && report.runs.iter().any(|run| run.verdict == Verdict::Oom) => {

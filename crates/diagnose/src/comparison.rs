@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use vramscope_report::{Bytes, Change, Comparison, Device, Latency, Pair, Run, Site};
+use vramscope_report::{Bytes, Change, Comparison, Device, Latency, PEAKS, Pair, Run, Site};
 
 const MAX_LINES: usize = 20;
 
@@ -13,8 +13,8 @@ const MAX_LINES: usize = 20;
 type Figure<T> = (&'static str, fn(&Run) -> Option<T>);
 
 const TOTALS: [Figure<Bytes>; 11] = [
-    ("peak allocated", |run| run.main_device()?.peak_allocated),
-    ("peak requested", |run| run.main_device()?.snapshot.as_ref()?.peak_requested),
+    (PEAKS[0], |run| run.main_device()?.peak_allocated),
+    (PEAKS[1], |run| run.main_device()?.snapshot.as_ref()?.peak_requested),
     ("peak reserved", |run| run.main_device()?.peak_reserved),
     ("after loading", |run| run.main_device()?.load_allocated),
     ("allocated at the end", |run| run.main_device()?.allocated_at_end()),
@@ -58,7 +58,7 @@ pub fn compare([before_name, after_name]: [String; 2], before: &[Run], after: &[
         }
     }
     unmatched.extend(unpaired.iter().map(|(name, _)| format!("{name} is only in {after_name}")));
-    Comparison { before: before_name, after: after_name, pairs, unmatched }
+    Comparison { before: before_name, after: after_name, pairs, unmatched, budget: None }
 }
 
 fn pair(name: String, before: &Run, after: &Run) -> Pair {

@@ -8,7 +8,7 @@ mod network;
 mod supervisor;
 mod syscalls;
 
-pub use files::{FileGuard, HELPER_ARGUMENT, Trial, enter, hub_cache, try_out};
+pub use files::{FileGuard, HELPER_ARGUMENT, Trial, enter, hub_cache, kept, try_out};
 pub use libraries::quiet_libraries;
 pub use network::{Host, Policy, take_log};
 pub use supervisor::{Rules, Supervisor};

@@ -27,7 +27,7 @@ pub use error::{Context, Error, Result};
 pub use interrupts::was_interrupted;
 pub use line::Line;
 pub use measure::{Measured, measure_card};
-pub use program::Program;
+pub use program::{Program, is_notebook};
 pub use progress::Progress;
 pub use python::default_python;
 pub use runner::Runner;

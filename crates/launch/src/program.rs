@@ -1,6 +1,9 @@
 //! Runs the user's own program.
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+};
 
 use vramscope_gpus::VirtualGpu;
 use vramscope_guard::Policy;
@@ -32,12 +35,33 @@ pub struct Program {
     pub network: Policy,
     /// Keep the estimated timeline.
     pub trace: bool,
+    /// What the program writes at these paths outlasts the guard.
+    pub keep: Vec<PathBuf>,
+    /// In place of the environment's `PYTHONPATH`.
+    pub python_path: Option<OsString>,
+}
+
+pub fn is_notebook(word: &OsStr) -> bool {
+    Path::new(word).extension().is_some_and(|extension| extension == "ipynb")
 }
 
 impl Program {
     /// Those of the whole job.
     pub fn cards(&self) -> u32 {
         self.world_size.or(self.gpu.map(|gpu| gpu.count)).unwrap_or(1)
+    }
+
+    pub fn words(&self) -> Vec<String> {
+        self.command.iter().map(|word| word.to_string_lossy().into()).collect()
+    }
+
+    /// Whether the command gives an interpreter a notebook, as it would a script.
+    pub(crate) fn is_of_a_notebook(&self) -> bool {
+        let [python, file, ..] = &self.command[..] else { return false };
+        is_notebook(file)
+            && Path::new(python)
+                .file_name()
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"))
     }
 
     /// Runs it on the terminal. Adds the run to `report`, however the program ends.
@@ -63,6 +87,7 @@ impl Program {
         scratch.keep_timeline(self.trace);
         scratch.set(variables::STEPS, self.steps.unwrap_or(0).to_string());
         scratch.set(variables::LOOK_AHEAD, self.look_ahead.to_string());
+        self.python_path.iter().for_each(|path| scratch.set("PYTHONPATH", path));
         if let Some(size) = self.world_size {
             scratch.set(variables::WORLD_SIZE, size.to_string());
             scratch.set(variables::RANK, self.rank.to_string());

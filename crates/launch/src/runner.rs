@@ -8,6 +8,7 @@ use std::{
 };
 
 use vramscope_gpus::VirtualGpu;
+use vramscope_guard::kept;
 use vramscope_judge::{
     Contacts, Ending, Findings, Stop, bound_guesses, find_needs, stand_for_ranks, try_cures,
 };
@@ -18,7 +19,7 @@ use vramscope_report::{Bytes, Caveat, CaveatKind, Cure, Guard, Leaning, Report, 
 use crate::{
     Program, Progress,
     child::Child,
-    error::{Error, Result},
+    error::{Context, Error, Result},
     guard::{self, Guarded},
     interrupts::Interrupts,
     python,
@@ -71,7 +72,7 @@ impl Runner {
         if program.gpu.is_some() || program.network.offline {
             guard::check_network(&program.network)?;
         }
-        report.program = program.command.iter().map(|word| word.to_string_lossy().into()).collect();
+        report.program = program.words();
         (report.gpu, report.guard) = (program.gpu.map(VirtualGpu::describe), Some(guard));
         Ok(Self {
             guard,
@@ -283,9 +284,12 @@ impl Runner {
         if snapshot.is_some() {
             scratch.set(variables::SNAPSHOTS, &snapshots);
         }
+        let keep = if is_shown && guard != Guard::None { &program.keep[..] } else { &[] };
+        kept::ask(scratch.root(), keep).to("write to TMPDIR")?;
         log::info!("starting {:?}", program.command);
         let mut guarded = Guarded::new(guard, &scratch, &program.command[0])?;
         let exit_file = scratch.root().join("exit-code");
+        guarded.command.args(program.is_of_a_notebook().then(|| scratch.script("notebook")));
         guarded.command.args(&program.command[1..]);
         let mut command = guarded.kept(Some(&exit_file))?;
         let mut child = if is_shown {
@@ -300,6 +304,8 @@ impl Runner {
         let mut findings = scratch.findings(&scratch.records_folder(), program.gpu, guarded.mirror())?;
         findings.last_line = scratch.stderr().last_line();
         self.contacts.extend(guarded.finish(&scratch, &mut findings.run)?);
+        let not_kept = kept::deliver(scratch.root(), keep).into_iter();
+        findings.run.caveats.extend(not_kept.map(|message| Caveat::new(CaveatKind::Environment, message)));
         if let Some(target) = snapshot {
             match snapshots::collect(&snapshots, target) {
                 Ok(saved) if saved.is_empty() => findings

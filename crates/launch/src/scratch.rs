@@ -172,8 +172,8 @@ impl Scratch {
         StderrFile::in_scratch(&self.root)
     }
 
-    pub(crate) fn worker_script(&self) -> PathBuf {
-        self.root.join(PACKAGE_LINK).join("_site/vramscope_worker.py")
+    pub(crate) fn script(&self, name: &str) -> PathBuf {
+        self.root.join(PACKAGE_LINK).join(format!("_site/vramscope_{name}.py"))
     }
 
     /// Loads the probe and the agent, and the virtual GPU if there is one, into all that a command starts.

@@ -51,7 +51,7 @@ impl Worker {
     fn spawn(mut guarded: Guarded, python: PathBuf, role: Role, scratch: Scratch) -> Result<Self> {
         let (interrupts, role): (_, &str) = (Interrupts::catch()?, role.into());
         log::info!("starting the {role} worker in {python:?}");
-        let command = guarded.command.arg(scratch.worker_script()).arg(role);
+        let command = guarded.command.arg(scratch.script("worker")).arg(role);
         // Asking the CUDA runtime whether there is a card would break CUDA in every child that is forked.
         command.env("PYTORCH_NVML_BASED_CUDA_CHECK", "1").env("TOKENIZERS_PARALLELISM", "false");
         // With `kernels` installed, transformers would fetch other code from the Hub for a model that it loads.

@@ -5,7 +5,8 @@ use serde::Serialize;
 use vramscope_diagnose::{advice, fragmentation::is_fragmented};
 use vramscope_judge::decisive_caveats;
 use vramscope_report::{
-    Bound, Bytes, Caveat, CaveatKind, Comparison, Device, Gpu, Maximum, Report, Run, Source, Verdict,
+    Bound, Bytes, Caveat, CaveatKind, Comparison, Device, Gpu, Maximum, Report, Run, Source, Spending,
+    Verdict,
 };
 
 use crate::{blocks, grid::need, text::growth};
@@ -86,6 +87,21 @@ fn with_decisive_caveats(report: &Report, mut answers: Vec<Answer>) -> Vec<Answe
 }
 
 fn for_budget(report: &Report) -> Option<Answer> {
+    if let Some((diff, budget)) = report.diff.as_ref().and_then(|diff| Some((diff, diff.budget?))) {
+        return Some(match diff.against_budget()? {
+            Spending::Within => (Tone::Good, format!("The peak's growth is within the budget of {budget}.")),
+            Spending::Over(growth) => {
+                (Tone::Bad, format!("The peak grew by {growth}, which is over the budget of {budget}."))
+            }
+            Spending::RanOut => {
+                (Tone::Bad, format!("The budget is not met, since {} runs out of memory.", diff.after))
+            }
+            Spending::Unknown => (
+                Tone::Bad,
+                format!("The budget of {budget} could not be checked: a run failed, or has no peak."),
+            ),
+        });
+    }
     let budget = report.budget?;
     if let Some(excess) = report.over_budget() {
         Some((Tone::Bad, format!("The reserved peak is {excess} over the budget of {budget}.")))
@@ -233,7 +249,13 @@ fn for_tracked_block(title: &str, run: &Run) -> Answer {
             (Tone::Doubtful, format!("{title} failed: {}", run.error.as_deref().unwrap_or_default()))
         }
         (_, Some(device)) => (Tone::Plain, format!("{title} peaked at {} allocated.", device.peak())),
-        (_, None) => (Tone::Plain, format!("{title} used no GPU.")),
+        (_, None) if run.source == Source::Virtual => (Tone::Plain, format!("{title} used no GPU.")),
+        (_, None) => (
+            Tone::Doubtful,
+            format!(
+                "{title} used no GPU, so nothing was measured. For a virtual one: vramscope run --gpu NAME -- pytest"
+            ),
+        ),
     }
 }
 

@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize};
 pub use bytes::{Bytes, ParseBytesError};
 pub use category::Category;
 pub use caveat::{Caveat, CaveatKind};
-pub use comparison::{Change, Comparison, Pair};
+pub use comparison::{Allowance, Change, Comparison, PEAKS, Pair, Spending};
 pub use detail::{Detail, Flame, Point, SegmentMap, Span, Timeline};
 pub use device::{Device, Managed, Neighbours, OtherParts, Split};
 pub use estimate::{

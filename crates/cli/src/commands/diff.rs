@@ -2,7 +2,7 @@ use std::{path::PathBuf, slice};
 
 use anyhow::Result;
 use clap::Args;
-use vramscope_report::Report;
+use vramscope_report::{Allowance, Comparison, Report};
 
 use crate::{inputs, outputs::Outputs, status::Status};
 
@@ -13,6 +13,10 @@ pub struct Arguments {
     before: PathBuf,
     /// A file, or a folder of ranks
     after: PathBuf,
+
+    /// Exit with status 3 if the allocated peak grew by more than this, such as 10% or 500MiB
+    #[arg(long, value_name = "GROWTH")]
+    budget: Option<Allowance>,
 
     #[command(flatten)]
     outputs: Outputs,
@@ -30,8 +34,12 @@ impl Arguments {
             &before,
             &after,
         );
-        let report = Report { diff: Some(diff), runs: [before, after].concat(), ..Report::new() };
+        let report = Report {
+            diff: Some(Comparison { budget: self.budget, ..diff }),
+            runs: [before, after].concat(),
+            ..Report::new()
+        };
         self.outputs.deliver(&report, false)?;
-        Ok(Status::Done)
+        Ok(Status::of_comparison(&report))
     }
 }

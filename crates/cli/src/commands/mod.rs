@@ -4,6 +4,7 @@ pub mod diff;
 pub mod doctor;
 pub mod explain;
 pub mod fit;
+pub mod gate;
 pub mod gpus;
 pub mod plan;
 pub mod run;

@@ -1,4 +1,8 @@
-use std::{ffi::OsString, path::PathBuf};
+use std::{
+    env,
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use clap::{Args, builder::NonEmptyStringValueParser};
@@ -15,7 +19,7 @@ use crate::{
 /// What does my own program take? On a virtual GPU with --gpu, or else on the real one
 #[derive(Args)]
 pub struct Arguments {
-    /// The program and its arguments, unmodified
+    /// The program and its arguments, unmodified; or a notebook
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 
@@ -34,6 +38,10 @@ pub struct Arguments {
     /// Save a snapshot with its history, for `explain` or PyTorch's viewer
     #[arg(long, value_name = "FILE")]
     snapshot: Option<PathBuf>,
+
+    /// Keep what the program writes in this file or folder, such as a test report. It can be given several times
+    #[arg(long, value_name = "PATH", conflicts_with = "max", help_heading = "Guard")]
+    keep: Vec<PathBuf>,
 
     #[command(flatten)]
     program: ProgramFlags,
@@ -71,7 +79,14 @@ impl Arguments {
         self.time.check(&mut taken)?;
         self.outputs.check(&taken)?;
 
-        let program = Program { snapshot: self.snapshot, trace: self.time.wants_trace(), ..program };
+        // Under Landlock the program has a working directory of its own.
+        let here = env::current_dir()?;
+        let keep = self
+            .keep
+            .iter()
+            .map(|path| Path::new(".").join(path.strip_prefix(&here).unwrap_or(path)))
+            .collect();
+        let program = Program { keep, snapshot: self.snapshot, trace: self.time.wants_trace(), ..program };
         if let Some(name) = &self.max {
             let name = name.trim_matches(['{', '}']);
             vramscope_plan::search_program(&program, name, &mut report, &mut progress::bar())?;

@@ -1,9 +1,9 @@
-use std::ffi::OsString;
+use std::{ffi::OsString, path::Path};
 
 use anyhow::Result;
 use clap::{Args, value_parser};
 use vramscope_gpus::overheads::CARDS_IN_A_MACHINE;
-use vramscope_launch::Program;
+use vramscope_launch::{Program, default_python, is_notebook};
 use vramscope_report::{Assumption, Guard};
 
 use super::{CardFlags, GuardFlags, values::named};
@@ -40,11 +40,20 @@ pub struct ProgramFlags {
 impl ProgramFlags {
     pub fn resolve(
         &self,
-        command: Vec<OsString>,
+        mut command: Vec<OsString>,
         card: &CardFlags,
         limits: &GuardFlags,
         assumed: &mut Vec<Assumption>,
     ) -> Result<Program> {
+        if let Some(notebook) = command.first().filter(|word| is_notebook(word)).map(Path::new) {
+            if !notebook.is_file() {
+                return Err(bad_input(format!(
+                    "there is no notebook {}. Check the path",
+                    notebook.display()
+                )));
+            }
+            command.insert(0, default_python("torch").into());
+        }
         let mut gpu = card.resolve(assumed)?;
         if let (Some(gpu), Some(size), None) = (&mut gpu, self.world_size, card.count()?) {
             gpu.count = size.min(CARDS_IN_A_MACHINE);
@@ -85,6 +94,8 @@ impl ProgramFlags {
             no_weights: self.no_weights,
             network: limits.network(),
             trace: false,
+            keep: Vec::new(),
+            python_path: None,
         })
     }
 }

@@ -13,7 +13,7 @@ use std::{
 use vramscope_protocol::variables;
 use vramscope_report::Guard;
 
-use super::{downloads, explain, foreign::is_writable, landlock, namespaces, overlay};
+use super::{downloads, explain, foreign::is_writable, kept, landlock, namespaces, overlay};
 
 pub const HELPER_ARGUMENT: &str = "--enter-guard";
 /// The status of a trial after which the working directory takes no new files.
@@ -70,7 +70,8 @@ pub fn enter(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         return ExitCode::from(2);
     };
     let took_files = is_writable(Path::new("."));
-    let confined = confine(guard, Path::new(scratch), command);
+    let scratch = Path::new(scratch);
+    let confined = confine(guard, scratch, command).and_then(|()| kept::leave_copier(guard, scratch));
     match (confined, command) {
         (Err(error), _) => eprintln!("vramscope: {}: {error}", guard.name()),
         (Ok(()), []) if took_files && !is_writable(Path::new(".")) => return ExitCode::from(READ_ONLY),

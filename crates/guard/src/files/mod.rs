@@ -4,6 +4,7 @@ pub(crate) mod calls;
 mod downloads;
 mod foreign;
 mod helper;
+pub mod kept;
 mod landlock;
 mod login;
 mod mirror;
@@ -28,7 +29,7 @@ pub use self::{
     helper::{HELPER_ARGUMENT, Trial, enter, try_out},
 };
 
-/// The guard of one command. Only two kinds of write outlast it: new downloads, and a refreshed login.
+/// The guard of one command. Unasked, only two kinds of write outlast it: new downloads, and a refreshed login.
 pub struct FileGuard {
     /// Under Landlock: the folder below which the program sees the working directory.
     pub mirror: Option<PathBuf>,
