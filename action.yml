@@ -4,7 +4,7 @@ branding: { icon: cpu, color: green }
 
 inputs:
   command:
-    description: The program, such as `python train.py`. Its packages and vramscope must be installed.
+    description: The program, such as `python train.py`, or a notebook's path. Its packages and vramscope must be installed.
     required: true
   gpu:
     description: The virtual card, such as `a100-80gb`
@@ -17,7 +17,7 @@ inputs:
     default: --steps 3
   base:
     description: The commit to compare with
-    default: ${{ github.event.pull_request.base.sha || github.event.before }}
+    default: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
 
 runs:
   using: composite
@@ -30,7 +30,16 @@ runs:
         FLAGS: ${{ inputs.flags }}
         BASE: ${{ inputs.base }}
       run: |
-        git cat-file -e "$BASE" 2>/dev/null || git fetch --quiet --depth=1 origin -- "$BASE"
+        if [[ $BASE =~ ^0*$ ]]; then
+          echo "::error::This event has no commit to compare with. Set the input 'base'."
+          exit 1
+        fi
+        if ! git cat-file -e "$BASE" 2>/dev/null; then
+          git fetch --quiet --depth=1 origin -- "$BASE"
+          BASE=$(git rev-parse FETCH_HEAD)
+        fi
+        command=(bash -c "$COMMAND")
+        [[ $COMMAND != *.ipynb ]] || command=("$COMMAND")
         read -ra flags <<<"$FLAGS"
         vramscope gate "$BASE" --gpu "$GPU" --budget "$BUDGET" --markdown "$GITHUB_STEP_SUMMARY" "${flags[@]}" \
-          -- bash -c "$COMMAND"
+          -- "${command[@]}"

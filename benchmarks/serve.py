@@ -13,7 +13,7 @@ def main() -> bool:
     # The baseline runs outside vramscope, which would set these.
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", FLASHINFER_NO_DOWNLOAD="1")
     flags = ["--gpu", "h100", "--length", "8k", "--offline"]
-    serve = [VRAMSCOPE, "serve", MODEL, *flags, "--python", PYTHON]
+    serve: Command = [VRAMSCOPE, "serve", MODEL, *flags, "--python", PYTHON]
     commands: dict[str, Command] = {
         # `import vllm` alone is lazy, and loads no part of the engine.
         "imports": [PYTHON, "-c", "from vllm import LLM"],

@@ -50,7 +50,8 @@ def test_only_what_is_kept_outlasts_the_guard_and_nothing_is_deleted(cli, guard)
     for name in ("report.xml", "reports/old.txt", "reports/gone.txt", "model.pt"):
         cli.write(name, "before")
     script = """
-        echo new >report.xml; echo new >reports/old.txt; rm reports/gone.txt; echo new >model.pt; echo new >other.txt
+        echo new >report.xml; echo new >reports/old.txt; rm reports/gone.txt
+        echo new >model.pt; echo new >other.txt
         mkdir -p reports/deep out; echo new >reports/deep/a.txt; ln -s /etc/passwd reports/link
         echo new >draft; mv draft out/moved.json
     """
@@ -70,8 +71,9 @@ def test_only_what_is_kept_outlasts_the_guard_and_nothing_is_deleted(cli, guard)
 
 
 @pytest.fixture
-def project(cli):
-    """Its code is in `src`, and reads a file that git ignores."""
+def project(cli, monkeypatch):
+    """An absolute path leads to its code, as in an editable install. That reads a file which git ignores."""
+    monkeypatch.setenv("PYTHONPATH", str(cli.folder / "src"))
     cli.write("train.py", TRAIN)
     cli.write("src/sizes.py", "MIB = 100 * int(open('data/scale').read())")
     cli.write("data/scale", "1")
@@ -108,6 +110,28 @@ def test_a_program_that_the_base_lacks_is_judged_alone(project):
     outcome = gate(project, program="new.py")
     assert (outcome.status, outcome.device["peak_allocated"]) == (0, 100 * MIB)
     assert "nothing to compare" in outcome.caveats("environment")[0]["message"]
+
+
+def test_a_base_that_would_run_the_new_code_fails_the_gate(project):
+    outcome = gate(project, program=project.folder / "train.py")
+    assert (outcome.status, "working tree's file" in outcome.caveats("environment")[0]["message"]) == (
+        1,
+        True,
+    )
+
+
+def test_a_file_that_another_program_writes_meanwhile_is_left_alone(cli, guard):
+    log = cli.write("logs/real.log", "")
+    with subprocess.Popen(
+        ["sh", "-c", "while :; do echo line; sleep 0.02; done"], stdout=log.open("a")
+    ) as writer:
+        before = log.stat().st_ino
+        cli.shell(
+            "sleep 0.2; echo dry >logs/real.log; echo new >logs/new.log", "--guard", guard, "--keep", "logs"
+        )
+        writer.kill()
+    assert (log.stat().st_ino, "dry" in log.read_text()) == (before, False)
+    assert (cli.folder / "logs/new.log").read_text() == "new\n"
 
 
 def test_gate_needs_a_commit(project):

@@ -44,6 +44,12 @@ def test_magics_run_where_ipython_is_installed(cli):
         assert (outcome.status, "pip install ipython" in outcome.stderr) == (1, True)
 
 
+def test_the_value_that_a_cell_shows_is_kept_as_in_jupyter(cli):
+    make = "torch.empty(64 << 20, dtype=torch.uint8, device='cuda')"
+    outcome = run(cli, notebook(cli, "import torch", f"{make};", make, make))
+    assert outcome.device["peak_allocated"] == 128 << 20
+
+
 def test_a_file_that_is_no_notebook_is_refused(cli):
     run(cli, "absent.ipynb").assert_error(2, "no notebook absent.ipynb")
     outcome = run(cli, cli.write("broken.ipynb", "{"))

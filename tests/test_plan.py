@@ -29,7 +29,7 @@ def test_the_plans_are_ranked_by_cost_and_the_best_repeats_under_fit(cli):
     found = plan(cli, "--gpu", "l4,h100", "--price", "l4=0.1,h100=9", "--count", "1,2", *files)
     plans, steps = found.report["plans"], -(-100_000_000 // (2048 * 4))
     assert (found.status, {run["verdict"] for run in found.report["runs"]}) == (0, {"fits"})
-    assert ([each["gpu"] for each in plans][0], {each["gpu"] for each in plans}) == ("l4", {"l4", "h100"})
+    assert (plans[0]["gpu"], {each["gpu"] for each in plans}) == ("l4", {"l4", "h100"})
     costs = [each["dollars"]["likely"] for each in plans]
     best = plans[0]
     assert (costs, best["total"]["seconds"]) == (
@@ -69,7 +69,7 @@ def test_a_deadline_that_nothing_meets_gives_the_fastest(cli):
         cli, "--gpu", "h100", "--count", "1,2", "--within", "10s", "--trainer-config", "trainer.yaml"
     )
     assert (found.status, found.report["plans"], found.report["search"]["nearest"]["count"]) == (3, [], 2)
-    assert text(found).startswith("Nothing ends within 10.0 s. The nearest is 2 × h100")
+    assert text(found).startswith("Nothing ends within 10.0 s. The nearest is 2 \N{MULTIPLICATION SIGN} h100")
     assert not (cli.folder / "trainer.yaml").exists()
 
 
@@ -77,7 +77,7 @@ def test_if_nothing_fits_it_says_what_the_nearest_needs(cli):
     found = plan(cli, "--gpu", "l4", "--capacity", "2GiB", "--count", "1,2")
     assert (found.status, found.report["plans"]) == (3, [])
     assert found.report["search"]["rejected"][0]["needed_at_least"] > 3 << 30
-    assert text(found).startswith("Nothing fits. The nearest is 2 × l4 with")
+    assert text(found).startswith("Nothing fits. The nearest is 2 \N{MULTIPLICATION SIGN} l4 with")
 
 
 def test_an_interrupted_search_gives_the_best_so_far(cli):

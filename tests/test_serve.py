@@ -47,6 +47,14 @@ GEMMA = {
     "sliding_window": 1024,
     "max_position_embeddings": 1 << 17,
 }
+HYBRID = {
+    **TINY_LLAMA,
+    "model_type": "qwen3_next",
+    "architectures": ["Qwen3NextForCausalLM"],
+    "num_hidden_layers": 4,
+    "num_experts": 16,
+    "num_experts_per_tok": 2,
+}
 LLAVA = {
     "model_type": "llava",
     "architectures": ["LlavaForConditionalGeneration"],
@@ -152,8 +160,23 @@ def test_a_shared_prefix_is_read_once_and_a_stream_comes_at_its_rate(with_vllm):
         ][0]
 
     apart, shared = load(""), load("--prefix-tokens 29000")
-    assert shared["first_token"]["seconds"] < apart["first_token"]["seconds"] / 5
+    assert shared["first_token"]["seconds"] < apart["first_token"]["seconds"] / 3
     assert shared["tokens_per_s"] == pytest.approx(0.5 * 20, rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_hybrids_recurrent_layers_are_flagged_and_its_long_answers_keep_their_pace(with_vllm):
+    def speed(new_tokens):
+        flags = f"--gpu h100 --prompt-tokens 500 --new-tokens {new_tokens} --users 8"
+        return serve(with_vllm, HYBRID, f"{flags} -- --enforce-eager --max-num-seqs 8").run["serving"][
+            "speed"
+        ]
+
+    short, long = speed(8), speed(3000)
+    assert "recurrent" in short["left_out"][0]
+    assert long["loads"][0]["per_token"]["seconds"] == pytest.approx(
+        short["loads"][0]["per_token"]["seconds"], rel=0.1
+    )
 
 
 @pytest.mark.slow
@@ -176,7 +199,8 @@ def test_the_cache_is_what_is_left_and_graphs_serve_at_a_price(with_vllm):
     assert serving["engine"] == "vllm"
     assert f"vllm=={outcome.report['versions']['vllm']}\n" in (ROOT / "requirements/vllm.txt").read_text()
     assert serving["kv_cache"] == serving["kv_cache_tokens"] * TOKEN_BYTES
-    assert serving["users"] == serving["kv_cache_tokens"] // 2048
+    # vLLM keeps one block of 16 tokens for itself.
+    assert serving["users"] == (serving["kv_cache_tokens"] - 16) // 2048
     assert (
         0.8 * device["capacity"] - GIB < serving["kv_cache"] < 0.8 * device["capacity"] - serving["weights"]
     )

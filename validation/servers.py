@@ -58,11 +58,12 @@ def _serve(runner: Runner, case: Case) -> Case:
 def _errors(case: Case, factors: dict[str, float] | None = None) -> dict[str, float]:
     (load,) = case["serving"]["speed"]["loads"]
     ours = {name: load[name] if name == "tokens_per_s" else load[name]["seconds"] for name in LIMITS}
-    return {name: ours[name] * (factors or {}).get(name, 1) / case[name] - 1 for name in LIMITS if case[name]}
+    ours |= {name: ours[name] * factor for name, factor in (factors or {}).items()}
+    return {name: ours[name] / case[name] - 1 for name in LIMITS if case[name]}
 
 
 def check(runner: Runner, cases: Sequence[Case], page: Path | None) -> bool:
-    """The limits are on means, so they are held, and the table is written, only if every benchmark was run."""
+    """The limits are on means, so they are held, and the table is written, only if all were run."""
     holds, timed = True, []
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
         for case in pool.map(lambda case: _serve(runner, case), cases):
@@ -102,30 +103,30 @@ def _mean(errors: Sequence[dict[str, float]], name: str) -> float:
     return mean(abs(each[name]) for each in errors if name in each)
 
 
-def _table(timed: Sequence[Case]) -> str:
+def _cells(errors: Sequence[dict[str, float]], *names: str) -> list[str]:
+    return [f"{_mean(errors, name):.0%}" if any(name in each for each in errors) else "" for name in names]
+
+
+def _row(title: str, cases: Sequence[Case]) -> str:
     factors = _read("left_out.json")
+    ours = _cells([_errors(case, factors[case["id"]]) for case in cases], *LIMITS)
+    theirs = [
+        {name: time / case[name] - 1 for name, time in case["aiconfigurator"].items() if case[name]}
+        for case in cases
+        if case.get("aiconfigurator")
+    ]
+    cells = [title, len(cases), *ours, len(theirs), *_cells(theirs, "per_token", "first_token")]
+    return f"| {' | '.join(map(str, cells))} |"
 
-    def cells(errors: Sequence[dict[str, float]], names: Sequence[str]) -> str:
-        return " | ".join(
-            f"{_mean(errors, it):.0%}" if any(it in each for each in errors) else "" for it in names
-        )
 
-    def row(title: str, cases: Sequence[Case]) -> str:
-        blind = cells([_errors(case, factors[case["id"]]) for case in cases], list(LIMITS))
-        answered = [case for case in cases if "aiconfigurator" in case]
-        theirs = [
-            {name: it / case[name] - 1 for name, it in case["aiconfigurator"].items() if case[name]}
-            for case in answered
-        ]
-        return f"| {title} | {len(cases)} | {blind} | {len(answered)} | {cells(theirs, ['per_token', 'first_token'])} |"
-
+def _table(timed: Sequence[Case]) -> str:
     sources = dict.fromkeys(case["source_group"] for case in timed)
-    return "\n".join(
-        [
-            "| Source | Cases | Each token | Throughput | First token | aiconfigurator: cases | Each token | First token |",
-            "|---|--:|--:|--:|--:|--:|--:|--:|",
-            *(row(name, [case for case in timed if case["source_group"] == name]) for name in sources),
-            row("Those that aiconfigurator answers", [case for case in timed if "aiconfigurator" in case]),
-            row("**All**", timed),
-        ]
-    )
+    lines = [
+        "| Source | Cases | Each token | Throughput | First token "
+        "| aiconfigurator: cases | Each token | First token |",
+        "|---|--:|--:|--:|--:|--:|--:|--:|",
+        *(_row(name, [case for case in timed if case["source_group"] == name]) for name in sources),
+        _row("Those that aiconfigurator answers", [case for case in timed if case.get("aiconfigurator")]),
+        _row("**All**", timed),
+    ]
+    return "\n".join(lines)

@@ -62,7 +62,7 @@ def plan(
     """
     words = [_flag("vary", f"{name}={_text(values)}") for name, values in (vary or {}).items()]
     words += [] if model is None else [_as_argument(model)]
-    words += [] if command is None else ["--", *_split(command)]
+    words += [] if command is None else ["--", *_command(command)]
     return _ask("plan", {"gpu": gpu, **flags, "python": python or sys.executable}, words)
 
 
@@ -79,16 +79,17 @@ def serve(
     return _ask("serve", given, [_as_argument(model), "--", *_split(engine_flags)])
 
 
-def run(command: _Words, gpu: _Path | None = None, **flags: object) -> Report:
+def run(
+    command: _Words, gpu: _Path | None = None, *, keep: _Path | Iterable[_Path] = (), **flags: object
+) -> Report:
     """What does this program or notebook take? On a virtual `gpu`, or else on the real one.
 
     What the program prints goes to `sys.stdout`, and a first word of `python` is this interpreter.
     """
-    words = _split(command)
-    words[:1] = [sys.executable] if words[:1] == ["python"] else words[:1]
+    kept = [_flag("keep", path) for path in ([keep] if isinstance(keep, str | os.PathLike) else keep)]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "report.json")
-        line = _line("run", {"gpu": gpu, **flags, "json": file, "quiet": True}, ["--", *words])
+        line = _line("run", {"gpu": gpu, **flags, "quiet": True}, file, [*kept, "--", *_command(command)])
         environment = {**os.environ, variables.OWN_PYTHON: sys.executable}
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen(line, executable=_answerer.PROGRAM, env=environment, **pipes) as process:  # type: ignore[call-overload]
@@ -114,7 +115,7 @@ def _relay(process: subprocess.Popen[bytes]) -> str:
 
 def _ask(verb: str, flags: Mapping[str, object], rest: list[str]) -> Report:
     is_verbose = bool(flags.get("verbose"))
-    output, printed, status = _answerer.ask(_line(verb, {**flags, "json": "-"}, rest), is_fresh=is_verbose)
+    output, printed, status = _answerer.ask(_line(verb, flags, "-", rest), is_fresh=is_verbose)
     text = printed.decode(errors="replace")
     if is_verbose:
         print(f"\n{text}".partition("\nerror: ")[0].strip(), file=sys.stderr)
@@ -128,7 +129,10 @@ def _fail(printed: str, status: int | None) -> NoReturn:
     raise (ValueError if status == _BAD_INPUT else RuntimeError)(message)
 
 
-def _line(verb: str, flags: Mapping[str, object], rest: list[str]) -> list[bytes]:
+def _line(verb: str, flags: Mapping[str, object], output: _Path, rest: list[str]) -> list[bytes]:
+    if flags.get("json"):
+        raise ValueError("the report is returned. Save it with its `save` method, in place of `json`")
+    flags = {**flags, "json": output}
     words = [_flag(name, value) for name, value in flags.items() if value is not None and value is not False]
     line = [os.fsencode(word) for word in ("vramscope", verb, *words, *rest)]
     if any(b"\0" in word for word in line):
@@ -140,6 +144,11 @@ def _as_argument(model: _Path) -> str:
     """A name that starts with a dash would be taken for a flag."""
     name = os.fspath(model)
     return f"./{name}" if name.startswith("-") else name
+
+
+def _command(command: _Words) -> list[str]:
+    words = _split(command)
+    return [sys.executable, *words[1:]] if words[:1] == ["python"] else words
 
 
 def _split(words: _Words) -> list[str]:

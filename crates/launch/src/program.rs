@@ -11,7 +11,12 @@ use vramscope_monitor::Driver;
 use vramscope_protocol::variables;
 use vramscope_report::{Caveat, CaveatKind, Guard, Report};
 
-use crate::{Progress, error::Result, runner::Runner, scratch::Scratch};
+use crate::{
+    Progress,
+    error::{Context, Result},
+    runner::Runner,
+    scratch::Scratch,
+};
 
 #[derive(Clone)]
 pub struct Program {
@@ -37,8 +42,8 @@ pub struct Program {
     pub trace: bool,
     /// What the program writes at these paths outlasts the guard.
     pub keep: Vec<PathBuf>,
-    /// In place of the environment's `PYTHONPATH`.
-    pub python_path: Option<OsString>,
+    /// A working tree, and the copy of it at another commit whose code is to run in its place.
+    pub other_commit: Option<[PathBuf; 2]>,
 }
 
 pub fn is_notebook(word: &OsStr) -> bool {
@@ -55,13 +60,13 @@ impl Program {
         self.command.iter().map(|word| word.to_string_lossy().into()).collect()
     }
 
-    /// Whether the command gives an interpreter a notebook, as it would a script.
-    pub(crate) fn is_of_a_notebook(&self) -> bool {
-        let [python, file, ..] = &self.command[..] else { return false };
-        is_notebook(file)
-            && Path::new(python)
-                .file_name()
-                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"))
+    /// Where the command gives an interpreter a notebook, as it would a script.
+    pub(crate) fn place_of_notebook(&self) -> Option<usize> {
+        let is_python =
+            Path::new(self.command.first()?).file_name()?.as_encoded_bytes().starts_with(b"python");
+        let place =
+            1 + self.command[1..].iter().position(|word| !word.as_encoded_bytes().starts_with(b"-"))?;
+        (is_python && is_notebook(&self.command[place])).then_some(place)
     }
 
     /// Runs it on the terminal. Adds the run to `report`, however the program ends.
@@ -87,7 +92,9 @@ impl Program {
         scratch.keep_timeline(self.trace);
         scratch.set(variables::STEPS, self.steps.unwrap_or(0).to_string());
         scratch.set(variables::LOOK_AHEAD, self.look_ahead.to_string());
-        self.python_path.iter().for_each(|path| scratch.set("PYTHONPATH", path));
+        if let Some(trees) = &self.other_commit {
+            scratch.set(variables::OTHER_COMMIT, serde_json::to_string(trees).to("name the working tree")?);
+        }
         if let Some(size) = self.world_size {
             scratch.set(variables::WORLD_SIZE, size.to_string());
             scratch.set(variables::RANK, self.rank.to_string());

@@ -289,8 +289,9 @@ impl Runner {
         log::info!("starting {:?}", program.command);
         let mut guarded = Guarded::new(guard, &scratch, &program.command[0])?;
         let exit_file = scratch.root().join("exit-code");
-        guarded.command.args(program.is_of_a_notebook().then(|| scratch.script("notebook")));
-        guarded.command.args(&program.command[1..]);
+        let notebook = program.place_of_notebook();
+        let (before, rest) = program.command.split_at(notebook.unwrap_or(1));
+        guarded.command.args(&before[1..]).args(notebook.map(|_| scratch.script("notebook"))).args(rest);
         let mut command = guarded.kept(Some(&exit_file))?;
         let mut child = if is_shown {
             Child::in_foreground(&mut command)?

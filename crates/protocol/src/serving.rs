@@ -96,4 +96,6 @@ pub struct Step {
     pub decoding: Vec<u64>,
     /// For each of the others: the tokens that are read, and its length with them.
     pub chunks: Vec<(u64, u64)>,
+    /// The latest of the steps in flight whose tokens it needs, counted from the oldest.
+    pub follows: Option<usize>,
 }

@@ -22,6 +22,8 @@ variables! {
     CLUSTER;
     /// `--world-size`: the size of the job that this one rank stands for.
     WORLD_SIZE;
+    /// For `gate`: the working tree and its copy at another commit, as JSON.
+    OTHER_COMMIT;
     /// Which rank of that job to be.
     RANK;
     /// Which of the job's machines that rank is on. Each has cards of its own. The agent sets this.

@@ -22,6 +22,10 @@ def start() -> None:
 
             launchers.become(int(os.environ.get(variables.RANK, "0")), int(os.environ[variables.WORLD_SIZE]))
         exit_hooks.install()
+        if trees := os.environ.get(variables.OTHER_COMMIT):
+            from . import other_commit
+
+            other_commit.install(trees)
         network.install()
         when_imported("warnings", tracebacks.redirect_warnings)
         when_imported("torch", _on_torch)

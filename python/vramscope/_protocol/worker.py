@@ -143,6 +143,7 @@ class Step(Message):
     times: int
     decoding: list[int]
     chunks: list[tuple[int, int]]
+    follows: int | None = None
 class Turned(Message):
     began: list[int]
     ended: list[int]

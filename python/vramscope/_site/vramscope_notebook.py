@@ -25,9 +25,7 @@ def read_cells(path: str) -> dict[str, str]:
             if cell["cell_type"] == "code"
         }
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        sys.exit(
-            f"{path} cannot be read as a notebook ({type(error).__name__}: {error}). Save it again in Jupyter."
-        )
+        sys.exit(f"{path} cannot be read as a notebook ({error!r:.200}). Save it again in Jupyter.")
 
 
 def translator(main: types.ModuleType) -> Callable[[str], str]:
@@ -50,18 +48,31 @@ def run(path: str) -> None:
     # Jupyter starts a kernel in the notebook's folder.
     os.chdir(os.path.dirname(path) or ".")
     sys.path[0], sys.modules["__main__"] = os.getcwd(), main
-    translate = translator(main)
+    translate, kept = translator(main), []
     for name, cell in cells.items():
         source = translate(cell)
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
         try:
-            code = compile(source, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            body = ast.parse(source, name).body
         except SyntaxError as error:
             if translate is str and (error.text or "").lstrip().startswith(("%", "!")):
                 sys.exit(f"{name} has a magic, which needs IPython. Install it: pip install ipython")
             raise
-        if inspect.iscoroutine(result := eval(code, vars(main))):
-            asyncio.run(result)
+        # Jupyter keeps the value that a cell shows, and so any tensors in it.
+        last = body[-1] if body and not source.rstrip().endswith(";") else None
+        shown = last.value if isinstance(last, ast.Expr) else None
+        evaluate(ast.Module(body[:-1] if shown else body, []), name, "exec", main)
+        kept.append(shown and evaluate(ast.Expression(shown), name, "eval", main))
+        # `%%capture` swallows its cell's error.
+        shell = vars(main).get("get_ipython", lambda: None)()
+        if shell and shell.last_execution_result:
+            shell.last_execution_result.raise_error()
+
+
+def evaluate(tree: ast.Module | ast.Expression, name: str, mode: str, main: types.ModuleType) -> object:
+    code = compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    result = eval(code, vars(main))
+    return asyncio.run(result) if code.co_flags & inspect.CO_COROUTINE else result
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ use std::{
     os::unix::{ffi::OsStrExt, fs::symlink},
     path::{Path, PathBuf},
     process::Command,
+    slice,
 };
 
 use anyhow::{Context, Result};
@@ -65,54 +66,52 @@ impl Arguments {
         let other = copy.path().join("base");
         check_out(&root, &self.base, &other)?;
 
-        run_in(&root, &here, &program, &mut report)?;
-        let (mut before, there) = (Report::new(), other.join(here.strip_prefix(&root)?));
-        if !vramscope_launch::was_interrupted() {
-            let outcome = fs::create_dir_all(&there)
-                .map_err(Into::into)
-                .and_then(|()| run_in(&other, &there, &program, &mut before));
+        let there = other.join(here.strip_prefix(&root)?);
+        let words = program.words();
+        let mut files = words.iter().flat_map(|word| word.split_whitespace());
+        let new_file = files.find(|word| here.join(word).is_file() && !there.join(word).exists());
+
+        let mut line = StatusLine::default();
+        program.run(&mut report, &mut |progress| line.show(progress))?;
+        let mut before = Report::new();
+        if new_file.is_none() && report.runs[0].verdict != Verdict::Unknown {
+            fs::create_dir_all(&there).and_then(|()| env::set_current_dir(&there))?;
+            let at_base = Program { other_commit: Some([root, other]), ..program };
+            let outcome = at_base.run(&mut before, &mut |progress| line.show(progress));
             env::set_current_dir(&here)?;
             outcome?;
         }
-        (report.program, report.interrupted) = (program.words(), vramscope_launch::was_interrupted());
-        let status = match before.runs.pop().filter(|_| !report.interrupted) {
-            Some(base) if base.verdict != Verdict::Unknown && report.runs[0].verdict != Verdict::Unknown => {
-                let names = [self.base, "this change".into()];
-                let diff = vramscope_diagnose::compare(names, std::slice::from_ref(&base), &report.runs);
+        drop(line);
+        report.interrupted = vramscope_launch::was_interrupted();
+
+        let (status, name) = (Status::of(&report), self.base);
+        let (status, remark) = match (before.runs.pop(), new_file) {
+            (_, Some(file)) => (status, Some(format!("There is nothing to compare: {name} has no {file}."))),
+            (None, _) => (Status::Failed, None),
+            (Some(base), _) if base.verdict == Verdict::Unknown => {
+                let error = base.error.unwrap_or("it did not use the GPU".into());
+                (
+                    Status::Failed,
+                    Some(format!("There is nothing to compare: at {name} it gave no verdict: {error}")),
+                )
+            }
+            (Some(base), _) => {
+                let diff = vramscope_diagnose::compare(
+                    [name, "this change".into()],
+                    slice::from_ref(&base),
+                    &report.runs,
+                );
                 report.runs.insert(0, base);
                 report.diff = Some(Comparison { budget: self.budget, ..diff });
-                if report.runs[1].verdict == Verdict::Oom {
-                    Status::OutOfMemory
-                } else {
-                    Status::of_comparison(&report)
-                }
-            }
-            base => {
-                let failure = base
-                    .filter(|base| base.verdict == Verdict::Unknown)
-                    .map(|base| base.error.unwrap_or_default());
-                let message = failure.map(|error| {
-                    format!("There is nothing to compare: at {} it gave no verdict. {error}", self.base)
-                });
-                report.runs[0]
-                    .caveats
-                    .extend(message.map(|message| Caveat::new(CaveatKind::Environment, message)));
-                Status::of(&report)
+                (if matches!(status, Status::Done) { Status::of_comparison(&report) } else { status }, None)
             }
         };
+        report.runs[0]
+            .caveats
+            .extend(remark.map(|message| Caveat::decisive(CaveatKind::Environment, message)));
         self.outputs.deliver(&report, true)?;
         Ok(status)
     }
-}
-
-/// Runs it in `folder`. The tree's own code comes first, since the project may be installed from the other.
-fn run_in(tree: &Path, folder: &Path, program: &Program, report: &mut Report) -> Result<()> {
-    env::set_current_dir(folder)?;
-    let inherited =
-        env::var_os("PYTHONPATH").into_iter().flat_map(|all| Vec::from_iter(env::split_paths(&all)));
-    let python_path = Some(env::join_paths([tree.into(), tree.join("src")].into_iter().chain(inherited))?);
-    let mut line = StatusLine::default();
-    Ok(Program { python_path, ..program.clone() }.run(report, &mut |progress| line.show(progress))?)
 }
 
 /// Makes a copy of the repository at `base`, with links to all that git does not track, such as data and submodules.
@@ -122,6 +121,17 @@ fn check_out(root: &Path, base: &str, copy: &Path) -> Result<()> {
     let commit = git(root, ["rev-parse", "--verify", "--end-of-options", &format!("{base}^{{commit}}")])
         .map_err(|_| advice())?;
     let commit = OsStr::from_bytes(commit.trim_ascii());
+    let changes = output_of(
+        Command::new("git")
+            .current_dir(root)
+            .args(["diff", "--raw", "--ignore-submodules=dirty"])
+            .arg(commit),
+    )?;
+    if changes.split(|byte| *byte == b'\n').any(|line| line.starts_with(b":160000")) {
+        return Err(bad_input(
+            "a submodule has changed, and `gate` cannot check the old one out. Save a report of each side with `run --json`, and use `diff --budget`",
+        ));
+    }
     fs::create_dir(copy)?;
     // With an index of its own, this changes nothing in the repository.
     let in_copy = |arguments: &[&OsStr]| {

@@ -95,7 +95,7 @@ impl ProgramFlags {
             network: limits.network(),
             trace: false,
             keep: Vec::new(),
-            python_path: None,
+            other_commit: None,
         })
     }
 }

@@ -87,16 +87,22 @@ struct Pipeline {
 
 impl Pipeline {
     fn run(&mut self, model: &Model, engine: &Started, step: &Step, now: f64) {
-        let (mut time, times) = (now, step.times as f64);
+        let mut time =
+            step.follows.and_then(|index| self.in_flight.get(index)).map_or(now, |end| end.max(now));
+        // A prompt is read in only one of the steps that it stands for.
+        let further = (step.times - 1) as f64;
+        let plain = (step.times > 1).then(|| Step { chunks: Vec::new(), ..step.clone() });
         self.latest_step = 0.0;
         for (stage, free_at) in engine.stages.iter().zip(&mut self.free_at) {
-            let each = model.stage(engine, stage, step);
-            time = time.max(*free_at) + times * each.seconds;
+            let first = model.stage(engine, stage, step);
+            let other = plain.as_ref().map_or(first, |plain| model.stage(engine, stage, plain));
+            let seconds = first.seconds + further * other.seconds;
+            time = time.max(*free_at) + seconds;
             *free_at = time;
-            self.latest_step += each.seconds;
-            self.slack += times * each.slack;
+            self.latest_step += other.seconds;
+            self.busy += seconds;
+            self.slack += first.slack + further * other.slack;
         }
-        self.busy += times * self.latest_step;
         self.in_flight.push_back(time);
     }
 

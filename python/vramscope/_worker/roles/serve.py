@@ -57,7 +57,7 @@ def serve(channel: Channel) -> int:
         version = sys.modules["vllm"].__version__
         probe.report(*differences, *environment.untested("vllm", version, NEWEST_TESTED_VLLM))
     # Letting go of the engine would take seconds.
-    endings.exit_now(0)
+    return endings.exit_now(0)
 
 
 def _take_turns(channel: Channel, core: Any) -> None:

@@ -45,7 +45,8 @@ def _stage(rank: Any) -> tuple[int, Stage]:
     """It runs in each rank, and is given the worker's wrapper."""
     model, config, pipeline = rank.worker.get_model(), rank.worker.vllm_config, get_pp_group()
     language = model.get_language_model() if hasattr(model, "get_language_model") else model
-    modules = list(language.modules())
+    # transformers' backend gives a view of the whole model, whose class has the language part.
+    modules = list((getattr(type(language), "model", None) or language).modules())
     indexers = [each for each in modules if _has(each, _OF_INDEXERS)]
     cached = [each for each in modules if isinstance(each, AttentionLayerBase)]
     attention = [each for each in cached if _has(each, _OF_ATTENTION)]
@@ -62,12 +63,21 @@ def _stage(rank: Any) -> tuple[int, Stage]:
         attention=[replace(each, count=count) for each, count in heads.items()],
         head=Matmul(1, 0, words, width, "half") if pipeline.is_last_rank else None,
         state=sum(map(_state, recurrent)),
-        has_unpriced_layers=not cached or len(cached) > len(attention) + len(indexers),
+        has_unpriced_layers=not cached
+        or len(cached) > len(attention) + len(indexers)
+        or _has_other_weights(modules),
     )
 
 
 def _has(module: Any, names: tuple[str, ...]) -> bool:
     return all(hasattr(module, name) for name in names)
+
+
+def _has_other_weights(modules: list[Any]) -> bool:
+    """Whether more than norms and the like lie outside the products that are known, and the tables."""
+    sizes = {each: sum(it.nbytes for it in each.parameters(recurse=False)) for each in modules}
+    others = (each for each in modules if not any(_products(each)) and not hasattr(each, "num_embeddings"))
+    return bool(sum(sizes[each] for each in others) > 0.05 * sum(sizes.values()))
 
 
 def _state(layer: Any) -> int:
@@ -104,7 +114,7 @@ def _indexer(layer: Any) -> Heads:
 
 
 def _products(module: Any) -> Iterator[Products]:
-    if isinstance(module, LinearBase):
+    if isinstance(module, LinearBase) and hasattr(module, "output_size"):
         n = getattr(module, "output_size_per_partition", module.output_size)
         k = getattr(module, "input_size_per_partition", module.input_size)
         precision, bits = _format(module, n * k)

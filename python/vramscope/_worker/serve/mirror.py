@@ -6,10 +6,10 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 
-class Mirror(torch.distributed.Store):
+class Mirror(Store):  # type: ignore[misc]
     """Symmetric memory's keys end in their rank, and its peers are then this process itself."""
 
     def __init__(self) -> None:

@@ -58,13 +58,23 @@ class Benchmark:
         self._numbers: dict[str, int] = {}
         self._unanswered: set[str] = set()
         self._in_flight: deque[Any] = deque()
-        self._only_decodes = False
+        #: How many steps in a row have given every running request one token, and done nothing else.
+        self._plain_steps = 0
+        self._not_added = 0
 
     def take(self, turn: Turn) -> Turned:
-        for _ in range(turn.arrivals):
-            self._add()
         began, ended = self._end_step() if turn.has_step_ended else ([], [])
-        is_quiet = self._only_decodes and not (turn.arrivals or ended)
+        self._not_added += turn.arrivals
+        # Each request holds its tokens in RAM, so no more wait here than one step could take.
+        own = max(self._lengths.prompt_tokens - self._lengths.prefix_tokens, 1)
+        while (
+            self._not_added
+            and len(self._scheduler.waiting) <= self._scheduler.max_num_scheduled_tokens // own + 1
+        ):
+            self._not_added -= 1
+            self._add()
+        # A window's old blocks are freed a step late, and may then let a request in.
+        is_quiet = self._plain_steps > 2 and not (turn.arrivals or ended)
         step = self._schedule(1 + (self._skip(turn.quiet_steps - 1) if is_quiet else 0))
         return Turned(began, ended, step, len(self._scheduler.running))
 
@@ -102,7 +112,12 @@ class Benchmark:
         The scheduler then takes them as it would a part of a prompt, and finds room for them in the cache.
         """
         running, cache = self._scheduler.running, self._scheduler.kv_cache_manager
-        if not running or self._config.speculative_config:
+        # A pipeline's scheduler holds requests back, and a draft's gives them several tokens.
+        if (
+            not running
+            or self._config.speculative_config
+            or self._config.parallel_config.pipeline_parallel_size > 1
+        ):
             return 0
         left = min(each.max_tokens - each.num_output_tokens for each in running) - len(self._in_flight) - 2
         settings = self._config.scheduler_config
@@ -111,6 +126,9 @@ class Benchmark:
         )
         blocks_each = sum(1 / each.block_size for each in cache.coordinator.single_type_managers)
         room = int(cache.block_pool.get_num_free_blocks() / (blocks_each or 1) / len(running))
+        if getattr(self._scheduler, "need_mamba_block_aligned_split", False):
+            block = self._config.cache_config.block_size
+            room = min(room, *(block - each.num_computed_tokens % block for each in running))
         skipped = max(min(most, left, budget - 1, room - 1), 0)
         if skipped:
             for request in running:
@@ -126,16 +144,23 @@ class Benchmark:
             if plan.num_scheduled_tokens or self._in_flight:
                 break
         if not plan.num_scheduled_tokens:
-            self._only_decodes = False
+            self._plain_steps = 0
             return None
-        self._in_flight.append(plan)
-        decoding, chunks = [], []
+        decoding, chunks = {}, []
         for name, tokens in plan.num_scheduled_tokens.items():
             request = self._scheduler.requests[name]
             length = request.num_computed_tokens
             if tokens <= times and length > request.num_prompt_tokens:
-                decoding.append(length - tokens // 2)
+                decoding[name] = length - tokens // 2
             else:
                 chunks.append((tokens, length))
-        self._only_decodes = not chunks and len(decoding) == len(self._scheduler.running)
-        return Step(times, decoding, chunks)
+        is_plain = not chunks and len(decoding) == len(self._scheduler.running)
+        self._plain_steps = self._plain_steps + 1 if is_plain else 0
+        earlier = [not decoding.keys().isdisjoint(each.num_scheduled_tokens) for each in self._in_flight]
+        self._in_flight.append(plan)
+        return Step(
+            times,
+            list(decoding.values()),
+            chunks,
+            max(itertools.compress(itertools.count(), earlier), default=None),
+        )

@@ -20,7 +20,7 @@ from ..subject import TRAINING_STEPS, Inputs
 
 def train(job: Job, recipe: Recipe, model: Any, batch: Inputs) -> None:
     """Take enough steps to reach the peaks. Every pass gets `batch`, which is on the host."""
-    import yaml
+    import yaml  # type: ignore[import-untyped]
 
     _launch(job, yaml.safe_load(recipe.accelerate))
     settings = yaml.safe_load(recipe.trainer) | {
@@ -83,7 +83,7 @@ def _sft_trainer(settings: dict[str, Any], examples: int, given: dict[str, Any])
     )
 
 
-class _Shards(transformers.TrainerCallback):
+class _Shards(transformers.TrainerCallback):  # type: ignore[misc]
     """Gives memory to shards that are on `meta`, and has the optimizer work on `parallel.local_shards`."""
 
     def __init__(self, trainer: Any) -> None:

@@ -80,26 +80,32 @@ def _cache(core: Any) -> journal.EngineCache | None:
         tokens = plan.num_blocks // len(groups) * block * config.parallel_config.decode_context_parallel_size
         requests = sizing.get_max_concurrency_for_kv_cache_config(config, plan)
     is_sized_last = bool(getattr(config.cache_config, "enable_extensible_kv_cache", False))
-    users = max(users_held(core.scheduler, config.model_config.max_model_len), 1)
+    # An encoder's output takes blocks too, which only vLLM's own sum counts.
+    model = config.model_config
+    users = (
+        int(requests) if model.is_encoder_decoder else max(users_held(core.scheduler, model.max_model_len), 1)
+    )
     return journal.EngineCache(plan.num_blocks, tokens, requests, users, is_sized_last)
 
 
 def users_held(scheduler: Any, length: int) -> int:
-    """Take one request through the cache manager. It holds the most while its prompt is read, as the last user's is."""
+    """Take one request through the cache manager. The last user needs room for the most that it holds."""
     from vllm import SamplingParams
     from vllm.v1.request import Request
 
     manager, budget = scheduler.kv_cache_manager, scheduler.max_num_scheduled_tokens
+    options = {"num_lookahead_tokens": scheduler.num_lookahead_tokens, "delay_cache_blocks": True}
     request = Request("held", [0] * length, SamplingParams(max_tokens=1), None)
     free, held = manager.block_pool.get_num_free_blocks(), []
-    for end in (*range(budget, length - 1, budget), length - 1, length):
-        if end > request.num_computed_tokens:
-            if (
-                manager.allocate_slots(request, end - request.num_computed_tokens, delay_cache_blocks=True)
-                is None
-            ):
-                break
-            request.num_computed_tokens = end
-            held.append(free - manager.block_pool.get_num_free_blocks())
+    for end in sorted({*range(budget, length, budget), max(length - 1, 1), length}):
+        tokens = end - request.num_computed_tokens
+        if manager.allocate_slots(request, tokens, **options) is None:
+            break
+        held.append(free - manager.block_pool.get_num_free_blocks())
+        request.num_computed_tokens = end
+        # A part of the prompt keeps its blocks while the next is scheduled.
+        is_in_flight = scheduler.scheduler_config.async_scheduling and end < length - 1
+        request.num_in_flight_tokens = tokens if is_in_flight else 0
+    request.num_in_flight_tokens = 0
     manager.free(request)
     return (free - max(held)) // max(held[-1], 1) + 1 if request.num_computed_tokens == length else 0
