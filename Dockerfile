@@ -1,4 +1,4 @@
-# vramscope with torch and transformers, for x86-64 or Arm. docs/install.md has the commands.
+# vramscope with torch and transformers, for x86-64 or Arm. The README has the commands.
 FROM rust:1-bookworm AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-pip && rm -rf /var/lib/apt/lists/*
 COPY . /source

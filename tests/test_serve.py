@@ -143,7 +143,7 @@ def test_the_cheapest_server_within_the_limits_comes_first_with_its_command(with
 @pytest.mark.parametrize("model", [EXAMPLES / "gpt-oss-20b.json", GEMMA], ids=["gpt-oss", "gemma"])
 def test_with_a_window_the_users_are_those_that_the_scheduler_keeps_running(with_vllm, model):
     # The answers are long enough for the cache to fill before any request ends.
-    flags = "--gpu h100 --prompt-tokens 16084 --new-tokens 300 --users 250 --requests 250 -- --enforce-eager"
+    flags = "--gpu h100 --prompt-tokens 15384 --new-tokens 1000 --users 250 --requests 250 -- --enforce-eager"
     capacity = "--capacity 32GiB " if isinstance(model, Path) else "--capacity 8GiB "
     serving = serve(with_vllm, model, capacity + flags).run["serving"]
     (load,) = serving["speed"]["loads"]

@@ -150,7 +150,8 @@ pub fn on_smallest_card<'a>(
     runs: impl Iterator<Item = &'a Run> + Clone,
     total: usize,
 ) -> Option<Answer> {
-    let smallest = cards(runs.clone().filter_map(|run| run.gpu.as_ref()).min_by_key(|gpu| gpu.capacity)?);
+    let smallest =
+        cards(runs.clone().filter_map(|run| run.gpu.as_ref()).min_by_key(|gpu| (gpu.capacity, gpu.count))?);
     Some((Tone::Good, format!("{verb} on {} of {total} cards. The smallest is {smallest}.", runs.count())))
 }
 

@@ -22,7 +22,10 @@ pub fn answers(report: &Report) -> Vec<Answer> {
         }
         (runs, _) => vec![for_several_cards(runs)],
     };
-    serving_speed::within_limits(report).into_iter().flatten().chain(holds).collect()
+    match serving_speed::within_limits(report) {
+        Some(answers) if report.runs.len() > 1 => answers,
+        answers => answers.into_iter().flatten().chain(holds).collect(),
+    }
 }
 
 pub fn users(count: u64) -> String {
@@ -102,8 +105,13 @@ pub fn subject(report: &Report) -> Vec<String> {
         ("pipeline", settings.pipeline_parallel),
         ("data", settings.data_parallel),
     ];
+    let is_one_count =
+        report.runs.iter().filter_map(Run::server).all(|it| it.settings.ranks() == settings.ranks());
     parts.extend(
-        sizes.iter().filter(|(_, size)| *size > 1).map(|(kind, size)| format!("{kind} parallel {size}")),
+        sizes
+            .iter()
+            .filter(|(_, size)| *size > 1 && is_one_count)
+            .map(|(kind, size)| format!("{kind} parallel {size}")),
     );
     parts.extend(settings.eager.then(|| "eager".into()));
     parts.push(format!("memory utilization {}", settings.memory_utilization));

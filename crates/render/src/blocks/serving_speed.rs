@@ -55,9 +55,9 @@ pub fn within_limits(report: &Report) -> Option<Vec<Answer>> {
     let sure = speed.loads.iter().filter(|load| limits.surely_allow(load)).map(|load| load.users).max();
     let doubt = (sure < Some(load.users)).then(|| match sure {
         Some(count) => {
-            format!("Of the loads below, {} is the most whose whole range is within them.", users(count))
+            format!("At {}, the whole range of each time is within the limits.", users(count))
         }
-        None => "The high end of the range misses them at every load.".into(),
+        None => "The high end of a range misses the limits at every load.".into(),
     });
     let answer = format!("{which}: an estimated {} tokens a second{price}.", rate(load.tokens_per_s));
     Some([(Tone::Good, answer)].into_iter().chain(doubt.map(|doubt| (Tone::Plain, doubt))).collect())

@@ -100,6 +100,10 @@ class _Module:
 
     __getitem__ = __getattr__
 
+    def __call__(self, *_: object, **__: object) -> None:
+        """A kernel of CuTe's is cached as a module."""
+        _native(self._name)
+
 
 def load_module(call: Call) -> _Module:
     name = call["self"].name
