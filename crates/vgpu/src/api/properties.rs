@@ -236,6 +236,8 @@ pub fn occupancy(threads: c_int, shared_memory: usize) -> Result<c_int> {
 /// The architecture of the code in PyTorch's wheels that the card runs. CUB refuses any other.
 pub fn architecture() -> Result<c_int> {
     Ok(match config::gpu()?.card.capability {
+        // Those for Arm have nothing before 8.0, and no 8.6.
+        (..=8, _) if cfg!(target_arch = "aarch64") => 80,
         (..=7, _) => 75,
         (8, ..6) => 80,
         (8, _) => 86,
