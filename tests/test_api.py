@@ -88,6 +88,7 @@ def test_importing_and_asking_do_not_import_torch():
 @pytest.mark.parametrize(
     "device", [None, "auto", "cpu", 0, "cuda:3", torch.device("cpu"), torch.device("cuda")]
 )
+@pytest.mark.filterwarnings("ignore:No GPU was used")
 def test_every_call_is_harmless_with_no_gpu(device, tmp_path):
     with vramscope.track(device=device, on_oom=tmp_path / "unused") as tracker:
         assert vramscope.usage(device) == vramscope.Usage(0, 0, 0)
