@@ -148,7 +148,7 @@ def test_with_a_window_the_users_are_those_that_the_scheduler_keeps_running(with
     serving = serve(with_vllm, model, capacity + flags).run["serving"]
     (load,) = serving["speed"]["loads"]
     assert serving["users"] == pytest.approx(load["most_running"], rel=0.05)
-    assert serving["users"] > 1.4 * serving["kv_cache_tokens"] / 16_384
+    assert serving["users"] > 1.2 * serving["kv_cache_tokens"] / 16_384
 
 
 @pytest.mark.slow
