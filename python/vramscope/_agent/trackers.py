@@ -10,7 +10,7 @@ import os
 from typing import Any, NoReturn
 
 from .._protocol import facts, variables
-from .hooks import SPEED, Call, Patch, Prepare
+from .hooks import SPEED, Call, Patch, Prepare, Replace
 
 #: By the name of the package.
 NAMES = {
@@ -77,6 +77,8 @@ def _start_trackio_alone(call: Call) -> Any:
 PATCHES = [
     Patch("aim:Repo.__init__", _open_aim_in_scratch, SPEED, uses="path init"),
     Prepare("clearml:Task.set_offline", lambda set_offline: set_offline(True), SPEED),
+    # Offline it would fork a reporter while its own thread starts git, and the two would deadlock.
+    Replace("clearml:Task._report_subprocess_enabled", lambda _setting: False, SPEED),
     Patch("clearml:Task.set_offline", lambda _call: note("clearml"), SPEED),
     _force("comet_ml:Experiment.__init__", disabled=True),
     # Even offline, it would ask the cloud's metadata service about this machine.
