@@ -74,7 +74,7 @@ struct BenchmarkFlags {
     #[arg(long, value_name = "LIST", value_delimiter = ',', action = ArgAction::Set, value_parser = requests)]
     users: Vec<u64>,
 
-    /// The requests of all users together [default: 5 for each, or 500 with --rate]
+    /// The requests of all users together [default: 2 to 5 for each, or 500 with --rate]
     #[arg(long, value_name = "N", value_parser = requests)]
     requests: Option<u64>,
 

@@ -134,7 +134,7 @@ impl Serve {
             report.assumed.push(Assumption::new("--new-tokens", speed.new_tokens, reason));
         }
         if speed.is_some() && self.demand.requests.is_none() && self.demand.rates.is_empty() {
-            let each = format!("{} for each user", speed::REQUESTS_EACH);
+            let each = format!("up to {} for each user", speed::REQUESTS_EACH);
             report.assumed.push(Assumption::new(
                 "--requests",
                 each,

@@ -14,11 +14,13 @@ use vramscope_protocol::{
 };
 use vramscope_report::{Limits, Load, Speed};
 
-/// The numbers of users that are timed unasked, as far as there is room for them. The most is timed too.
+/// The numbers of users that are timed unasked, up to half of those that there is room for. The most is timed too.
 const USERS: [u64; 5] = [1, 8, 32, 128, 512];
 const NEW_TOKENS: u64 = 256;
 /// Each user sends so many requests, so that the first burst does not decide the medians.
 pub const REQUESTS_EACH: u64 = 5;
+/// Many users send fewer, so that there are no more than this, but each sends two at least.
+const MOST_REQUESTS: u64 = 1280;
 /// An open stream has so many.
 const REQUESTS_AT_A_RATE: u64 = 500;
 
@@ -95,15 +97,16 @@ pub fn estimate(
     };
     let server = Server { model: &model, engine };
     let mut run = |users: Option<u64>, rate: Option<f64>| {
-        let usual =
-            users.filter(|_| rate.is_none()).map_or(REQUESTS_AT_A_RATE, |users| users * REQUESTS_EACH);
+        let usual = users
+            .filter(|_| rate.is_none())
+            .map_or(REQUESTS_AT_A_RATE, |users| (users * REQUESTS_EACH).min(MOST_REQUESTS).max(2 * users));
         let requests = demand.requests.unwrap_or(usual).max(users.filter(|_| rate.is_none()).unwrap_or(1));
         let load = server.run(&Benchmark { lengths, users, requests, rate }, &mut Remote(line))?;
         load.ok_or_else(|| line.internal_error("vLLM's scheduler left a request unanswered"))
     };
 
     let mut by_users = BTreeMap::new();
-    let unasked = USERS.into_iter().filter(|users| *users < room).chain([room]);
+    let unasked = USERS.into_iter().filter(|users| 2 * users <= room).chain([room]);
     let asked = if demand.users.is_empty() { unasked.collect() } else { demand.users.clone() };
     let mut loads = Vec::new();
     for rate in &demand.rates {
