@@ -91,6 +91,26 @@ def test_a_second_run_compiles_nothing_and_still_counts_the_autotuning(cli):
 
 
 @pytest.mark.slow
+def test_a_product_is_padded_as_it_was_on_an_h100(cli):
+    outcome = cli.run(
+        """
+        import torch
+        hidden, head = (torch.empty(rows, 768, device="cuda").bfloat16() for rows in (16_384, 50_257))
+        best = torch.compile(lambda hidden, head: (hidden @ head.T).amax(-1))
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        for event in events:
+            best(hidden, head)
+            event.record()
+        torch.cuda.synchronize()
+        print(events[0].elapsed_time(events[1]))
+        """,
+        gpu="h100",
+    )
+    # There the product took 13 ms as it was, and 1.8 ms when padded.
+    assert 1.8 < outcome.printed < 4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "own_mib"),
     [(TUNED, 2 * 64), (PADDED, 3 * 33), (HAND_WRITTEN, 64)],

@@ -69,7 +69,7 @@ def test_libraries_that_are_opened_by_name_reach_the_virtual_gpu(cli):
     """
     outcome = cli.run(source)
     assert outcome.printed == [[0, 0, 0], 2]
-    assert (outcome.device["outside_allocator"], outcome.device["nccl"]) == (GIB, 128 * MIB)
+    assert (outcome.device["outside_allocator"], outcome.device["nccl"]) == (GIB, 556 * MIB)
 
 
 def test_pinned_memory_stays_mapped_until_it_is_freed(cli):

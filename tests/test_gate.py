@@ -26,7 +26,7 @@ def saved(cli, name, peak, verdict="fits"):
     ("after", "verdict", "budget", "status", "words"),
     [
         (110, "fits", "10%", 0, "within the budget of 10%"),
-        (111, "fits", "10%", 3, "grew by 11.0 MiB, which is over the budget of 10%"),
+        (111, "fits", "10%", 3, "growth is over the budget of 10%"),
         (111, "tight", "11MiB", 0, "within"),
         (112, "fits", "11MiB", 3, "over the budget of 11.0 MiB"),
         (50, "fits", "0%", 0, "within"),
@@ -110,6 +110,14 @@ def test_a_program_that_the_base_lacks_is_judged_alone(project):
     outcome = gate(project, program="new.py")
     assert (outcome.status, outcome.device["peak_allocated"]) == (0, 100 * MIB)
     assert "nothing to compare" in outcome.caveats("environment")[0]["message"]
+
+
+def test_a_new_file_that_the_base_can_do_without_does_not_skip_the_budget(project):
+    project.write("src/sizes.py", "MIB = 200")
+    project.write("settings.yaml", "")
+    subprocess.run(["git", "add", "settings.yaml"], cwd=project.folder, check=True)
+    command = [sys.executable, "train.py", "settings.yaml"]
+    assert project("gate", "HEAD", "--gpu", "t4", "--budget", "5%", "--", *command).status == 3
 
 
 def test_a_base_that_would_run_the_new_code_fails_the_gate(project):

@@ -61,6 +61,13 @@ def test_a_neighbour_is_blamed_for_what_it_holds(cli, through):
 
 
 @slow
+def test_what_a_program_outside_the_run_holds_is_not_spare(cli):
+    stranger = START + "held = hold(10)\nsubprocess.run(sys.argv[1:])"
+    outcome = measure(cli, "held = hold(1)\nhold(6)", [sys.executable, cli.write("stranger.py", stranger)])
+    assert "other programs 10.13 GiB when it ran out spare 3.29 GiB" in said(outcome)
+
+
+@slow
 def test_where_no_process_is_listed_nothing_is_guessed(cli, odd_cards):
     outcome = measure(cli, "held = hold(1)\ntake_directly(10)\nhold(6)", odd_cards("u"))
     assert outside(outcome.device)[1:] == (False, None)

@@ -44,8 +44,9 @@ class Clone:
         self.page = self.root / "docs/accuracy.md"
         shutil.copytree(ROOT / "validation", self.root / "validation")
         # Those take minutes, and need libraries of their own.
-        for name in ("clusters/cases", "serving/caches", "serving/speeds"):
+        for name in ("clusters/cases", "serving/caches", "serving/speeds", "readings/models"):
             (self.root / f"validation/{name}.json").write_text("[]")
+        (self.root / "validation/readings/operators.json").write_text("{}")
         for name in ("scripts/validate", "docs/accuracy.md"):
             (self.root / name).parent.mkdir()
             shutil.copy(ROOT / name, self.root / name)

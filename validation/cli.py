@@ -18,6 +18,7 @@ from . import (
     card,
     cases,
     comparison,
+    measured,
     multi_card,
     outside,
     published,
@@ -64,11 +65,13 @@ def runner_for(python: str) -> Runner:
 def validate(options: argparse.Namespace) -> bool:
     known, published_steps = cases.load(), steps.load()
     every_id = [*(case.id for case in known), outside.ID, *(step.id for step in published_steps)]
+    every_id += measured.ids()
     ids = cases.select(
         [*every_id, *(case["id"] for case in [*multi_card.load(), *servers.load()])], options.words
     )
     served = [case for case in servers.load() if case["id"] in ids]
     clustered = [case for case in multi_card.load() if case["id"] in ids]
+    read = [reading for reading in measured.load() if reading.id in ids]
     timed = [step for step in published_steps if step.id in ids]
     chosen, setups = [case for case in known if case.id in ids], outside.load() if outside.ID in ids else []
     if options.python:
@@ -86,12 +89,16 @@ def validate(options: argparse.Namespace) -> bool:
         return comparison.check(runner, chosen, real, output)
     if options.output:
         raise UsageError("--output saves a comparison with a real card, and PyTorch sees none. Leave it out.")
-    peaks_hold = not chosen or published.check(runner, chosen, page)
-    readings_hold = not setups or outside.check(runner, setups, page)
-    steps_hold = not timed or steps.check(runner, timed, page)
-    clusters_hold = not clustered or multi_card.check(runner, clustered, page)
-    servers_hold = not served or servers.check(runner, served, page)
-    return peaks_hold and readings_hold and steps_hold and clusters_hold and servers_hold
+    results = [
+        not chosen or published.check(runner, chosen, page),
+        not setups or outside.check(runner, setups, page),
+        not timed or steps.check(runner, timed, page),
+        not clustered or multi_card.check(runner, clustered, page),
+        not served or servers.check(runner, served, page),
+        not read or measured.check_models(runner, read, page),
+        measured.OPERATORS_ID not in ids or measured.check_operators(runner, page),
+    ]
+    return all(results)
 
 
 def main() -> int:

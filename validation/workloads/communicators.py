@@ -5,12 +5,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-
-
-def outside_allocator() -> int:
-    free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()
-
+from common import outside_allocator
 
 data = torch.ones(1 << 20, device="cuda")
 sizes = [outside_allocator()]

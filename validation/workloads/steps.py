@@ -9,26 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from common import transformers_config
-
-
-def event() -> Any:
-    now = torch.cuda.Event(enable_timing=True)
-    now.record()
-    return now
-
-
-def between(start: Any, end: Any) -> float:
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+from common import between, event, seconds, transformers_config
 
 
 def third_call(work: Callable[[], object]) -> float:
     work(), work()
     torch.cuda.synchronize()
-    start = event()
-    work()
-    return between(start, event())
+    return seconds(work, 1)
 
 
 def without_weights(config: str, dtype: torch.dtype) -> Any:

@@ -71,6 +71,12 @@ impl Outputs {
         Ok(())
     }
 
+    /// The same for a program whose own output is shown.
+    pub fn check_beside_program(&self, inputs: &[PathBuf]) -> Result<()> {
+        self.files().into_iter().try_for_each(|(path, _)| leave_stdout(path))?;
+        self.check(inputs)
+    }
+
     /// Writes the outputs that can be written again later, for work that is not finished.
     pub fn save_files(&self, report: &Report) -> Result<()> {
         let mut files = self.files().into_iter().filter(|(path, _)| !is_stream(path));
@@ -106,6 +112,13 @@ pub fn show_listing(text: &str, listing: &serde_json::Value, json: Option<&Path>
 
 pub fn is_stdout(path: &Path) -> bool {
     path == Path::new("-")
+}
+
+pub fn leave_stdout(path: &Path) -> Result<()> {
+    if is_stdout(path) {
+        return Err(bad_input("standard output belongs to the program. Give a file name in place of `-`"));
+    }
+    Ok(())
 }
 
 /// Writes to standard output. A reader that has seen enough, such as `head`, is no error.

@@ -40,7 +40,7 @@ impl Status {
         match report.diff.as_ref().and_then(Comparison::against_budget) {
             None | Some(Spending::Within) => Self::Done,
             Some(Spending::Unknown) => Self::Failed,
-            Some(Spending::Over(_) | Spending::RanOut) => Self::OutOfMemory,
+            Some(Spending::Over | Spending::RanOut) => Self::OutOfMemory,
         }
     }
 

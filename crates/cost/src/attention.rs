@@ -8,8 +8,6 @@ use crate::{KernelTime, Model, constants, overlapped, width};
 const BACKWARD_PRODUCTS: f64 = 2.5;
 /// It reads all that the forward pass read and wrote, and writes a gradient for most of that.
 const BACKWARD_BYTES: f64 = 2.5;
-/// In float32, the efficient kernel does each product three times in TF32, which has half the 16-bit rate.
-const FLOAT32_SLOWDOWN: f64 = 6.0;
 
 impl Model<'_> {
     pub(crate) fn attention(&self, attention: &Attention) -> KernelTime {
@@ -22,11 +20,13 @@ impl Model<'_> {
         let mut rate = half.peak.min(half.reached * backend.share);
         rate = backend.per_cycle.map_or(rate, |most| rate.min(most * self.rates.cycles()));
         if matches!(attention.precision, Precision::Float32 | Precision::Tf32) {
-            rate /= FLOAT32_SLOWDOWN;
+            rate /= shared.float32;
         }
         let rows = batch * heads * queries;
         let mut useful = 2.0 * rows * seen * dimensions;
-        let mut compute = 2.0 * rows * (seen + shared.tile) * (dimensions + backend.softmax) / rate;
+        let changes = if attention.changes_scores { backend.changes } else { 0.0 };
+        let per_score = 2.0 * rows * (seen + backend.tile) / rate;
+        let mut compute = per_score * (dimensions + backend.softmax);
         let keys_read = (attention.keys as f64).min(seen + queries);
         let mut bytes = (rows + batch * kv_heads * keys_read) * dimensions * width(attention.precision);
         if attention.is_backward {
@@ -34,19 +34,21 @@ impl Model<'_> {
             compute *= BACKWARD_PRODUCTS / backend.backward;
             bytes *= BACKWARD_BYTES;
         }
+        compute += per_score * changes;
         let memory = bytes / (self.rates.bandwidth * shared.bandwidth);
         let seconds = shared.latency + overlapped(compute, memory, shared.overlap);
         self.on_card(seconds, useful / self.rates.flops(attention.precision).peak, bytes)
     }
 
     /// Only Hopper and the large Blackwell chips have the instructions that make other kernels faster.
-    fn backend(&self, backend: Backend) -> &constants::Backend {
+    fn backend(&self, backend: Backend) -> constants::Backend {
         let all = &self.constants.attention;
         match (backend, self.rates.capability.0) {
-            (Backend::Efficient, _) => &all.efficient,
-            (Backend::Cudnn, 9 | 10) => &all.cudnn,
-            (Backend::Fastest, 9 | 10) => &all.fastest,
-            _ => &all.flash,
+            (Backend::Efficient, _) => all.efficient,
+            (Backend::Cudnn, 9 | 10) => all.cudnn,
+            (Backend::Fastest, 9 | 10) => all.fastest,
+            (Backend::Fastest, _) => constants::Backend { tile: all.fastest.tile, ..all.flash },
+            _ => all.flash,
         }
     }
 }

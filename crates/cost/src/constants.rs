@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::LazyLock};
 
 use serde::{Deserialize, Serialize};
+use vramscope_protocol::work::Pattern;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Constants {
@@ -54,8 +55,8 @@ pub(crate) struct Attention {
     pub latency: f64,
     pub overlap: f64,
     pub bandwidth: f64,
-    /// Starting a row and masking its last tile cost as much as this many more keys.
-    pub tile: f64,
+    /// The time in float32, over that in 16 bits. The efficient kernel does each product three times in TF32.
+    pub float32: f64,
     pub flash: Backend,
     pub efficient: Backend,
     pub cudnn: Backend,
@@ -70,6 +71,10 @@ pub(crate) struct Backend {
     pub per_cycle: Option<f64>,
     /// The softmax costs as much as this many more dimensions of a head.
     pub softmax: f64,
+    /// So does a mask or dropout.
+    pub changes: f64,
+    /// Starting a row and masking its last tile cost as much as this many more keys.
+    pub tile: f64,
     /// The rate of the backward pass, over that of the forward pass.
     pub backward: f64,
 }
@@ -91,16 +96,21 @@ pub(crate) struct Convolution {
     pub depthwise_gradient: f64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Traffic {
     pub latency: f64,
-    /// The elements that a multiprocessor handles in a cycle, when it reads them one at a time.
-    pub per_cycle: f64,
-    /// Each is a pattern's time, over that of a contiguous kernel with the same bytes.
-    pub strided: f64,
-    pub softmax: f64,
-    pub normalization: f64,
-    pub window: f64,
+    pub patterns: BTreeMap<Pattern, Access>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Access {
+    /// The time of its bytes, over that in a contiguous kernel.
+    pub slowdown: f64,
+    /// The cycles of a multiprocessor for each element, and for each row.
+    pub element: f64,
+    pub row: f64,
+    /// The cycles that a block takes for each element of its row.
+    pub serial: f64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -37,7 +37,8 @@ impl Model<'_> {
                 true => (constants.tensor_cores, round_up(inputs, INPUT_TILE)),
                 false => (constants.cuda_cores, inputs),
             };
-            let compute = self.tiled(pixels * groups * round_up(outputs, OUTPUT_TILE), inputs * taps, flops);
+            let tiles = pixels * groups * round_up(outputs, OUTPUT_TILE) + self.idle_outputs(flops);
+            let compute = self.tiled(tiles, inputs * taps, flops);
             // With one tap it is a matrix product in either layout.
             let is_transposed = flops.on_tensor_cores && !convolution.is_channels_last && taps > 1.0;
             let transposes = if is_transposed { 2.0 * copy * constants.transpose } else { 0.0 };

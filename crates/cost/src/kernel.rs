@@ -3,7 +3,7 @@
 use vramscope_protocol::work::{Pattern, Work};
 use vramscope_report::KernelKind;
 
-use crate::{Collective, Group, KernelTime, Model, Route, Spread};
+use crate::{Collective, Group, KernelTime, Model, Route, Spread, host};
 
 /// What a card's streams share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,11 +25,22 @@ pub struct Kernel {
     pub is_emulated: bool,
     /// The share of the multiprocessors that it takes while it runs on another engine.
     pub share_of_card: f64,
+    /// What the host spends on it, beyond what it does on any operator.
+    pub host_seconds: f64,
 }
 
 impl Kernel {
     fn new(name: &'static str, kind: KernelKind, engine: Option<Engine>, time: KernelTime) -> Self {
-        Self { name, kind, engine, time, is_lower_bound: false, is_emulated: false, share_of_card: 0.0 }
+        Self {
+            name,
+            kind,
+            engine,
+            time,
+            is_lower_bound: false,
+            is_emulated: false,
+            share_of_card: 0.0,
+            host_seconds: 0.0,
+        }
     }
 
     pub fn is_arithmetic(&self) -> bool {
@@ -61,7 +72,7 @@ impl Model<'_> {
             Work::Convolution(_) => KernelKind::Convolution,
             Work::Traffic(traffic) => match traffic.pattern {
                 Pattern::Fused => KernelKind::Triton,
-                Pattern::Contiguous | Pattern::Strided => KernelKind::Elementwise,
+                Pattern::Contiguous | Pattern::Strided | Pattern::Transposed => KernelKind::Elementwise,
                 Pattern::Indexed => KernelKind::Indexing,
                 Pattern::Lists => KernelKind::Optimizer,
                 _ => KernelKind::Reduction,
@@ -76,7 +87,8 @@ impl Model<'_> {
             _ => Some(Engine::Multiprocessors),
         };
         let is_emulated = matches!(work, Work::Matmul(matmul) if self.is_emulated(matmul));
-        Kernel { is_emulated, ..Kernel::new(name, kind, engine, self.time(work).repeated(times.into())) }
+        let kernel = Kernel::new(name, kind, engine, self.time(work).repeated(times.into()));
+        Kernel { is_emulated, host_seconds: host::preparation(work), ..kernel }
     }
 
     pub fn transfer(&self, route: Route, engine: Engine, bytes: u64) -> Kernel {

@@ -22,7 +22,7 @@ pub use constants::Constants;
 pub use kernel::{Engine, Kernel};
 pub use links::{Collective, Group, Route};
 use rates::Rates;
-pub use times::Times;
+pub use times::{Caller, Times};
 
 /// The factors that give a time's range.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,14 +1,16 @@
 //! Matrix products.
 
-use vramscope_protocol::work::{Matmul, Pattern, Precision, Traffic};
+use vramscope_protocol::work::{Matmul, Precision, Traffic};
 
 use crate::{KernelTime, Model, Spread, constants::Curve, overlapped, rates::Flops, round_up, width};
 
 /// The side of the smallest tile that is used much.
 const TILE: f64 = 64.0;
+/// On the CUDA cores, for a matrix as narrow as LoRA's.
+const NARROW_TILE: f64 = 32.0;
 /// Operations in a cycle of a multiprocessor, when rows that are not aligned have to be read an element at a
-/// time. No table has such shapes. This gives GPT-2's vocabulary of 50,257 about a third of an A100's rate.
-const UNALIGNED_PER_CYCLE: f64 = 600.0;
+/// time, as with GPT-2's vocabulary of 50,257. Loads of two elements double it, and longer ones add no more.
+const UNALIGNED_PER_CYCLE: f64 = 500.0;
 
 impl Model<'_> {
     pub(crate) fn matmul(&self, matmul: &Matmul) -> KernelTime {
@@ -30,8 +32,14 @@ impl Model<'_> {
         }
         let [batch, m, n, k] = [matmul.batch, matmul.m, matmul.n, matmul.k].map(|size| size as f64);
         let (mut flops, width) = (self.rates.flops(matmul.precision), width(matmul.precision));
-        if !matmul.is_aligned && flops.on_tensor_cores {
-            flops.reached = flops.reached.min(UNALIGNED_PER_CYCLE * self.rates.cycles());
+        if let Some(elements) = matmul.short_loads.filter(|_| flops.on_tensor_cores) {
+            let per_cycle = UNALIGNED_PER_CYCLE * f64::from(elements.clamp(1, 2));
+            // Such a kernel draws too little power to slow the clock.
+            flops = Flops {
+                reached: flops.reached.min(per_cycle * self.rates.cycles()),
+                sustained: 1.0,
+                ..flops
+            };
         }
         let weight_width = matmul.weight_bits.map_or(width, |bits| bits / 8.0);
         if matmul.is_unpacked_first {
@@ -42,8 +50,13 @@ impl Model<'_> {
 
         let curve = self.curve(flops);
         // A product with a vector has a kernel of its own, with no tiles.
-        let outputs = batch * round_up(m, rows) * round_up(n, TILE);
-        let compute = if m == 1.0 || n == 1.0 { 0.0 } else { slowdown * self.tiled(outputs, k, flops) };
+        let is_narrow = |size| size <= NARROW_TILE && !flops.on_tensor_cores;
+        let in_tiles = |size, tile| round_up(size, if is_narrow(size) { NARROW_TILE } else { tile });
+        let outputs = batch * in_tiles(m, rows) * in_tiles(n, TILE);
+        // With few outputs, cuBLAS splits each sum among the multiprocessors.
+        let idle = self.idle_outputs(flops).min(outputs);
+        let compute =
+            if m == 1.0 || n == 1.0 { 0.0 } else { slowdown * self.tiled(outputs + idle, k, flops) };
         let memory = bytes / (self.rates.bandwidth * curve.bandwidth);
         let seconds = curve.latency + overlapped(compute, memory, curve.overlap);
         let time = self.on_card(seconds, 2.0 * batch * m * n * k / flops.peak, bytes);
@@ -55,8 +68,7 @@ impl Model<'_> {
     }
 
     fn unpacked_first(&self, matmul: &Matmul, bytes: f64) -> KernelTime {
-        let unpacking =
-            self.traffic(&Traffic { pattern: Pattern::Contiguous, bytes: bytes as u64, elements: 0 });
+        let unpacking = self.traffic(&Traffic { bytes: bytes as u64, ..Traffic::default() });
         let product = self.matmul(&Matmul { weight_bits: None, is_unpacked_first: false, ..*matmul });
         let peak_memory = unpacking.peak_memory + product.peak_memory;
         KernelTime { seconds: unpacking.seconds + product.seconds, peak_memory, ..product }
@@ -66,10 +78,13 @@ impl Model<'_> {
         if flops.on_tensor_cores { &self.constants.tensor_cores } else { &self.constants.cuda_cores }
     }
 
+    /// The outputs that the multiprocessors could have made while the last wave of tiles ends.
+    pub(crate) fn idle_outputs(&self, flops: Flops) -> f64 {
+        self.curve(flops).tail * self.rates.multiprocessors * TILE * TILE
+    }
+
     /// The arithmetic for so many outputs, each a sum of `k` products.
     pub(crate) fn tiled(&self, outputs: f64, k: f64, flops: Flops) -> f64 {
-        let curve = self.curve(flops);
-        let idle = curve.tail * self.rates.multiprocessors * TILE * TILE;
-        (outputs + idle) * (2.0 * k / flops.reached + curve.store / self.rates.cycles()) / flops.sustained
+        outputs * (2.0 * k / flops.reached + self.curve(flops).store / self.rates.cycles()) / flops.sustained
     }
 }

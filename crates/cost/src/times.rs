@@ -8,13 +8,25 @@ use vramscope_report::Estimate;
 use crate::{KernelTime, Spread};
 
 /// The host's time for an operator of a model, with its share of the modules' Python. It is fitted to whole
-/// steps of eager decoding, on an EPYC 7742.
-const OPERATOR_SECONDS: f64 = 17e-6;
+/// steps of eager decoding, on an EPYC 7742 and on a Xeon of the fourth generation.
+const FORWARD_SECONDS: f64 = 14e-6;
+/// The same in a backward pass, with its share of making and running autograd's nodes. It is fitted on that Xeon.
+const BACKWARD_SECONDS: f64 = 30e-6;
 /// The host's time for any other call that queues work: an operator in a plain loop, its further kernels, or an
 /// event.
 const CALL_SECONDS: f64 = 4e-6;
 /// A new desktop is that much faster at Python, and an old or shared server that much slower.
 const HOST_SPREAD: Spread = Spread { low: 0.6, high: 1.4 };
+
+/// What an operator is called from.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Caller {
+    /// Plain code, outside any model and any backward pass.
+    Loop,
+    #[default]
+    Forward,
+    Backward,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Times {
@@ -30,10 +42,14 @@ pub struct Times {
 }
 
 impl Times {
-    /// The host's time for an operator that launches so many kernels or graphs.
-    pub fn of_operator(launches: u32, is_plain: bool) -> Self {
-        let first = if is_plain { CALL_SECONDS } else { OPERATOR_SECONDS };
-        Self::on_host(first + f64::from(launches.saturating_sub(1)) * CALL_SECONDS)
+    /// The host's time for an operator that launches so many kernels or graphs, after its `preparation`.
+    pub fn of_operator(caller: Caller, launches: u32, preparation: f64) -> Self {
+        let first = match caller {
+            Caller::Loop => CALL_SECONDS,
+            Caller::Forward => FORWARD_SECONDS,
+            Caller::Backward => BACKWARD_SECONDS,
+        };
+        Self::on_host(preparation + first + f64::from(launches.saturating_sub(1)) * CALL_SECONDS)
     }
 
     /// The host's time to record an event.

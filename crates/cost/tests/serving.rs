@@ -17,7 +17,7 @@ const BANDWIDTH: f64 = 3.35e12;
 
 /// About Llama 3.1 8B, with each layer's weights in one product.
 fn llama() -> Started {
-    let each = Matmul { batch: 1, n: 53_248, k: 4096, is_aligned: true, ..Matmul::default() };
+    let each = Matmul { batch: 1, n: 53_248, k: 4096, ..Matmul::default() };
     let sizes = Attention { heads: 32, kv_heads: 8, head_size: 128, value_size: 128, ..Attention::default() };
     let heads = Attention { backend: Backend::Fastest, is_causal: true, ..sizes };
     let stage = Stage {

@@ -14,7 +14,7 @@ const PRECISIONS: [Precision; 7] = [
 ];
 
 fn product(m: u64, n: u64, k: u64, precision: Precision) -> Work {
-    Work::Matmul(Matmul { batch: 1, m, n, k, precision, is_aligned: true, ..Matmul::default() })
+    Work::Matmul(Matmul { batch: 1, m, n, k, precision, ..Matmul::default() })
 }
 
 fn teraflops(card: &Card, precision: Precision) -> f64 {
@@ -42,8 +42,7 @@ fn works(size: u64, width: u64, precision: Precision) -> [Work; 4] {
         head_size: 64,
         value_size: 64,
         is_causal: true,
-        is_backward: false,
-        window: None,
+        ..Attention::default()
     };
     let convolution = Convolution {
         precision,
@@ -56,7 +55,8 @@ fn works(size: u64, width: u64, precision: Precision) -> [Work; 4] {
         is_channels_last: false,
         gradients: 2,
     };
-    let traffic = Traffic { pattern: Pattern::Strided, bytes: 4 * size * width, elements: size * width };
+    let traffic =
+        Traffic { pattern: Pattern::Strided, bytes: 4 * size * width, elements: size * width, rows: 0 };
     let matmul = product(size, width, width, precision);
     [matmul, Work::Attention(attention), Work::Convolution(convolution), Work::Traffic(traffic)]
 }

@@ -3,7 +3,7 @@
 use vramscope_report::{Bytes, Cause, CaveatKind, Device, Oom, Requester, Run, Site, Source, Verdict};
 
 use crate::{
-    cause::{held_by_others, held_outside},
+    cause::held_outside,
     fragmentation::is_serious,
     logs::advice::{Platform, for_activity, for_wording, how_to_check},
 };
@@ -117,11 +117,11 @@ fn from_figures(oom: &Oom, run: &Run, settings: Option<&str>) -> String {
         ),
         Cause::OtherProcesses if run.source == Source::Virtual => format!(
             "The program's other processes held {} of the same card, with their CUDA contexts.",
-            size(held_by_others(oom))
+            size(oom.held_by_others())
         ),
         Cause::OtherProcesses => format!(
             "Other processes held {} of the card. Find them with {monitor}, or use another card.",
-            size(held_by_others(oom))
+            size(oom.held_by_others())
         ),
         Cause::OutsideAllocator => oom.requested_by.map_or_else(|| crowded_out(oom, run), |by| refused(oom, by)),
         Cause::Limit => format!(

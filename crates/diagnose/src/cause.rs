@@ -25,7 +25,7 @@ pub fn cause(oom: &Oom) -> Cause {
         return Cause::Unknown;
     };
     let capacity = oom.capacity.unwrap_or(reserved + free);
-    let others = held_by_others(oom).unwrap_or_default();
+    let others = oom.held_by_others().unwrap_or_default();
     let is_in_the_way = |held: Bytes| held > LARGEST_CONTEXT && held + free > requested;
     if oom.requested_by.is_some() {
         return if is_in_the_way(others) { Cause::OtherProcesses } else { Cause::OutsideAllocator };
@@ -109,11 +109,6 @@ pub fn explain(oom: Oom, growing: &[Site]) -> Oom {
         Some(site) if is_growth => Oom { cause: Cause::Growth, growth: Some(site.clone()), ..oom },
         _ => Oom { cause, ..oom },
     }
-}
-
-/// What other processes held. It is known only if this process's own total is.
-pub(crate) fn held_by_others(oom: &Oom) -> Option<Bytes> {
-    Some(oom.capacity?.saturating_sub(oom.process? + oom.free?))
 }
 
 /// What this process held outside the allocator. If its total is not known, other processes are in this too.

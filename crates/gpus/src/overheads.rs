@@ -60,7 +60,7 @@ impl Card {
     /// What NCCL takes once in each process, beyond its communicators.
     pub fn nccl_library(&self, ranks: usize) -> Bytes {
         // The total with one communicator hardly depends on the number of ranks.
-        let with_one = Bytes::mib(if self.has_many_channels(ranks) { 920 } else { 128 });
+        let with_one = Bytes::mib(self.by_channels(ranks, [556, 128, 920, 920]));
         with_one.saturating_sub(self.rings(ranks))
     }
 
@@ -78,16 +78,18 @@ impl Card {
         Bytes::mib(channels * if direction == Direction::Send { 2 } else { 10 })
     }
 
-    fn has_many_channels(&self, ranks: usize) -> bool {
-        self.nvlink && ranks > 1
+    /// A lone rank has all of NCCL's channels on any card. With peers, the links decide how many there are.
+    fn by_channels(&self, ranks: usize, [alone, over_pcie, pair, more]: [u64; 4]) -> u64 {
+        match (ranks, self.nvlink) {
+            (..=1, _) => alone,
+            (_, false) => over_pcie,
+            (2, true) => pair,
+            (_, true) => more,
+        }
     }
 
     fn rings(&self, ranks: usize) -> Bytes {
-        Bytes::mib(match (self.has_many_channels(ranks), ranks) {
-            (true, 2) => 544,
-            (true, _) => 688,
-            (false, _) => 64,
-        })
+        Bytes::mib(self.by_channels(ranks, [388, 64, 544, 688]))
     }
 }
 
@@ -129,7 +131,7 @@ mod tests {
             ("h100", 8, 22_105, 2780),
             ("h100", 2, 22_105, 920),
             ("a100-80gb", 8, 22_105, 920),
-            ("h100", 1, 22_705, 128),
+            ("h100", 1, 22_809, 556),
             ("l4", 4, 22_705, 128),
         ] {
             assert_eq!(with_one_communicator(card, ranks, version), Bytes::mib(mib), "{ranks} x {card}");

@@ -44,7 +44,7 @@ fn stake(fact: &Fact) -> (CaveatKind, Stake) {
         TimerRead => (VirtualTime, Nothing),
         Mispredicted | RanOutInReplay => (Estimated, Anything),
 
-        EmptyCudnnWorkspaces | EmptySolverWorkspaces | RecurrentScratch | AsyncPool => (Estimated, Nothing),
+        CudnnWorkspaces | EmptySolverWorkspaces | RecurrentScratch | AsyncPool => (Estimated, Nothing),
         ConvolutionWorkspace { .. } | EmptySparseWorkspaces => (Estimated, Nothing),
         BlocksHeldForStreams | CpuAdamInFloat32 | FlashStub { .. } => (Estimated, Nothing),
         FlashInferWorkspace { .. } | FlashStubScratchTight { .. } => (Estimated, Anything),

@@ -53,7 +53,7 @@ pub fn of(fact: &Fact) -> String {
         ConvolutionWorkspace { bytes } =>
             "cuDNN's workspaces for convolutions are estimated, at up to {bytes}, and are part of the peaks. Where \
              one does not fit, PyTorch catches the error and takes a slower engine.",
-        EmptyCudnnWorkspaces => "cuDNN's workspaces for attention and batch normalisation are taken as empty.",
+        CudnnWorkspaces => "cuDNN's workspaces are estimated for attention, and taken as empty for batch normalisation.",
         EmptySolverWorkspaces =>
             "The workspaces of cuSOLVER and cuFFT are taken as empty. Each can be as large as its input.",
         EmptySparseWorkspaces => "cuSPARSE's workspaces are taken as empty.",

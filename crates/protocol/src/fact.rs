@@ -30,7 +30,7 @@ pub enum Fact {
 
     // Memory that is estimated, or left out.
     ConvolutionWorkspace { bytes: Bytes },
-    EmptyCudnnWorkspaces,
+    CudnnWorkspaces,
     EmptySolverWorkspaces,
     EmptySparseWorkspaces,
     RecurrentScratch,

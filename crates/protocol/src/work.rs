@@ -34,9 +34,8 @@ pub struct Matmul {
     pub n: u64,
     pub k: u64,
     pub precision: Precision,
-    /// Whether every row starts at a multiple of 16 bytes, as the fast kernels need.
-    #[serde(default = "yes")]
-    pub is_aligned: bool,
+    /// If a row may start off a multiple of 16 bytes, which the fast kernels need: the elements in one load.
+    pub short_loads: Option<u8>,
     /// The size of an element of the second matrix, with its share of any scales, if that matrix is quantized.
     pub weight_bits: Option<f64>,
     /// Whether a kernel first writes that matrix out in `precision`, and the product reads it from there.
@@ -45,10 +44,6 @@ pub struct Matmul {
     /// Whether each product waits for the one before, as in a recurrent layer.
     #[serde(default)]
     pub is_serial: bool,
-}
-
-fn yes() -> bool {
-    true
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -68,6 +63,9 @@ pub struct Attention {
     pub is_backward: bool,
     /// The most keys that a query sees.
     pub window: Option<u64>,
+    /// Whether it adds a tensor to the scores, or drops some out.
+    #[serde(default)]
+    pub changes_scores: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -88,13 +86,16 @@ pub struct Convolution {
 }
 
 /// A kernel that does little but read and write memory.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Traffic {
     pub pattern: Pattern,
     /// Of its inputs and outputs, each counted once.
     pub bytes: u64,
     /// In its largest tensor.
     pub elements: u64,
+    /// The parts of that tensor that each go to one block of threads, if there are such. For lists, their length.
+    #[serde(default)]
+    pub rows: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -126,22 +127,36 @@ pub enum Backend {
 }
 
 /// How a kernel goes through memory.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Pattern {
     /// Tensors of one dtype and layout, which are read several elements at a time.
+    #[default]
     Contiguous,
     /// It broadcasts, casts, concatenates or permutes, and so finds each element's place on its own.
     Strided,
+    /// It reads along one dimension and writes along another.
+    Transposed,
     Indexed,
     Reduction,
     /// Over rows that stay on the chip.
     Softmax,
     /// Over rows so long that they are read three times, as a vocabulary is.
     LongSoftmax,
+    /// Of rows that stay on the chip, as in a layer norm.
     Normalization,
+    NormalizationBackward,
+    /// It gathers statistics in one pass and applies them in another, as batch and group norms do.
+    Statistics,
+    StatisticsBackward,
+    /// The same in cuDNN's batch norm, which has no kernels for bfloat16.
+    CudnnStatistics,
+    CudnnStatisticsBackward,
     /// Pooling and resampling.
     Window,
+    /// It interpolates, or searches for the windows that cover each element.
+    Irregular,
+    Sort,
     /// Over lists of contiguous tensors, as an optimizer goes.
     Lists,
     /// Written in Triton, by Inductor or by hand.

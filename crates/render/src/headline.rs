@@ -90,9 +90,7 @@ fn for_budget(report: &Report) -> Option<Answer> {
     if let Some((diff, budget)) = report.diff.as_ref().and_then(|diff| Some((diff, diff.budget?))) {
         return Some(match diff.against_budget()? {
             Spending::Within => (Tone::Good, format!("The peak's growth is within the budget of {budget}.")),
-            Spending::Over(growth) => {
-                (Tone::Bad, format!("The peak grew by {growth}, which is over the budget of {budget}."))
-            }
+            Spending::Over => (Tone::Bad, format!("The peak's growth is over the budget of {budget}.")),
             Spending::RanOut => {
                 (Tone::Bad, format!("The budget is not met, since {} runs out of memory.", diff.after))
             }

@@ -57,7 +57,7 @@ pub enum Spending {
     Within,
     Unknown,
     /// The whole growth.
-    Over(Bytes),
+    Over,
     RanOut,
 }
 
@@ -83,7 +83,7 @@ impl Pair {
                     Allowance::Percent(percent) => growth.0 as f64 <= before.0 as f64 * percent / 100.0,
                     Allowance::Bytes(size) => growth <= size,
                 };
-                if is_within { Spending::Within } else { Spending::Over(growth) }
+                if is_within { Spending::Within } else { Spending::Over }
             }
         }
     }

@@ -316,6 +316,11 @@ impl Oom {
     pub fn cached(&self) -> Option<Bytes> {
         Some(self.reserved?.saturating_sub(self.allocated?))
     }
+
+    /// What other processes held. It is known only if this process's own total is.
+    pub fn held_by_others(&self) -> Option<Bytes> {
+        Some(self.capacity?.saturating_sub(self.process? + self.free?))
+    }
 }
 
 #[cfg(test)]

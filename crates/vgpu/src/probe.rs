@@ -119,7 +119,7 @@ pub fn pinned(size: i64, is_registered: bool) {
 pub fn source(is_of_operator: bool) -> Source {
     let mut place = 0;
     let origin = SOURCE.map_or(0, |source| source(&mut place, is_of_operator));
-    Source { origin, place: Some(place).filter(|place| *place != 0), is_plain: false }
+    Source { origin, place: Some(place).filter(|place| *place != 0), ..Source::default() }
 }
 
 pub fn enter_operator() {

@@ -10,13 +10,13 @@ use std::{
 };
 
 use scopeguard::ScopeGuard;
-use vramscope_cost::{Kernel, Model, Times};
+use vramscope_cost::{Caller, Kernel, Model, Times};
 use vramscope_protocol::fact::Fact;
 use vramscope_protocol::{
     clock::Mark,
     journal::Entry,
     variables,
-    work::{Pattern, Traffic, Work},
+    work::{Traffic, Work},
 };
 
 use crate::{
@@ -178,8 +178,12 @@ pub fn time_operator(described: usize, node: u64, is_backward: bool) {
         forward.push((node, source.origin));
     }
     drop(state);
+    source.caller = match source.place {
+        _ if is_backward => Caller::Backward,
+        Some(_) => Caller::Forward,
+        None => Caller::Loop,
+    };
     // Checkpointing runs the model again in the backward pass, which is no new call of it.
-    source.is_plain = source.place.is_none() && !is_backward;
     source.place = source.place.filter(|_| !is_backward);
     let Some(kernel) = kernel else { return };
     if kernel.is_arithmetic() {
@@ -201,7 +205,7 @@ pub fn undescribed(model: &Model) -> Kernel {
 
 /// The work of reading and writing so many bytes in all.
 pub fn contiguous(bytes: usize) -> Work {
-    Work::Traffic(Traffic { pattern: Pattern::Contiguous, bytes: bytes as u64, elements: 0 })
+    Work::Traffic(Traffic { bytes: bytes as u64, ..Traffic::default() })
 }
 
 /// Queues a kernel that belongs to no operator.

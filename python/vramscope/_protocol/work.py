@@ -14,7 +14,7 @@ class Matmul(Message):
     n: int
     k: int
     precision: Precision
-    is_aligned: bool = True
+    short_loads: int | None = None
     weight_bits: float | None = None
     is_unpacked_first: bool = False
     is_serial: bool = False
@@ -32,6 +32,7 @@ class Attention(Message):
     is_causal: bool
     is_backward: bool = False
     window: int | None = None
+    changes_scores: bool = False
 class Convolution(Message):
     precision: Precision
     input_pixels: int
@@ -42,11 +43,12 @@ class Convolution(Message):
     taps: int
     is_channels_last: bool
     gradients: int = 0
-Pattern = Literal["indexed", "reduction", "normalization", "contiguous", "strided", "softmax", "long_softmax", "window", "lists", "fused"]
+Pattern = Literal["indexed", "reduction", "normalization_backward", "statistics_backward", "cudnn_statistics_backward", "sort", "contiguous", "strided", "transposed", "softmax", "long_softmax", "normalization", "statistics", "cudnn_statistics", "window", "irregular", "lists", "fused"]
 class Traffic(Message):
     pattern: Pattern
     bytes: int
     elements: int
+    rows: int = 0
 class AllReduce(Message):
     ranks: int
     bytes: int

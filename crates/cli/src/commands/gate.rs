@@ -53,16 +53,11 @@ impl Arguments {
         let mut report = Report::new();
         self.card.resolve_some(&mut Vec::new())?;
         let program = self.program.resolve(self.command, &self.card, &self.guard, &mut report.assumed)?;
-        if self.outputs.use_stdout() {
-            return Err(bad_input(
-                "standard output belongs to the program. Give a file name in place of `-`",
-            ));
-        }
-        self.outputs
-            .check(&Vec::from_iter(program.command.iter().map(PathBuf::from).chain(self.card.inputs())))?;
+        self.outputs.check_beside_program(&self.card.inputs_with(&program.command))?;
         let (here, copy) = (env::current_dir()?.canonicalize()?, tempfile::tempdir()?);
-        let root =
-            PathBuf::from(OsStr::from_bytes(git(&here, ["rev-parse", "--show-toplevel"])?.trim_ascii_end()));
+        let root = git(&here, ["rev-parse", "--show-toplevel"])
+            .map_err(|error| bad_input(format!("`gate` needs a git repository. {error}")))?;
+        let root = PathBuf::from(OsStr::from_bytes(root.trim_ascii_end()));
         let other = copy.path().join("base");
         check_out(&root, &self.base, &other)?;
 
@@ -74,7 +69,7 @@ impl Arguments {
         let mut line = StatusLine::default();
         program.run(&mut report, &mut |progress| line.show(progress))?;
         let mut before = Report::new();
-        if new_file.is_none() && report.runs[0].verdict != Verdict::Unknown {
+        if report.runs[0].verdict != Verdict::Unknown {
             fs::create_dir_all(&there).and_then(|()| env::set_current_dir(&there))?;
             let at_base = Program { other_commit: Some([root, other]), ..program };
             let outcome = at_base.run(&mut before, &mut |progress| line.show(progress));
@@ -86,8 +81,10 @@ impl Arguments {
 
         let (status, name) = (Status::of(&report), self.base);
         let (status, remark) = match (before.runs.pop(), new_file) {
-            (_, Some(file)) => (status, Some(format!("There is nothing to compare: {name} has no {file}."))),
             (None, _) => (Status::Failed, None),
+            (Some(base), Some(file)) if base.verdict == Verdict::Unknown => {
+                (status, Some(format!("There is nothing to compare: {name} has no {file}.")))
+            }
             (Some(base), _) if base.verdict == Verdict::Unknown => {
                 let error = base.error.unwrap_or("it did not use the GPU".into());
                 (
@@ -164,9 +161,11 @@ fn git<const N: usize>(folder: &Path, arguments: [&str; N]) -> Result<Vec<u8>> {
 }
 
 fn output_of(git: &mut Command) -> Result<Vec<u8>> {
-    let output = git.output().context("`gate` needs git, which cannot be started")?;
+    let output = git.output().context("git cannot be started")?;
     let reason = String::from_utf8_lossy(&output.stderr);
-    output.status.success().then_some(output.stdout).ok_or_else(|| {
-        bad_input(format!("`gate` needs a git repository. git says: {}", plain(reason.trim())))
-    })
+    output
+        .status
+        .success()
+        .then_some(output.stdout)
+        .ok_or_else(|| bad_input(format!("git says: {}", plain(reason.trim()))))
 }

@@ -105,9 +105,14 @@ fn summary(card: &Card) -> String {
         ("L2 cache", known(card.l2)),
         ("NVLink (a guess)", if card.nvlink { "yes" } else { "no" }.into()),
     ];
-    format!(
-        "{}\n{}\n",
-        plain(&card.name),
-        columns("lr", rows.map(|(label, value)| vec![label.into(), value]))
-    )
+    let rates = card.rates.into_iter().flat_map(|rates| {
+        [
+            ("float32 products", format!("{:.1} TFLOP/s", rates.float32_tflops)),
+            ("float16 products", format!("{:.0} TFLOP/s", rates.half_tflops)),
+            ("memory", format!("{:.0} GB/s", rates.memory_gb_per_s)),
+            ("from the host", format!("{:.0} GB/s", rates.host_gb_per_s)),
+        ]
+    });
+    let rows = rows.into_iter().chain(rates).map(|(label, value)| vec![label.into(), value]);
+    format!("{}\n{}\n", plain(&card.name), columns("lr", rows))
 }

@@ -167,8 +167,7 @@ impl Arguments {
         let program =
             self.program.resolve(self.command.clone(), &self.card, &self.guard, &mut report.assumed)?;
         let prices = self.price.resolve(program.gpu.as_slice())?;
-        self.outputs
-            .check(&Vec::from_iter(self.command.iter().map(PathBuf::from).chain(self.card.inputs())))?;
+        self.outputs.check(&self.card.inputs_with(&self.command))?;
         if program.steps.is_none() {
             report.assumed.push(Assumption::new("--steps", STEPS, "enough to time a step"));
         }

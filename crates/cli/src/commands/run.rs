@@ -66,18 +66,14 @@ impl Arguments {
             ));
         }
         let prices = self.time.price.resolve(gpu.as_slice())?;
-        if self.outputs.use_stdout() || self.snapshot.as_deref().is_some_and(outputs::is_stdout) {
-            return Err(bad_input(
-                "standard output belongs to the program. Give a file name in place of `-`",
-            ));
-        }
-        let mut taken: Vec<_> = program.command.iter().map(PathBuf::from).chain(self.card.inputs()).collect();
+        self.snapshot.as_deref().map_or(Ok(()), outputs::leave_stdout)?;
+        let mut taken = self.card.inputs_with(&program.command);
         if let Some(snapshot) = &self.snapshot {
             outputs::check_free(snapshot, &taken)?;
             taken.push(snapshot.clone());
         }
         self.time.check(&mut taken)?;
-        self.outputs.check(&taken)?;
+        self.outputs.check_beside_program(&taken)?;
 
         // Under Landlock the program has a working directory of its own.
         let here = env::current_dir()?;

@@ -1,5 +1,5 @@
 use std::{
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     path::{Path, PathBuf},
 };
 
@@ -66,6 +66,11 @@ impl CardFlags {
     pub fn inputs(&self) -> Vec<PathBuf> {
         let from_files = self.gpu.iter().flatten().filter(|card| !CARDS.contains(card));
         from_files.map(|card| PathBuf::from(&card.id)).collect()
+    }
+
+    /// Those, and any file that a command may name.
+    pub fn inputs_with(&self, command: &[OsString]) -> Vec<PathBuf> {
+        command.iter().map(PathBuf::from).chain(self.inputs()).collect()
     }
 
     /// The one kind of virtual GPU, if it is asked for.

@@ -1,6 +1,6 @@
 //! Fits `constants.json` to published tables, and prints the errors that remain. `scripts/fit-costs` runs it.
 //!
-//! Usage: fit KERNELS TIMM_TRACES
+//! Usage: fit KERNELS TRACES
 
 #[path = "../common/descent.rs"]
 mod descent;
@@ -21,17 +21,24 @@ const LIMITS: [(&str, f64); 3] = [("/memory", 0.92), ("bandwidth", 1.0), ("/half
 
 fn main() -> Result<()> {
     let [_, kernels, traces] = &Vec::from_iter(env::args())[..] else {
-        anyhow::bail!("usage: fit KERNELS TIMM_TRACES");
+        anyhow::bail!("usage: fit KERNELS TRACES");
     };
     let tables = Tables(Path::new(kernels));
     let mut constants: Value = serde_json::from_str(&fs::read_to_string(FILE)?)?;
+    let with = |mut samples: Vec<Sample>, groups| {
+        samples.extend(tables::traced(Path::new(traces), groups)?);
+        anyhow::Ok(samples)
+    };
     // Each stage builds on those before it.
     let stages = [
         ("Contiguous kernels", tables.contiguous()?, "chips/{t4,v100,a100,a40,l4,h100}/memory"),
         (
             "Other memory-bound kernels",
-            tables.patterns()?,
-            "traffic/{per_cycle,strided,softmax,normalization}",
+            with(tables.patterns()?, &["traffic", "normalization", "optimizers"])?,
+            "traffic/patterns/{strided,transposed,softmax,window,irregular}/element \
+             traffic/patterns/{softmax,lists}/slowdown traffic/patterns/reduction/serial \
+             traffic/patterns/normalization{,_backward}/{slowdown,element,row} \
+             traffic/patterns/{,cudnn_}statistics{,_backward}/{slowdown,element,serial}",
         ),
         (
             "16-bit matrix products",
@@ -48,18 +55,19 @@ fn main() -> Result<()> {
         (
             "A server's attention",
             tables.served_attention()?,
-            "attention/{latency,overlap,bandwidth,tile} attention/{flash,fastest}/{share,softmax}",
+            "attention/{latency,overlap,bandwidth,fastest/tile} attention/{flash,fastest}/{share,softmax}",
         ),
         (
             "PyTorch's attention",
-            tables.pytorch_attention()?,
-            "attention/flash/{per_cycle,backward} attention/cudnn/{share,softmax,backward}",
+            with(tables.pytorch_attention()?, &["attention", "dropout"])?,
+            "attention/{flash,efficient}/per_cycle attention/{cudnn,efficient}/softmax attention/cudnn/share \
+             attention/{flash,cudnn,efficient}/{backward,tile,changes} attention/float32",
         ),
         ("float32 convolutions", tables.float32_convolutions()?, "convolution/cuda_cores"),
         (
             "Whole networks of timm",
-            tables::networks(Path::new(traces))?,
-            "chips/geforce/{half,memory} traffic/window convolution/{tensor_cores,bandwidth,gradient,transpose} \
+            with(Vec::new(), &["timm"])?,
+            "chips/geforce/{half,memory} convolution/{tensor_cores,bandwidth,gradient,transpose} \
              convolution/depthwise_{bandwidth,last,first,gradient}",
         ),
         ("Collectives over NVLink", tables.nvlink()?, "links/{latency,hop,nvlink}"),

@@ -40,11 +40,11 @@ fn sample(name: &str, work: Work, microseconds: f64) -> Sample {
 }
 
 fn product([batch, m, n, k]: [u64; 4], precision: Precision) -> Work {
-    Work::Matmul(Matmul { batch, m, n, k, precision, is_aligned: true, ..Matmul::default() })
+    Work::Matmul(Matmul { batch, m, n, k, precision, ..Matmul::default() })
 }
 
 fn traffic(pattern: Pattern, elements: u64, bytes_each: u64) -> Work {
-    Work::Traffic(Traffic { pattern, bytes: elements * bytes_each, elements })
+    Work::Traffic(Traffic { pattern, bytes: elements * bytes_each, elements, rows: 0 })
 }
 
 fn attention(backend: Backend, [batch, heads, kv_heads, queries, keys, head_size]: [u64; 6]) -> Attention {
@@ -276,17 +276,19 @@ impl Tables<'_> {
     }
 }
 
-/// What `trace_timm.py` printed.
-pub fn networks(traces: &Path) -> Result<Vec<Sample>> {
+/// What `trace_timm.py` and `trace_readings.py` printed for these groups.
+pub fn traced(traces: &Path, groups: &[&str]) -> Result<Vec<Sample>> {
     #[derive(Deserialize)]
     struct Trace {
+        group: String,
         card: String,
         seconds: f64,
         works: Vec<Work>,
     }
-    let read = |line: &str| {
-        let Trace { card: name, seconds, works } = serde_json::from_str(line)?;
-        Ok(Sample { card: card(&name), timed: Timed::Kernels(works), seconds })
-    };
-    fs::read_to_string(traces)?.lines().map(read).collect()
+    let all: Vec<Trace> =
+        fs::read_to_string(traces)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+    let wanted = all.into_iter().filter(|trace| groups.contains(&trace.group.as_str()));
+    Ok(wanted
+        .map(|it| Sample { card: card(&it.card), timed: Timed::Kernels(it.works), seconds: it.seconds })
+        .collect())
 }

@@ -11,8 +11,7 @@ from typing import Any
 
 import timm
 import torch
-from _vramscope._agent.timing import clock, observer
-from _vramscope._protocol import codec
+from tracing import launched
 
 #: One or two of each kind of network. None is among the validation cases.
 CONVOLUTIONAL = (
@@ -23,20 +22,6 @@ CONVOLUTIONAL = (
 #: The training figures are from torch 1.12, which had other kernels for these.
 OTHERS = ("convnext_tiny", "deit_small_patch16_224", "mixer_b16_224", "poolformer_s24", "twins_svt_small")
 CARDS = {"3090": "rtx-3090", "4090": "rtx-4090", "5090": "rtx-5090"}
-
-described, launched = {}, []
-
-
-def intercept() -> None:
-    describe = clock.describe
-
-    def remember(name: str, work: Any, *rest: bool) -> int:
-        number = describe(name, work, *rest)
-        described[number] = json.loads(codec.encode(work))
-        return number
-
-    clock.describe = remember
-    observer._time = lambda number, *_: launched.append(described[number])
 
 
 def kernels(model: Any, is_training: bool, layout: torch.memory_format, batch: int, size: int) -> list[Any]:
@@ -59,7 +44,6 @@ def setting(row: dict[str, str]) -> tuple[bool, bool, int, int]:
     )
 
 
-intercept()
 with open(sys.argv[1]) as table:
     rows = [row for row in csv.DictReader(table) if not row["file"].endswith("dynamo")]
 for name in CONVOLUTIONAL + OTHERS:
@@ -75,4 +59,6 @@ for name in CONVOLUTIONAL + OTHERS:
         for row in alike:
             card, seconds = CARDS[row["file"][-4:]], float(row["step_ms"]) / 1000
             title = f"{name} {row['file']}"
-            print(json.dumps({"name": title, "card": card, "seconds": seconds, "works": works}))
+            print(
+                json.dumps({"group": "timm", "name": title, "card": card, "seconds": seconds, "works": works})
+            )

@@ -1,6 +1,6 @@
 //! How the card's capacity divides, and what a dry run counted in the host's RAM.
 
-use vramscope_report::{Bytes, Device, Host};
+use vramscope_report::{Bytes, Cause, Device, Host, Oom, Run};
 
 use crate::table::{Columns, Table};
 
@@ -8,7 +8,11 @@ use crate::table::{Columns, Table};
 const WORTH_SHOWING: Bytes = Bytes::mib(256);
 
 /// The rows above the capacity add up to it. There are none where only the allocator's figures are known.
-pub fn card(device: &Device) -> Table {
+pub fn card(device: &Device, run: &Run) -> Table {
+    // On a real card, programs outside the run are known only from an error of its one process.
+    let is_alone = device.context_measured && run.devices.len() == 1;
+    let crowded_out = run.ooms.last().filter(|oom| is_alone && oom.cause == Cause::OtherProcesses);
+    let strangers = crowded_out.and_then(Oom::held_by_others).unwrap_or_default();
     let others = device.neighbours.map(|all| all.taken());
     // On a real card, one reading has NCCL and the kernels that were loaded late in it too.
     let (how, outside) = match device.context_measured {
@@ -31,7 +35,8 @@ pub fn card(device: &Device) -> Table {
         ("CUDA graphs", plus(device.cuda_graphs), "estimated"),
         ("never held together", minus(device.never_together), "those peaks came at different times"),
         ("other processes", plus(others), "on the same card, with their contexts"),
-        ("spare", plus(device.spare()), ""),
+        ("other programs", plus(Some(strangers)), "when it ran out"),
+        ("spare", plus(device.spare().map(|spare| spare.saturating_sub(strangers))), ""),
         ("beyond the card", minus(device.excess()), ""),
         ("capacity", plus(device.capacity), ""),
     ];

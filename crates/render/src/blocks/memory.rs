@@ -46,7 +46,7 @@ pub fn blocks(run: &Run, settings: Option<&str>) -> Vec<Block> {
             ..=1 => String::new(),
             _ => format!("The fullest: rank {}, card {}", device.rank, device.card()),
         };
-        tables.extend([totals(&title, device), capacity::card(device), split(device), sites(device)]);
+        tables.extend([totals(&title, device), capacity::card(device, run), split(device), sites(device)]);
         tables.extend(device.snapshot.iter().flat_map(recordings::snapshot));
         tables.extend(device.statistics.map(recordings::counters));
     }

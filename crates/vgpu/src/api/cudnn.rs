@@ -1,7 +1,7 @@
 //! cuDNN: attention and convolution through its graph interface, and batch normalisation.
 //!
-//! The size of a workspace depends on the engine that the real library picks. A convolution's is estimated, and
-//! the others are taken as 0.
+//! The size of a workspace depends on the engine that the real library picks. Those of convolutions and
+//! attention are estimated, and batch normalisation's is taken as 0.
 
 use std::ffi::c_int;
 
@@ -12,14 +12,16 @@ use crate::{
     abi::{Handle, Out, new_handle},
     config,
     constants::*,
-    convolutions::{Descriptors, Operand},
     error::{Error, Result},
     global::Global,
     probe,
+    workspaces::{Descriptors, Operand, Operation, Workspace},
 };
 
 /// For some shapes of attention, cuDNN's frontend picks an engine by a fixed index, which must be below this.
 const ENGINE_COUNT: i64 = 128;
+/// What every plan for attention asks for.
+const ATTENTION_BYTES: u64 = 256;
 
 pub fn status(result: Result) -> c_int {
     match result {
@@ -30,15 +32,23 @@ pub fn status(result: Result) -> c_int {
 }
 
 fn no_workspace() -> usize {
-    probe::report_once(Fact::EmptyCudnnWorkspaces);
+    probe::report_once(Fact::CudnnWorkspaces);
     0
 }
 
 static DESCRIPTORS: Global<Descriptors> = Global::new();
 
 fn workspace(descriptor: Handle) -> Result<i64> {
-    let Some(bytes) = DESCRIPTORS.lock()?.workspace(descriptor) else { return Ok(no_workspace() as i64) };
-    probe::convolution_workspace(Bytes(bytes));
+    let bytes = match DESCRIPTORS.lock()?.workspace(descriptor).unwrap_or(Workspace::OfAttention(0)) {
+        Workspace::OfConvolution(bytes) => {
+            probe::convolution_workspace(Bytes(bytes));
+            bytes
+        }
+        Workspace::OfAttention(bytes) => {
+            probe::report_once(Fact::CudnnWorkspaces);
+            bytes.saturating_add(ATTENTION_BYTES)
+        }
+    };
     Ok(bytes.try_into().unwrap_or(i64::MAX))
 }
 
@@ -46,26 +56,29 @@ fn workspace(descriptor: Handle) -> Result<i64> {
 /// fit, PyTorch tries the next, and a real cuDNN has slower engines that need next to none.
 fn offer_engines(all: &mut Descriptors, heuristics: Handle, engines: &[Handle]) -> usize {
     let workspaces = match all.workspace(heuristics) {
-        Some(bytes @ 1..) => vec![Some(bytes), Some(0)],
+        first @ Some(Workspace::OfConvolution(1..)) => vec![first, Some(Workspace::OfConvolution(0))],
         other => vec![other],
     };
-    engines.iter().zip(&workspaces).for_each(|(engine, bytes)| all.set_workspace(*engine, *bytes));
+    engines.iter().zip(&workspaces).for_each(|(engine, workspace)| all.set_workspace(*engine, *workspace));
     if engines.is_empty() { workspaces.len() } else { workspaces.len().min(engines.len()) }
 }
 
-fn operand(attribute: c_int) -> Option<Operand> {
-    match attribute {
-        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X
-        | CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W
-        | CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY
-        | CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W
-        | CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X
-        | CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY => Some(Operand::Read),
-        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y
-        | CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX
-        | CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW => Some(Operand::Written),
-        _ => None,
-    }
+fn operand(attribute: c_int) -> Option<(Operation, Operand)> {
+    use {Operand::*, Operation::*};
+    Some(match attribute {
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X => (Convolution(Output), Input),
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W => (Convolution(Output), Weight),
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y => (Convolution(Output), Output),
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX => (Convolution(Input), Input),
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W => (Convolution(Input), Weight),
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY => (Convolution(Input), Output),
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X => (Convolution(Weight), Input),
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW => (Convolution(Weight), Weight),
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY => (Convolution(Weight), Output),
+        CUDNN_ATTR_OPERATION_REDUCTION_XDESC => (Reduction, Input),
+        CUDNN_ATTR_OPERATION_REDUCTION_YDESC => (Reduction, Output),
+        _ => return None,
+    })
 }
 
 exports! { status;
@@ -89,7 +102,7 @@ exports! { status;
         match (attribute, operand(attribute)) {
             (_, Some(role)) => {
                 let (major, _) = config::gpu()?.card.capability;
-                words().into_iter().for_each(|tensor| all.add_operand(descriptor, tensor, role, major));
+                words().into_iter().for_each(|tensor| all.set_operand(descriptor, role, tensor, major));
             }
             (CUDNN_ATTR_TENSOR_DATA_TYPE, _) => {
                 // SAFETY: this attribute is an array of `count` C enums.
@@ -99,9 +112,7 @@ exports! { status;
                     _ => 0,
                 }
             }
-            (CUDNN_ATTR_TENSOR_DIMENSIONS, _) => {
-                all.tensor(descriptor).elements = words().into_iter().fold(1, usize::saturating_mul) as u64
-            }
+            (CUDNN_ATTR_TENSOR_DIMENSIONS, _) => all.tensor(descriptor).set_shape(&words()),
             (CUDNN_ATTR_TENSOR_STRIDES, _) => all.tensor(descriptor).is_channels_last = words().get(1) == Some(&1),
             (
                 CUDNN_ATTR_OPERATIONGRAPH_OPS | CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH

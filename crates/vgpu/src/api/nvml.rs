@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::{c_char, c_int},
+    io::{self, Write},
     process,
 };
 
@@ -126,6 +127,17 @@ extern "C" fn nvmlErrorString(code: nvmlReturn_t) -> *const c_char {
 }
 
 exports! { status;
+    /// `nvidia-smi` works through this private table. If it gets none, it prints two lines of complaint as its output,
+    /// which a script would count as two cards.
+    fn nvmlInternalGetExportTable() {
+        if env::current_exe().is_ok_and(|program| program.ends_with("nvidia-smi")) {
+            // There is nowhere to say that standard error is closed.
+            let _ = writeln!(io::stderr(), "nvidia-smi cannot read a virtual GPU. Use `vramscope watch`, or torch.cuda.");
+            process::exit(NVML_ERROR_DRIVER_NOT_LOADED as i32);
+        }
+        Err(Error::NotSupported)
+    }
+
     fn nvmlInit | nvmlInit_v2 | nvmlInitWithFlags | nvmlShutdown() {
         config::gpu().map(drop)
     }

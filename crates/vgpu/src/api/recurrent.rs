@@ -15,6 +15,8 @@ use crate::{
 
 /// The approximate size of dropout's random number generator states.
 const DROPOUT_STATES: usize = 1 << 20;
+/// The part of the workspace that does not depend on the sizes.
+const LEAST_WORK: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 struct Network {
@@ -161,7 +163,7 @@ exports! { status;
         kind.set(data_type).and(rank.set(3)).and(sizes.set([1, rows, columns]))
     }
 
-    /// Training has to keep every gate and the state, for each step of each layer.
+    /// Both are some multiple of a layer's states for all the steps. The multiples are from readings on an H100.
     fn cudnnGetRNNTempSpaceSizes(
         _handle: Handle, descriptor: Handle, mode: c_int, data: Handle, work: Out<usize>, reserve: Out<usize>
     ) {
@@ -170,10 +172,16 @@ exports! { status;
             return Err(Error::InvalidValue);
         };
         probe::report_once(Fact::RecurrentScratch);
-        let one_step = network.directions * network.hidden * (network.gates + 1) * network.element_size();
-        let one_layer = steps * one_step;
-        reserve.set_optional(if mode == CUDNN_FWD_MODE_INFERENCE { 0 } else { one_layer * network.layers });
-        work.set(one_layer)
+        let Network { gates, directions, layers, hidden, .. } = network;
+        let states = steps * directions * hidden * network.element_size();
+        let kept = match gates {
+            _ if mode == CUDNN_FWD_MODE_INFERENCE => 0,
+            1 => 2,
+            3 => 7,
+            _ => 6,
+        };
+        reserve.set_optional(kept * layers * states);
+        work.set((gates + layers - 1) * states + network.bias_offset(network.pseudo_layers(), 0) + LEAST_WORK)
     }
 }
 

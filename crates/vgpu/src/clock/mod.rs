@@ -10,7 +10,7 @@ mod tally;
 
 use std::collections::VecDeque;
 
-use vramscope_cost::{Engine, Kernel, Times};
+use vramscope_cost::{Caller, Engine, Kernel, Times};
 use vramscope_protocol::clock::{Mark, Reading};
 use vramscope_report::{EstimatedTiming, KernelKind, TimelineEvent, Timer};
 
@@ -30,8 +30,7 @@ pub struct Source {
     pub origin: u32,
     /// Its place in a model, if it is in one.
     pub place: Option<u64>,
-    /// Whether it is an operator outside any model and any backward pass.
-    pub is_plain: bool,
+    pub caller: Caller,
 }
 
 #[derive(Default)]
@@ -61,7 +60,7 @@ impl Clock {
         if let Some(place) = source.place {
             self.steps.pass(place, self.queues.horizon());
         }
-        self.spend_on_host(Times::of_operator(launches, source.is_plain));
+        self.spend_on_host(Times::of_operator(source.caller, launches, kernel.host_seconds));
         self.steps.piece.count(kernel, launches, source.origin);
         let time = Times::on_card(&kernel.time);
         let start = self.queue(kernel.name, kernel.kind, stream, kernel.engine, time);
@@ -75,7 +74,7 @@ impl Clock {
 
     /// Runs the kernels that a graph has captured.
     pub fn replay(&mut self, graph: &Tally, stream: Stream) {
-        self.spend_on_host(Times::of_operator(1, false));
+        self.spend_on_host(Times::of_operator(Caller::Forward, 1, 0.0));
         self.steps.piece.add(graph, 1.0);
         self.queue("CUDA graph", KernelKind::Other, stream, Some(Engine::Multiprocessors), graph.elapsed);
     }

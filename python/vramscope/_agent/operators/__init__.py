@@ -12,7 +12,7 @@
 """
 
 from . import lessons
-from .hook import Observer, hide_from_dynamo, observe, observe_namespace, observe_on_host, observe_operator
+from .hook import Observer, hide_from_dynamo, observe, observe_on_host, observe_operator
 from .signature import Arguments, Run, Signature, tensors
 
 __all__ = [
@@ -23,7 +23,6 @@ __all__ = [
     "hide_from_dynamo",
     "lessons",
     "observe",
-    "observe_namespace",
     "observe_on_host",
     "observe_operator",
     "tensors",

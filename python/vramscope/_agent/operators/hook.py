@@ -64,13 +64,8 @@ def observe_on_host(observer: Observer) -> None:
     lessons.forget()
 
 
-def observe_namespace(namespace: str, observer: Observer) -> None:
-    """Pass the CUDA operators that an extension has registered through this observer, and no other."""
-    _hook_namespace(namespace, [observer])
-
-
 def observe_operator(name: str, observer: Observer) -> None:
-    """The same for one operator, such as `torchvision::nms`."""
+    """Pass one operator of an extension, such as `torchvision::nms`, through this observer and no other."""
     library = _C._dispatch_library("IMPL", name.partition("::")[0], "")
     library.impl(name, "BackendSelect", Hook(name, [observer]), True)
     _extensions.append(library)
@@ -164,7 +159,7 @@ def _route(keys: Any) -> tuple[Any, bool]:
 
 @functools.cache
 def _hook_all() -> None:
-    library = _hook_namespace("aten", _observers, *_WITHOUT_CUDA_KERNEL)
+    library = _hook_namespace("aten", *_WITHOUT_CUDA_KERNEL)
     # PyTorch warns when a kernel is replaced.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -175,17 +170,17 @@ def _hook_all() -> None:
 
 def add_bitsandbytes(_operators: object) -> None:
     if _libraries:
-        _hook_namespace("bitsandbytes", _observers)
+        _hook_namespace("bitsandbytes")
 
 
-def _hook_namespace(namespace: str, observers: list[Observer], *extra_names: str) -> Any:
+def _hook_namespace(namespace: str, *extra_names: str) -> Any:
     registered = _C._dispatch_get_registrations_for_dispatch_key
     # Factories have a kernel at this key already.
     names = {*extra_names, *registered("CUDA")} - {*registered("BackendSelect")}
     library = _C._dispatch_library("IMPL", namespace, "")
     for name in names:
         if name.startswith(f"{namespace}::") and _needs_hook(name):
-            hook = (SearchHook if name in _SEARCHES else Hook)(name, observers)
+            hook = (SearchHook if name in _SEARCHES else Hook)(name, _observers)
             library.impl(name, "BackendSelect", hook, True)
     _libraries.append(library)
     return library

@@ -5,7 +5,7 @@ gives the times. Only Python knows the shapes, so each operator that launched so
 once for each set of shapes.
 
 - `clock` calls the virtual GPU. It has the marks for steps and tokens.
-- `observer` is what the operator hook calls. It has the table of rules, and `add_rules` for extensions.
+- `observer` is what the operator hook calls. It has the table of rules.
 - `products`, `attention` and `traffic` are the rules: each turns a call into `Work`.
 - `packing` has the weights that stand in for quantized ones, and what their format makes of a product.
 - `launches` does the same for Triton's kernels, which are no operators, with the rules in `templates`.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from ..._protocol.work import Attention, Backend
@@ -36,7 +38,7 @@ def fused(call: Call) -> Attention:
     if q.dim() == 4 and (backend == "cudnn" or call.name.startswith("_scaled")):
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
     offsets = call["cu_seqlens_q"] if backend == "efficient" else call["cum_seq_q"] if q.dim() == 3 else None
-    return of_tensors(
+    plain = of_tensors(
         backend,
         (q, k, v),
         sequences=0 if offsets is None else len(offsets) - 1,
@@ -44,3 +46,5 @@ def fused(call: Call) -> Attention:
         is_backward="backward" in call.name,
         window=call["window_size_left"],
     )
+    has_mask = any(call[name] is not None and call[name].numel() for name in ("attn_bias", "bias"))
+    return replace(plain, changes_scores=has_mask or bool(call["dropout_p"]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -58,23 +58,28 @@ _ATEN = {
     r"cudnn_rnn(_backward)?": _Entry(products.recurrent, True, True),
     r"(scaled_dot_product_)?(flash|efficient|cudnn)_attention.*": _Entry(attention.fused),
     r"(log_|masked_)?softmax(_backward(_data)?)?": _Entry(traffic.softmax),
-    r"(cudnn|native)_batch_norm(_legit)?": _Entry(traffic.batch_norm),
+    r"(cudnn|native)_batch_norm(_legit|_backward)?": _Entry(traffic.batch_norm),
+    r"native_group_norm(_backward)?": _Entry(traffic.group_norm),
+    r"(native_layer|fused_rms)_norm(_backward)?": _Entry(traffic.layer_norm),
     r".*(batch|layer|group|rms|weight)_norm.*": _Entry(partial(traffic.through, "normalization")),
+    r".*(pool.*backward|upsample_.*(linear|cubic)).*": _Entry(partial(traffic.through, "irregular")),
     r".*(pool|upsample|grid_sampler|im2col|col2im).*": _Entry(partial(traffic.through, "window")),
     r"(nan)?sum|mean|prod|a?m(in|ax)|aminmax|arg(min|max)|(var|std)(_mean)?|any|all|v?dot|count_nonzero"
-    r"|(linalg_vector_)?norm|nonzero|cum(sum|prod)": _Entry(partial(traffic.through, "reduction")),
+    r"|(linalg_vector_)?norm|nonzero|cum(sum|prod)": _Entry(traffic.reduction),
+    r"sort|topk": _Entry(partial(traffic.through, "sort"), is_lower_bound=True),
+    r"linalg_(svd|eigh?|qr|lu_factor_ex)|geqrf": _Entry(products.factorization, is_lower_bound=True),
     r"index(_select)?|gather|take": _Entry(traffic.gather),
     r"index_.*|scatter.*|put|embedding_dense_backward|nll_loss.*": _Entry(traffic.scatter),
-    r"(amp_)?foreach_.*|fused_(adam|sgd|adagrad).*": _Entry(partial(traffic.through, "lists")),
+    r"(amp_)?foreach_.*|fused_(adam|sgd|adagrad).*": _Entry(traffic.lists),
     r"cat|chunk_cat|split_with_sizes_copy|flip|roll|tri[lu]|.*pad.*": _Entry(
         partial(traffic.through, "strided")
     ),
-    r".*(linalg|fft|dist|conv(?!ert)|ctc|sort|topk|kthvalue|median|mode|unique|histc|bincount|multinomial|randperm"
+    r".*(linalg|fft|dist|conv(?!ert)|ctc|sort|kthvalue|median|mode|unique|histc|bincount|multinomial|randperm"
     r"|embedding_bag|cholesky|solve|geqrf|ormqr|sparse|mm|attention|transformer).*": _BY_BYTES,
     r".*": _Entry(traffic.elementwise),
 }
 #: By the operator's full name.
-_extensions: dict[str, _Entry] = {
+_EXTENSIONS: dict[str, _Entry] = {
     "bitsandbytes::dequantize_4bit": _Entry(products.dequantization),
     "bitsandbytes::gemv_4bit": _PACKED,
     "bitsandbytes::gemm_4bit": _PACKED,
@@ -94,15 +99,6 @@ _backward_node, _next_node_number = _C._current_autograd_node, _C._autograd._get
 _IRRELEVANT = {float, complex, torch.Generator}
 #: `isinstance` is slow to say that these are no tensors.
 _PLAIN = {int, bool, float, list, tuple, type(None)}
-
-
-def add_rules(namespace: str, rules: Mapping[str, Rule]) -> None:
-    """Time an extension's operators, once it has registered them.
-
-    A rule is called once for each set of shapes and integer arguments. Operators with none get their bytes.
-    """
-    _extensions.update({f"{namespace}::{name}": _Entry(rule) for name, rule in rules.items()})
-    operators.observe_namespace(namespace, on_operator)
 
 
 def timed(run: Run, describe: Callable[[Any], int]) -> Any:
@@ -209,5 +205,5 @@ def shapes(values: Iterable[Any], found: tuple[Hashable, ...]) -> tuple[Hashable
 @functools.cache
 def _entry(signature: Signature) -> _Entry:
     if signature.namespace != "aten":
-        return _extensions.get(f"{signature.namespace}::{signature.name}", _BY_BYTES)
+        return _EXTENSIONS.get(f"{signature.namespace}::{signature.name}", _BY_BYTES)
     return next(each for pattern, each in _ATEN.items() if re.fullmatch(pattern, signature.name.strip("_")))

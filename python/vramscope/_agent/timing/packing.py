@@ -31,7 +31,7 @@ class Packing:
 
     def forward(self, product: Matmul) -> Matmul:
         """`product`, whose second matrix is this one, as the format's kernel does it."""
-        packed = replace(product, weight_bits=self.bits, is_aligned=True)
+        packed = replace(product, weight_bits=self.bits, short_loads=None)
         since = _SINCE.get(self.arithmetic)
         if since is None or torch.cuda.get_device_capability() < since:
             return self._in_16_bits(packed)

@@ -18,17 +18,21 @@ def matmul(call: Call) -> Matmul:
     """`mm`, `bmm` and their kin. Those that add a bias have it first."""
     first, second = call.inputs()[1:3] if "add" in call.name else call.inputs()[:2]
     *batch, m, k = first.shape
-    is_aligned = all(map(_is_aligned, (first, second, call.outputs()[0])))
+    load = min(map(_elements_in_a_load, (first, second, call.outputs()[0])))
     n = second.shape[-1] if second.dim() > 1 else 1
     if first.is_complex():
         # It is a real product with twice the sums, each twice as long.
         n, k = 2 * n, 2 * k
-    product = Matmul(math.prod(batch), m, n, k, precision(first, allows_tf32()[0]), is_aligned)
+    product = Matmul(
+        math.prod(batch), m, n, k, precision(first, allows_tf32()[0]), load if load < _ALIGNMENT else None
+    )
     return packing.applied(product, first, second)
 
 
-def _is_aligned(matrix: Tensor) -> bool:
-    return max(matrix.stride()[-2:]) * matrix.itemsize % _ALIGNMENT == 0
+def _elements_in_a_load(matrix: Tensor) -> int:
+    """If it is aligned, the most that any dtype has."""
+    size = math.gcd(max(matrix.stride()[-2:]) * matrix.itemsize, _ALIGNMENT)
+    return size if size == _ALIGNMENT else size // matrix.itemsize
 
 
 def grouped_matmul(call: Call) -> Matmul:
@@ -84,6 +88,12 @@ def recurrent(call: Call) -> Matmul:
     rows = -(-math.prod(source.shape[:-1]) // steps)
     arithmetic = precision(source, allows_tf32()[1])
     return Matmul(steps * layers, rows, weights // k // layers, k, arithmetic, is_serial=True)
+
+
+def factorization(call: Call) -> Matmul:
+    """Each column waits for the one before. Iterations take many times as long, so this is a lower bound."""
+    *batch, m, n = call.inputs()[0].shape
+    return Matmul(min(m, n), math.prod(batch), 1, max(m, n), "float32", is_serial=True)
 
 
 def convolution(call: Call) -> Convolution:

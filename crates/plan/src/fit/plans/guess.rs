@@ -3,7 +3,7 @@
 use vramscope_cost::{Collective, Group, KernelTime, Model};
 use vramscope_protocol::{
     job::{Decoder, Job, Product, Resolved, Trainer},
-    work::{Attention, Matmul, Pattern, Precision, Traffic, Work},
+    work::{Attention, Matmul, Precision, Traffic, Work},
 };
 use vramscope_report::Strategy;
 
@@ -115,7 +115,7 @@ impl Pass<'_> {
 
     fn traffic(&self, bytes: f64) -> f64 {
         let (bytes, elements) = (bytes as u64, bytes as u64 / 4);
-        self.model.time(&Work::Traffic(Traffic { pattern: Pattern::Contiguous, bytes, elements })).seconds
+        self.model.time(&Work::Traffic(Traffic { bytes, elements, ..Traffic::default() })).seconds
     }
 
     fn kernels(&self) -> f64 {
@@ -123,7 +123,7 @@ impl Pass<'_> {
         let backwards = if self.job.lora.is_some() { 1.0 } else { 2.0 };
         let product = |&Product { inputs: k, outputs, count, is_head }: &Product| {
             let (m, n) = (self.tokens(), outputs.div_ceil(self.tensor));
-            let matmul = Matmul { batch: 1, m, n, k, is_aligned: true, ..Matmul::default() };
+            let matmul = Matmul { batch: 1, m, n, k, ..Matmul::default() };
             let times = backwards + if is_head { 1.0 } else { forwards };
             times * count as f64 * self.model.time(&Work::Matmul(matmul)).seconds
         };
