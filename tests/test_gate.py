@@ -112,6 +112,13 @@ def test_a_program_that_the_base_lacks_is_judged_alone(project):
     assert "nothing to compare" in outcome.caveats("environment")[0]["message"]
 
 
+def test_a_launch_script_that_the_base_lacks_is_judged_alone(project):
+    project.write("new.sh", f"#!/bin/sh\nexec '{sys.executable}' train.py").chmod(0o755)
+    subprocess.run(["git", "add", "new.sh"], cwd=project.folder, check=True)
+    outcome = project("gate", "HEAD", "--gpu", "t4", "--json", project.report, "--", "./new.sh")
+    assert (outcome.status, outcome.device["peak_allocated"]) == (0, 100 * MIB)
+
+
 def test_a_new_file_that_the_base_can_do_without_does_not_skip_the_budget(project):
     project.write("src/sizes.py", "MIB = 200")
     project.write("settings.yaml", "")

@@ -58,6 +58,22 @@ def test_operators_take_about_the_time_that_they_took_on_the_card(errors):
     assert max(found.values()) <= 0.25, found
 
 
+def test_dropout_costs_time_after_a_call_that_had_none(cli):
+    outcome = cli.run("""
+        import torch
+        q = torch.empty(8, 12, 4096, 64, device="cuda", dtype=torch.float32)
+        def time(dropout):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            torch.nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=dropout)
+            end.record()
+            return start.elapsed_time(end)
+        print([time(each) for each in (0.0, 0.0, 0.1)])
+    """)
+    _, plain, with_dropout = outcome.printed
+    assert 1.1 < with_dropout / plain < 1.5
+
+
 @pytest.mark.parametrize("name", ["perceptron-train-small", "bert-train-short"])
 def test_a_training_step_that_waits_for_the_host_is_in_its_range(name):
     assert measured.compare(RUNNER, READINGS[name]).is_in_range

@@ -47,6 +47,7 @@ impl Model<'_> {
             (Backend::Efficient, _) => all.efficient,
             (Backend::Cudnn, 9 | 10) => all.cudnn,
             (Backend::Fastest, 9 | 10) => all.fastest,
+            // A server's kernel pays more to start a row, on any card.
             (Backend::Fastest, _) => constants::Backend { tile: all.fastest.tile, ..all.flash },
             _ => all.flash,
         }

@@ -49,12 +49,12 @@ impl Model<'_> {
         let bytes = batch * (m * k * width + k * n * weight_width + m * n * output_width);
 
         let curve = self.curve(flops);
-        // A product with a vector has a kernel of its own, with no tiles.
         let is_narrow = |size| size <= NARROW_TILE && !flops.on_tensor_cores;
         let in_tiles = |size, tile| round_up(size, if is_narrow(size) { NARROW_TILE } else { tile });
         let outputs = batch * in_tiles(m, rows) * in_tiles(n, TILE);
         // With few outputs, cuBLAS splits each sum among the multiprocessors.
         let idle = self.idle_outputs(flops).min(outputs);
+        // A product with a vector has a kernel of its own, with no tiles.
         let compute =
             if m == 1.0 || n == 1.0 { 0.0 } else { slowdown * self.tiled(outputs + idle, k, flops) };
         let memory = bytes / (self.rates.bandwidth * curve.bandwidth);

@@ -56,7 +56,6 @@ impl fmt::Display for Allowance {
 pub enum Spending {
     Within,
     Unknown,
-    /// The whole growth.
     Over,
     RanOut,
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use vramscope_launch::Program;
 use vramscope_render::text::plain;
-use vramscope_report::{Allowance, Caveat, CaveatKind, Comparison, Report, Verdict};
+use vramscope_report::{Allowance, Caveat, CaveatKind, Comparison, Report, Run, Verdict};
 
 use crate::{
     flags::{CardFlags, GuardFlags, ProgramFlags},
@@ -69,7 +69,9 @@ impl Arguments {
         let mut line = StatusLine::default();
         program.run(&mut report, &mut |progress| line.show(progress))?;
         let mut before = Report::new();
-        if report.runs[0].verdict != Verdict::Unknown {
+        let has_run = report.runs[0].verdict != Verdict::Unknown;
+        // A program that the base lacks cannot even be started there.
+        if has_run && new_file != words.first().map(String::as_str) {
             fs::create_dir_all(&there).and_then(|()| env::set_current_dir(&there))?;
             let at_base = Program { other_commit: Some([root, other]), ..program };
             let outcome = at_base.run(&mut before, &mut |progress| line.show(progress));
@@ -81,10 +83,10 @@ impl Arguments {
 
         let (status, name) = (Status::of(&report), self.base);
         let (status, remark) = match (before.runs.pop(), new_file) {
-            (None, _) => (Status::Failed, None),
-            (Some(base), Some(file)) if base.verdict == Verdict::Unknown => {
+            (None | Some(Run { verdict: Verdict::Unknown, .. }), Some(file)) if has_run => {
                 (status, Some(format!("There is nothing to compare: {name} has no {file}.")))
             }
+            (None, _) => (Status::Failed, None),
             (Some(base), _) if base.verdict == Verdict::Unknown => {
                 let error = base.error.unwrap_or("it did not use the GPU".into());
                 (

@@ -12,7 +12,7 @@ pub fn card(device: &Device, run: &Run) -> Table {
     // On a real card, programs outside the run are known only from an error of its one process.
     let is_alone = device.context_measured && run.devices.len() == 1;
     let crowded_out = run.ooms.last().filter(|oom| is_alone && oom.cause == Cause::OtherProcesses);
-    let strangers = crowded_out.and_then(Oom::held_by_others).unwrap_or_default();
+    let strangers = crowded_out.and_then(Oom::held_by_others).min(device.spare()).unwrap_or_default();
     let others = device.neighbours.map(|all| all.taken());
     // On a real card, one reading has NCCL and the kernels that were loaded late in it too.
     let (how, outside) = match device.context_measured {

@@ -163,7 +163,7 @@ exports! { status;
         kind.set(data_type).and(rank.set(3)).and(sizes.set([1, rows, columns]))
     }
 
-    /// Both are some multiple of a layer's states for all the steps. The multiples are from readings on an H100.
+    /// Both grow with a layer's states for all the steps. The rule is from readings on an H100.
     fn cudnnGetRNNTempSpaceSizes(
         _handle: Handle, descriptor: Handle, mode: c_int, data: Handle, work: Out<usize>, reserve: Out<usize>
     ) {
@@ -174,6 +174,7 @@ exports! { status;
         probe::report_once(Fact::RecurrentScratch);
         let Network { gates, directions, layers, hidden, .. } = network;
         let states = steps * directions * hidden * network.element_size();
+        // For a plain network, a GRU and an LSTM.
         let kept = match gates {
             _ if mode == CUDNN_FWD_MODE_INFERENCE => 0,
             1 => 2,

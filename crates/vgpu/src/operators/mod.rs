@@ -186,7 +186,8 @@ impl Memory {
     }
 }
 
-/// All about these arguments that can change a lesson or a time. A float, such as a learning rate, cannot.
+/// All about these arguments that can change a lesson or a time. Of a float, that is only whether it is
+/// zero, as dropout may be.
 fn add_shapes(shapes: &mut Vec<i64>, tags: &Tags, values: &[Value]) {
     for value in values {
         match tags.read(value) {
@@ -200,7 +201,7 @@ fn add_shapes(shapes: &mut Vec<i64>, tags: &Tags, values: &[Value]) {
                 shapes.extend([-3, items.len() as i64]);
                 add_shapes(shapes, tags, items);
             }
-            Argument::Other(kind) => shapes.push(kind.into()),
+            Argument::Other { kind, is_zero } => shapes.push(2 * i64::from(kind) + i64::from(is_zero)),
         }
     }
 }

@@ -189,7 +189,10 @@ pub enum Argument<'a> {
     Integer(i64),
     List(&'a [Value]),
     /// A float, a string, a generator or nothing, with a number for which of these it is.
-    Other(u32),
+    Other {
+        kind: u32,
+        is_zero: bool,
+    },
 }
 
 /// How this version of PyTorch numbers the kinds of value.
@@ -231,7 +234,7 @@ impl Tags {
                 // SAFETY: a value with this tag points to a list, and keeps it alive.
                 Argument::List(unsafe { &*(value.payload as *const List) }.items.all())
             }
-            tag => Argument::Other(tag),
+            kind => Argument::Other { kind, is_zero: value.payload == 0 },
         }
     }
 

@@ -67,7 +67,7 @@ _ATEN = {
     r"(nan)?sum|mean|prod|a?m(in|ax)|aminmax|arg(min|max)|(var|std)(_mean)?|any|all|v?dot|count_nonzero"
     r"|(linalg_vector_)?norm|nonzero|cum(sum|prod)": _Entry(traffic.reduction),
     r"sort|topk": _Entry(partial(traffic.through, "sort"), is_lower_bound=True),
-    r"linalg_(svd|eigh?|qr|lu_factor_ex)|geqrf": _Entry(products.factorization, is_lower_bound=True),
+    r"linalg_(svd|eigh?|qr)|geqrf": _Entry(products.factorization, is_lower_bound=True),
     r"index(_select)?|gather|take": _Entry(traffic.gather),
     r"index_.*|scatter.*|put|embedding_dense_backward|nll_loss.*": _Entry(traffic.scatter),
     r"(amp_)?foreach_.*|fused_(adam|sgd|adagrad).*": _Entry(traffic.lists),
@@ -95,8 +95,8 @@ _leave = native.vgpu_leave_operator
 _time = native.vgpu_time_operator
 _C: Any = torch._C
 _backward_node, _next_node_number = _C._current_autograd_node, _C._autograd._get_sequence_nr
-#: Numbers such as a learning rate change at every step, and never change a time.
-_IRRELEVANT = {float, complex, torch.Generator}
+#: Numbers such as a learning rate change at every step. A time depends only on whether one is zero.
+_VARYING = {float, complex, torch.Generator}
 #: `isinstance` is slow to say that these are no tensors.
 _PLAIN = {int, bool, float, list, tuple, type(None)}
 
@@ -197,8 +197,8 @@ def shapes(values: Iterable[Any], found: tuple[Hashable, ...]) -> tuple[Hashable
         elif kind is list or kind is tuple:
             are_sizes = not value or type(value[0]) is int
             found += (tuple(value if are_sizes else [shapes((each,), ()) for each in value]),)
-        elif kind not in _IRRELEVANT:
-            found += (value,)
+        else:
+            found += (not value if kind in _VARYING else value,)
     return found
 
 

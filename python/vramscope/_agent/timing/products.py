@@ -18,21 +18,19 @@ def matmul(call: Call) -> Matmul:
     """`mm`, `bmm` and their kin. Those that add a bias have it first."""
     first, second = call.inputs()[1:3] if "add" in call.name else call.inputs()[:2]
     *batch, m, k = first.shape
-    load = min(map(_elements_in_a_load, (first, second, call.outputs()[0])))
+    load = min(filter(None, map(_short_load, (first, second, call.outputs()[0]))), default=None)
     n = second.shape[-1] if second.dim() > 1 else 1
     if first.is_complex():
         # It is a real product with twice the sums, each twice as long.
         n, k = 2 * n, 2 * k
-    product = Matmul(
-        math.prod(batch), m, n, k, precision(first, allows_tf32()[0]), load if load < _ALIGNMENT else None
-    )
+    product = Matmul(math.prod(batch), m, n, k, precision(first, allows_tf32()[0]), load)
     return packing.applied(product, first, second)
 
 
-def _elements_in_a_load(matrix: Tensor) -> int:
-    """If it is aligned, the most that any dtype has."""
+def _short_load(matrix: Tensor) -> int | None:
+    """The elements that can be loaded at once, if its rows are not aligned."""
     size = math.gcd(max(matrix.stride()[-2:]) * matrix.itemsize, _ALIGNMENT)
-    return size if size == _ALIGNMENT else size // matrix.itemsize
+    return None if size == _ALIGNMENT else size // matrix.itemsize
 
 
 def grouped_matmul(call: Call) -> Matmul:

@@ -47,7 +47,8 @@ def elementwise(call: Call) -> Traffic:
 
 def _innermost(tensor: Tensor) -> int | None:
     """The dimension along which it lies in memory."""
-    return min((dim for dim, size in enumerate(tensor.shape) if size > 1), key=tensor.stride, default=None)
+    stored = [dim for dim, size in enumerate(tensor.shape) if size > 1 and tensor.stride(dim)]
+    return min(stored, key=tensor.stride, default=None)
 
 
 def _layout(tensor: Tensor) -> tuple[tuple[int, int], ...]:
@@ -65,7 +66,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def softmax(call: Call) -> Traffic:
     output, dim = call.outputs()[0], call["dim"]
-    if not output.dim() or output.shape[dim or -1] * output.itemsize <= _SHARED_MEMORY:
+    if not output.dim() or output.shape[-1 if dim is None else dim] * output.itemsize <= _SHARED_MEMORY:
         return through("softmax", call)
     # The backward pass reads only one of its two inputs again.
     return through("normalization" if "backward" in call.name else "long_softmax", call)
@@ -88,7 +89,7 @@ def layer_norm(call: Call) -> Traffic:
 
 def batch_norm(call: Call) -> Traffic:
     """With channels first, a block takes a channel of the whole batch. With no statistics, it is one pass."""
-    if call["training"] is False:
+    if call["training"] is False or (call["train"] is False and not any(call["output_mask"][1:])):
         return through("strided", call)
     source = call["input"]
     rows = 0 if source.stride(1) == 1 else source.shape[1]

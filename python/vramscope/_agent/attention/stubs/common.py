@@ -89,6 +89,7 @@ class Call:
             bool(self.settings.is_causal),
             is_backward,
             self.settings.left,
+            bool(self.settings.has_dropout),
         )
         return Launch(f"flash_attn_{self.version}{'_backward' * is_backward}", work, result)
 
