@@ -48,9 +48,10 @@ def test_a_large_product_runs_near_the_published_rate_of_its_dtype():
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_packed_weights_are_unpacked_for_a_gradient_and_not_for_a_pass_that_is_recomputed(is_transposed):
     packing = importlib.import_module("_vramscope._agent.timing.packing")
-    whole, packed = (torch.empty(1 << 15, 1 << 15, **HALF) for _ in range(2))
+    # They are large enough that the host's time to call cuBLAS does not show.
+    whole, packed = (torch.empty(1 << 16, 1 << 16, **HALF) for _ in range(2))
     packing.declare(packed, packing.Packing(4, is_transposed=is_transposed))
-    row = torch.empty(1, 1 << 15, **HALF, requires_grad=True)
+    row = torch.empty(1, 1 << 16, **HALF, requires_grad=True)
 
     def layer(row, weight=packed):
         return (row @ weight if is_transposed else functional.linear(row, weight)).relu()
