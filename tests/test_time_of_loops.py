@@ -84,7 +84,7 @@ with torch.no_grad():
 def test_flex_attention_takes_about_as_long_as_sdpa_and_less_with_a_mask(cli):
     source = """
 from torch.nn.attention import flex_attention as flex
-q, k, v = (torch.empty(8, 32, 2048, 128, dtype=torch.bfloat16, device="cuda") for _ in "qkv")
+q, k, v = (torch.empty(64, 32, 2048, 128, dtype=torch.bfloat16, device="cuda") for _ in "qkv")
 compiled = torch.compile(flex.flex_attention, dynamic=False)
 near = flex.create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 256), None, None, 2048, 2048)
 sdpa = milliseconds(lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v))
