@@ -31,7 +31,7 @@ class Reading:
     name: str
     gpu: str
     has_convolutions: bool
-    #: Whether it was taken after every rule and constant was chosen.
+    #: Whether it had no part in choosing any rule or constant.
     is_left_out: bool
     allocated: int
     reserved: int
