@@ -37,6 +37,14 @@ pub enum Direction {
     Receive,
 }
 
+/// What decides how many channels NCCL opens. A lone rank has them all, on any card.
+enum Peers {
+    None,
+    OverPcie,
+    OneOverNvlink,
+    MoreOverNvlink,
+}
+
 impl Card {
     /// Whether the NVLink switch between such cards can copy and reduce, as it can from Hopper on.
     pub fn has_multicast(&self) -> bool {
@@ -60,8 +68,12 @@ impl Card {
     /// What NCCL takes once in each process, beyond its communicators.
     pub fn nccl_library(&self, ranks: usize) -> Bytes {
         // The total with one communicator hardly depends on the number of ranks.
-        let with_one = Bytes::mib(self.by_channels(ranks, [556, 128, 920, 920]));
-        with_one.saturating_sub(self.rings(ranks))
+        let with_one = match self.peers(ranks) {
+            Peers::None => 556,
+            Peers::OverPcie => 128,
+            Peers::OneOverNvlink | Peers::MoreOverNvlink => 920,
+        };
+        Bytes::mib(with_one).saturating_sub(self.rings(ranks))
     }
 
     /// The buffers for the collectives of one communicator.
@@ -78,18 +90,22 @@ impl Card {
         Bytes::mib(channels * if direction == Direction::Send { 2 } else { 10 })
     }
 
-    /// A lone rank has all of NCCL's channels on any card. With peers, the links decide how many there are.
-    fn by_channels(&self, ranks: usize, [alone, over_pcie, pair, more]: [u64; 4]) -> u64 {
+    fn peers(&self, ranks: usize) -> Peers {
         match (ranks, self.nvlink) {
-            (..=1, _) => alone,
-            (_, false) => over_pcie,
-            (2, true) => pair,
-            (_, true) => more,
+            (..=1, _) => Peers::None,
+            (_, false) => Peers::OverPcie,
+            (2, true) => Peers::OneOverNvlink,
+            (_, true) => Peers::MoreOverNvlink,
         }
     }
 
     fn rings(&self, ranks: usize) -> Bytes {
-        Bytes::mib(self.by_channels(ranks, [388, 64, 544, 688]))
+        Bytes::mib(match self.peers(ranks) {
+            Peers::None => 388,
+            Peers::OverPcie => 64,
+            Peers::OneOverNvlink => 544,
+            Peers::MoreOverNvlink => 688,
+        })
     }
 }
 

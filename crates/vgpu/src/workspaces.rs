@@ -150,19 +150,44 @@ mod tests {
     use super::{Operand::*, *};
 
     /// For 100 elements in 10 channels, which become 200 in 20.
-    fn copied(width: u64, taps: usize, written: Operand, major: u8) -> u64 {
+    fn copied(like: Tensor, taps: usize, written: Operand, major: u8) -> u64 {
         let operands = [[1, 10, 10], [20, 10, taps], [1, 20, 10]].map(|shape| {
-            let mut tensor = Tensor { width, ..Tensor::default() };
+            let mut tensor = like;
             tensor.set_shape(&shape);
             tensor
         });
         convolution(operands, written, major)
     }
 
+    fn of_width(width: u64) -> Tensor {
+        Tensor { width, ..Tensor::default() }
+    }
+
     #[test]
     fn it_follows_the_width_the_filter_the_pass_and_the_card() {
-        assert_eq!(copied(2, 3, Output, 8), 2 * 900);
-        assert_eq!([8, 9].map(|major| copied(4, 3, Output, major)), [4 * 700, 4 * 900]);
-        assert_eq!([Output, Input, Weight].map(|written| copied(2, 1, written, 9)), [0, 0, PARTIAL_SUMS]);
+        let (half, single) = (of_width(2), of_width(4));
+        assert_eq!(copied(half, 3, Output, 8), 2 * 900);
+        assert_eq!([8, 9].map(|major| copied(single, 3, Output, major)), [4 * 700, 4 * 900]);
+        assert_eq!([Output, Input, Weight].map(|written| copied(half, 1, written, 9)), [0, 0, PARTIAL_SUMS]);
+    }
+
+    #[test]
+    fn float64_and_channels_last_are_not_copied() {
+        assert_eq!(copied(of_width(8), 3, Output, 9), 0);
+        assert_eq!(copied(Tensor { is_channels_last: true, ..of_width(2) }, 3, Output, 9), 0);
+    }
+
+    #[test]
+    fn a_whole_has_the_sum_of_its_attentions_or_its_first_convolution() {
+        let derived = |kind: fn(u64) -> Workspace| {
+            let mut descriptors = Descriptors::default();
+            descriptors.set_workspace(2, Some(kind(10)));
+            descriptors.set_workspace(3, Some(kind(5)));
+            descriptors.derive(4, &[1, 2, 3]);
+            descriptors.destroy(2);
+            [2, 4].map(|handle| descriptors.workspace(handle))
+        };
+        assert_eq!(derived(Workspace::OfAttention), [None, Some(Workspace::OfAttention(15))]);
+        assert_eq!(derived(Workspace::OfConvolution), [None, Some(Workspace::OfConvolution(10))]);
     }
 }
