@@ -51,14 +51,11 @@ def run_autotuner(call: Call) -> Any:
 
 
 def benchmark_for_inductor(call: Call) -> Any:
-    from torch._dispatch.python import no_python_dispatcher
-
     from ..values.computing.cpu import is_computing
     from . import graphs
 
     def work() -> Any:
-        # The compiler's own dispatcher goes round the operator hook, so the clock would not know the work.
-        with setting(is_computing, True), no_python_dispatcher():
+        with setting(is_computing, True):
             return call_original(call["_callable"])
 
     graphs.note_allocation()

@@ -153,7 +153,10 @@ class SearchHook(Hook):
 
 def _route(keys: Any) -> tuple[Any, bool]:
     below = keys.remove(_C.DispatchKey.BackendSelect)
-    route = _routes[keys.raw_repr()] = below, below.highestPriorityTypeId() == _C.DispatchKey.CUDA
+    # The compiler's Python dispatcher leaves its key on top, though it has passed the call down already.
+    direct = below.remove(_C.DispatchKey.PythonDispatcher)
+    on_cuda = direct.highestPriorityTypeId() == _C.DispatchKey.CUDA
+    route = _routes[keys.raw_repr()] = direct if on_cuda else below, on_cuda
     return route
 
 
