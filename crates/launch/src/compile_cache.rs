@@ -11,7 +11,7 @@ use std::{
     io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use tempfile::NamedTempFile;
@@ -21,8 +21,9 @@ use vramscope_report::Bytes;
 const MAX_SIZE: Bytes = Bytes::gib(1);
 
 pub struct CompileCache {
-    /// It has a folder for each version of vramscope.
+    /// It has a folder for each installation of vramscope, since a graph depends on the clock's estimates.
     root: PathBuf,
+    installed: Duration,
     max_size: Bytes,
 }
 
@@ -31,12 +32,14 @@ impl CompileCache {
     pub fn of_user() -> Option<Self> {
         let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
         let caches = named.or_else(|| Some(env::home_dir()?.join(".cache")))?;
-        Some(Self { root: caches.join("vramscope/compiled"), max_size: MAX_SIZE })
+        let installed = fs::metadata(env::current_exe().ok()?).ok()?.modified().ok()?;
+        let installed = installed.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        Some(Self { root: caches.join("vramscope/compiled"), installed, max_size: MAX_SIZE })
     }
 
-    /// The folder of this version's entries. It need not exist.
+    /// The folder of this installation's entries. It need not exist.
     pub fn folder(&self) -> PathBuf {
-        self.root.join(env!("CARGO_PKG_VERSION"))
+        self.root.join(format!("{}-{}", env!("CARGO_PKG_VERSION"), self.installed.as_secs()))
     }
 
     /// No result depends on the cache, so a failure to write to it is only logged.
@@ -92,8 +95,6 @@ fn listing(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use tempfile::tempdir;
 
     use super::*;
@@ -125,7 +126,7 @@ mod tests {
     #[test]
     fn a_full_cache_drops_what_has_gone_unused_for_longest_in_any_version() {
         let home = tempdir().unwrap();
-        let cache = CompileCache { root: home.path().into(), max_size: Bytes(8) };
+        let cache = CompileCache { root: home.path().into(), installed: Duration::ZERO, max_size: Bytes(8) };
         write_dated(cache.folder().join("used"), 1);
         write_dated(cache.folder().join("unused"), 2);
         write_dated(home.path().join("0.0.0/older"), 3);
@@ -138,7 +139,7 @@ mod tests {
     #[test]
     fn a_half_written_entry_and_the_use_of_a_deleted_one_leave_nothing() {
         let home = tempdir().unwrap();
-        let cache = CompileCache { root: home.path().into(), max_size: MAX_SIZE };
+        let cache = CompileCache { root: home.path().into(), installed: Duration::ZERO, max_size: MAX_SIZE };
         run(&cache, &[(".half", "wri"), ("deleted", "")]);
         assert!(names(home.path()).is_empty());
     }

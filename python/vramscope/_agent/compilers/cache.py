@@ -51,7 +51,7 @@ def keep(key: str, paths: Iterable[Path]) -> None:
 
 
 def _file_name(key: str) -> str:
-    """A hash of the key and the setup. Each version of vramscope has a folder of its own."""
+    """A hash of the key and the setup. Each installation of vramscope has a folder of its own."""
     versions = [getattr(sys.modules.get(name), "__version__", None) for name in ("torch", "triton")]
     system = sys.version, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")
     # Inductor folds constants on the card, so a graph depends on whether they have values.
