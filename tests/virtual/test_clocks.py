@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -92,6 +93,25 @@ def test_attention_is_timed_by_its_backend_its_mask_and_its_direction():
     assert seconds(lambda: attend(SDPBackend.EFFICIENT_ATTENTION)) > 1.3 * flash
     output = attend(SDPBackend.FLASH_ATTENTION)
     assert 2.5 * flash < seconds(lambda: output.backward(output)) < 3.5 * flash
+
+
+def test_an_operator_is_timed_under_the_compilers_dispatcher():
+    matrix = torch.empty(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    with enable_python_dispatcher():
+        under_it = [seconds(lambda: matrix @ matrix * 2) for _ in range(3)]
+    assert under_it == pytest.approx([seconds(lambda: matrix @ matrix * 2)] * 3, rel=0.01)
+
+
+def test_a_transposed_convolution_takes_as_long_as_the_gradient_that_it_is():
+    def empty(*shape):
+        return torch.empty(shape, device="cuda", dtype=torch.half)
+
+    large, small, weight = empty(64, 256, 64, 64), empty(64, 256, 32, 32), empty(256, 1, 2, 2)
+    settings = {"stride": 2, "groups": 256}
+    transposed = seconds(lambda: torch.conv_transpose2d(small, weight, **settings))
+    gradient = seconds(lambda: torch.nn.grad.conv2d_input(large.shape, weight, small, **settings))
+    assert transposed == pytest.approx(gradient, rel=0.15)
+    assert transposed > 2 * seconds(lambda: torch.conv2d(large, weight, **settings))
 
 
 def test_a_graph_takes_the_hosts_time_away():

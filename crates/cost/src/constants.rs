@@ -81,19 +81,35 @@ pub(crate) struct Backend {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Convolution {
+    /// Tensor cores need channels last. This is the cost of changing the layout, over that of a plain copy.
+    pub transpose: f64,
+    pub transpose_latency: f64,
+    /// The most operations in a cycle of a multiprocessor for a weight's gradient in TF32. Hopper's instructions
+    /// cannot read its operands, so it has Ampere's.
+    pub tf32_weight_per_cycle: f64,
+    pub output: Pass,
+    pub input: Pass,
+    pub weight: Pass,
+}
+
+/// The kernels that find one operand of a convolution, or its gradient.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Pass {
+    pub latency: f64,
     /// The rate, over that of a matrix product of the same size.
     pub tensor_cores: f64,
     pub cuda_cores: f64,
     pub bandwidth: f64,
-    /// The time of each gradient, over that of the forward pass.
-    pub gradient: f64,
-    /// Tensor cores need channels last. This is the cost of changing the layout, over that of a plain copy.
-    pub transpose: f64,
+    /// On tensor cores, reading fewer channels takes as long as reading this many.
+    pub fewest_channels: f64,
+    /// The bytes of the image that a multiprocessor gathers in a cycle.
+    pub gathered: f64,
     pub depthwise_bandwidth: f64,
     /// Multiplications in a cycle of a multiprocessor, with channels last and with channels first.
     pub depthwise_last: f64,
     pub depthwise_first: f64,
-    pub depthwise_gradient: f64,
+    /// With channels first, finding an element's place costs as much as this many more multiplications.
+    pub depthwise_place: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

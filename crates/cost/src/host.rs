@@ -1,6 +1,6 @@
 //! Work that a step leaves to the CPU.
 
-use vramscope_protocol::work::{Pattern, Traffic, Work};
+use vramscope_protocol::work::Work;
 
 use crate::{KernelTime, Spread};
 
@@ -22,7 +22,7 @@ pub fn preparation(work: &Work) -> f64 {
     match work {
         Work::Matmul(_) => CUBLAS_SECONDS,
         Work::Attention(_) | Work::Convolution(_) => CUDNN_SECONDS,
-        Work::Traffic(Traffic { pattern: Pattern::Lists, rows, .. }) => LISTED_SECONDS * *rows as f64,
+        Work::Traffic(traffic) => LISTED_SECONDS * traffic.listed as f64,
         _ => 0.0,
     }
 }

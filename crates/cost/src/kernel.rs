@@ -23,6 +23,8 @@ pub struct Kernel {
     pub is_lower_bound: bool,
     /// Whether it is a product in a dtype for which the card has no tensor cores.
     pub is_emulated: bool,
+    /// Whether it is a convolution of a kind that often misses its range.
+    pub is_irregular: bool,
     /// The share of the multiprocessors that it takes while it runs on another engine.
     pub share_of_card: f64,
     /// What the host spends on it, beyond what it does on any operator.
@@ -38,6 +40,7 @@ impl Kernel {
             time,
             is_lower_bound: false,
             is_emulated: false,
+            is_irregular: false,
             share_of_card: 0.0,
             host_seconds: 0.0,
         }
@@ -87,8 +90,9 @@ impl Model<'_> {
             _ => Some(Engine::Multiprocessors),
         };
         let is_emulated = matches!(work, Work::Matmul(matmul) if self.is_emulated(matmul));
+        let is_irregular = matches!(work, Work::Convolution(it) if self.is_irregular(it));
         let kernel = Kernel::new(name, kind, engine, self.time(work).repeated(times.into()));
-        Kernel { is_emulated, host_seconds: host::preparation(work), ..kernel }
+        Kernel { is_emulated, is_irregular, host_seconds: host::preparation(work), ..kernel }
     }
 
     pub fn transfer(&self, route: Route, engine: Engine, bytes: u64) -> Kernel {

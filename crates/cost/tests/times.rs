@@ -53,10 +53,16 @@ fn works(size: u64, width: u64, precision: Precision) -> [Work; 4] {
         groups: 1,
         taps: 9,
         is_channels_last: false,
-        gradients: 2,
+        finds_output: false,
+        finds_input: true,
+        finds_weight: true,
     };
-    let traffic =
-        Traffic { pattern: Pattern::Strided, bytes: 4 * size * width, elements: size * width, rows: 0 };
+    let traffic = Traffic {
+        pattern: Pattern::Strided,
+        bytes: 4 * size * width,
+        elements: size * width,
+        ..Traffic::default()
+    };
     let matmul = product(size, width, width, precision);
     [matmul, Work::Attention(attention), Work::Convolution(convolution), Work::Traffic(traffic)]
 }
@@ -78,6 +84,21 @@ fn a_steady_load_and_a_power_limit_each_slow_a_card() {
     assert_near(teraflops(card, Precision::Half), 625.0, 0.01);
     assert_eq!(held_to(900.0), teraflops(card, Precision::Half));
     assert_near(held_to(500.0), 528.0, 0.01);
+}
+
+#[test]
+fn each_pass_of_a_convolution_has_its_own_time() {
+    let Work::Convolution(both) = works(16 * 56 * 56, 320, Precision::Tf32)[2] else { unreachable!() };
+    let both = Convolution { is_channels_last: true, ..both };
+    let model = Model::of(find("h100").unwrap());
+    let seconds = |convolution| model.time(&Work::Convolution(convolution)).seconds;
+    let [input, weight] =
+        [Convolution { finds_weight: false, ..both }, Convolution { finds_input: false, ..both }]
+            .map(seconds);
+    // As in validation/readings.
+    assert_near(input, 287e-6, 0.15);
+    assert_near(weight, 724e-6, 0.15);
+    assert_near(seconds(both), input + weight, 1e-9);
 }
 
 #[test]

@@ -80,9 +80,10 @@ pub struct Convolution {
     /// The positions in one filter.
     pub taps: u64,
     pub is_channels_last: bool,
-    /// 0 for the forward pass. A backward pass computes the input's gradient, the weight's, or both.
-    #[serde(default)]
-    pub gradients: u8,
+    /// A forward pass finds the output. A backward pass finds the gradient of the input, of the weight, or of both.
+    pub finds_output: bool,
+    pub finds_input: bool,
+    pub finds_weight: bool,
 }
 
 /// A kernel that does little but read and write memory.
@@ -93,9 +94,12 @@ pub struct Traffic {
     pub bytes: u64,
     /// In its largest tensor.
     pub elements: u64,
-    /// The parts of that tensor that each go to one block of threads, if there are such. For lists, their length.
+    /// The parts of that tensor that each go to one block of threads, if there are such.
     #[serde(default)]
     pub rows: u64,
+    /// The length of its lists of tensors, if it has such.
+    #[serde(default)]
+    pub listed: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

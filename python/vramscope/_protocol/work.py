@@ -42,13 +42,16 @@ class Convolution(Message):
     groups: int
     taps: int
     is_channels_last: bool
-    gradients: int = 0
+    finds_output: bool
+    finds_input: bool
+    finds_weight: bool
 Pattern = Literal["indexed", "reduction", "normalization_backward", "statistics_backward", "cudnn_statistics_backward", "sort", "contiguous", "strided", "transposed", "softmax", "long_softmax", "normalization", "statistics", "cudnn_statistics", "window", "irregular", "lists", "fused"]
 class Traffic(Message):
     pattern: Pattern
     bytes: int
     elements: int
     rows: int = 0
+    listed: int = 0
 class AllReduce(Message):
     ranks: int
     bytes: int

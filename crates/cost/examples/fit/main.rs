@@ -63,12 +63,17 @@ fn main() -> Result<()> {
             "attention/{flash,efficient}/per_cycle attention/{cudnn,efficient}/softmax attention/cudnn/share \
              attention/{flash,cudnn,efficient}/{backward,tile,changes} attention/float32",
         ),
-        ("float32 convolutions", tables.float32_convolutions()?, "convolution/cuda_cores"),
         (
-            "Whole networks of timm",
-            with(Vec::new(), &["timm"])?,
-            "chips/geforce/{half,memory} convolution/{tensor_cores,bandwidth,gradient,transpose} \
-             convolution/depthwise_{bandwidth,last,first,gradient}",
+            "Convolutions, alone and in timm's networks",
+            with(Vec::new(), &["timm", "convolutions"])?,
+            "chips/geforce/{half,memory} convolution/{transpose,transpose_latency,tf32_weight_per_cycle} \
+             convolution/{output,input,weight}/{latency,tensor_cores,bandwidth,fewest_channels,gathered} \
+             convolution/{output,input,weight}/depthwise_{bandwidth,last,first,place}",
+        ),
+        (
+            "float32 convolutions",
+            tables.float32_convolutions()?,
+            "convolution/{output,input,weight}/cuda_cores",
         ),
         ("Collectives over NVLink", tables.nvlink()?, "links/{latency,hop,nvlink}"),
     ];

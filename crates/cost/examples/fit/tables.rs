@@ -44,7 +44,7 @@ fn product([batch, m, n, k]: [u64; 4], precision: Precision) -> Work {
 }
 
 fn traffic(pattern: Pattern, elements: u64, bytes_each: u64) -> Work {
-    Work::Traffic(Traffic { pattern, bytes: elements * bytes_each, elements, rows: 0 })
+    Work::Traffic(Traffic { pattern, bytes: elements * bytes_each, elements, ..Traffic::default() })
 }
 
 fn attention(backend: Backend, [batch, heads, kv_heads, queries, keys, head_size]: [u64; 6]) -> Attention {
@@ -74,6 +74,30 @@ impl Row {
             Some(sample(column.strip_suffix("_us")?, work, time.parse().ok()?))
         };
         self.0.iter().filter_map(of_card).collect()
+    }
+
+    /// A forward pass in float32. Each side names the columns of its size, filter, stride and padding.
+    fn convolution(&self, sides: [[&str; 4]; 2]) -> Option<Convolution> {
+        let [batch, input_channels, output_channels] = self.sizes(["batch", "c_in", "c_out"]);
+        let (mut input_pixels, mut output_pixels, mut taps) = (batch, batch, 1);
+        for [size, filter, stride, padding] in sides.map(|columns| self.sizes(columns)) {
+            input_pixels *= size;
+            output_pixels *= (size + 2 * padding).checked_sub(filter)? / stride + 1;
+            taps *= filter;
+        }
+        Some(Convolution {
+            precision: Precision::Float32,
+            input_pixels,
+            output_pixels,
+            input_channels,
+            output_channels,
+            groups: 1,
+            taps,
+            is_channels_last: false,
+            finds_output: true,
+            finds_input: false,
+            finds_weight: false,
+        })
     }
 
     fn neusight(&self, column: &str, work: Work) -> Option<Sample> {
@@ -242,23 +266,25 @@ impl Tables<'_> {
     }
 
     pub fn float32_convolutions(&self) -> Result<Vec<Sample>> {
-        self.read("neusight/conv2d_fp32.csv", |row| {
-            let [batch, size, kernel, stride, pad] = row.sizes(["batch", "size", "kernel", "stride", "pad"]);
-            let [input_channels, output_channels] = row.sizes(["c_in", "c_out"]);
-            let side = (size + 2 * pad).checked_sub(kernel)? / stride + 1;
-            let work = Convolution {
-                precision: Precision::Float32,
-                input_pixels: batch * size * size,
-                output_pixels: batch * side * side,
-                input_channels,
-                output_channels,
-                groups: 1,
-                taps: kernel * kernel,
-                is_channels_last: false,
-                gradients: 0,
+        let mut samples = self.read("neusight/conv2d_fp32.csv", |row| {
+            let side = ["size", "kernel", "stride", "pad"];
+            row.neusight("us", Work::Convolution(row.convolution([side, side])?))
+        })?;
+        samples.extend(self.read("deepbench/v100_conv.csv", |row| {
+            let sides = [["w", "kw", "stride_w", "pad_w"], ["h", "kh", "stride_h", "pad_h"]];
+            let gradient = |(column, finds_input): (&str, bool)| {
+                let work = Convolution {
+                    finds_output: false,
+                    finds_input,
+                    finds_weight: !finds_input,
+                    ..row.convolution(sides)?
+                };
+                let is_wanted = row.text("dtype") == "fp32" && row.number(column) > 0.0;
+                is_wanted.then(|| sample("v100-16gb", Work::Convolution(work), 1e3 * row.number(column)))
             };
-            row.neusight("us", Work::Convolution(work))
-        })
+            [("dgrad_ms", true), ("wgrad_ms", false)].map(gradient).into_iter().flatten()
+        })?);
+        Ok(samples)
     }
 
     pub fn nvlink(&self) -> Result<Vec<Sample>> {

@@ -96,13 +96,16 @@ def factorization(call: Call) -> Matmul:
 
 def convolution(call: Call) -> Convolution:
     weight = call["weight"]
-    if call.name == "convolution_backward":
-        source, target, gradients = call["input"], call["grad_output"], sum(call["output_mask"][:2])
+    is_backward = call.name == "convolution_backward"
+    if is_backward:
+        source, target = call["input"], call["grad_output"]
     else:
-        source, target, gradients = call["self"], call.outputs()[0], 0
+        source, target = call["self"], call.outputs()[0]
+    finds_output = not is_backward
+    finds_input, finds_weight = call["output_mask"][:2] if is_backward else (False, False)
     if call["transposed"] or call.name.endswith("transpose"):
         # It is the gradient of a convolution that goes the other way.
-        source, target = target, source
+        source, target, finds_input, finds_output = target, source, finds_output, finds_input
     return Convolution(
         precision(weight, allows_tf32()[1]),
         input_pixels=source.numel() // source.shape[1],
@@ -112,5 +115,7 @@ def convolution(call: Call) -> Convolution:
         groups=max(source.shape[1] // weight.shape[1], 1),
         taps=math.prod(weight.shape[2:]),
         is_channels_last=source.stride(1) == 1 or target.stride(1) == 1,
-        gradients=gradients,
+        finds_output=finds_output,
+        finds_input=finds_input,
+        finds_weight=finds_weight,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable
 
@@ -107,7 +108,7 @@ def group_norm(call: Call) -> Traffic:
 
 def lists(call: Call) -> Traffic:
     listed = call["self"]
-    return through("lists", call, len(listed) if isinstance(listed, list) else 0)
+    return dataclasses.replace(through("lists", call), listed=len(listed) if isinstance(listed, list) else 0)
 
 
 def gather(call: Call) -> Traffic:
