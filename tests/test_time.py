@@ -141,6 +141,24 @@ def test_cards_are_ranked_by_cost_and_a_small_batch_waits_for_the_host(cli):
     assert on_l4["cost"]["per_million_tokens"] == pytest.approx(0.01 / 3600 * 1e6 / on_l4["tokens_per_s"])
     rows = outcome.stdout.partition("the cheapest first\n")[2].splitlines()[1:5]
     assert [row.split()[0] for row in rows] == ["l4", "l4", "h100", "h100"]
+    assert (small["doubts"], "doubts" in on_l4) == (["host"], False)
+    assert "of these 4, the real time may be well outside the range" in " ".join(outcome.stdout.split())
+
+
+@pytest.mark.parametrize(("groups", "doubts"), [(1, None), (32, "convolutions")])
+def test_a_time_is_doubted_if_much_of_it_is_in_irregular_convolutions(cli, groups, doubts):
+    outcome = cli.run(
+        f"""
+        import torch
+        layer = torch.nn.Conv2d(256, 256, 3, groups={groups}, device="cuda", dtype=torch.half)
+        layer(torch.empty(256, 256, 56, 56, device="cuda", dtype=torch.half))
+        """,
+        "--csv",
+        "times.csv",
+    )
+    (row,) = csv.DictReader((cli.folder / "times.csv").read_text().splitlines())
+    assert row.get("estimated_doubts") == doubts
+    assert ("cuDNN's speed is hard to predict" in " ".join(outcome.stderr.split())) == bool(doubts)
 
 
 @pytest.mark.slow

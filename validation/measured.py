@@ -1,7 +1,6 @@
 """Compares the virtual GPU with our own readings of real cards, in `readings/`."""
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,8 +47,11 @@ class Errors:
     reading: Reading
     allocated: float
     reserved: float
+    outside: float
     seconds: float
     is_in_range: bool
+    #: Whether the report says that its range may not hold.
+    is_flagged: bool
 
     @property
     def holds(self) -> bool:
@@ -70,14 +72,16 @@ def ids() -> list[str]:
 
 
 def compare(runner: Runner, reading: Reading) -> Errors:
-    with tempfile.TemporaryDirectory() as scratch:
-        file, program = Path(scratch, "report.json"), [str(FOLDER / "workloads/models.py"), reading.name]
-        printed = runner.output(STACK, ["--gpu", reading.gpu, "--offline", "--json", str(file)], program)
-        timer = json.loads(file.read_text())["runs"][0]["estimated_timing"]["timers"][-1]
+    printed, timing = runner.timed(STACK, reading.gpu, [str(FOLDER / "workloads/models.py"), reading.name])
+    timer = timing["timers"][-1]
     ours = json.loads(printed.splitlines()[-1])[reading.name]
-    errors = {name: ours[name] / getattr(reading, name) - 1 for name in ("allocated", "reserved", "seconds")}
-    is_in_range = timer["low"] <= reading.seconds * ours["steps"] <= timer["high"]
-    return Errors(reading, is_in_range=is_in_range, **errors)
+    names = "allocated", "reserved", "outside", "seconds"
+    return Errors(
+        reading,
+        is_in_range=timer["low"] <= reading.seconds * ours["steps"] <= timer["high"],
+        is_flagged="doubts" in timing or "at_least" in timing,
+        **{name: ours[name] / getattr(reading, name) - 1 for name in names},
+    )
 
 
 def check_models(runner: Runner, readings: Sequence[Reading], page: Path | None) -> bool:
@@ -106,18 +110,23 @@ def _table_of_models(results: Sequence[Errors]) -> str:
         rows[" | ".join([f"`{each.reading.gpu}`", *answers])].append(each)
     lines = [
         "| Card | Left out | Convolutions | Cases | Allocated: exact | Worst | Reserved: exact | Worst "
-        "| Time: mean error | Worst | In the range |",
-        "|---|---|---|--:|--:|--:|--:|--:|--:|--:|--:|",
+        "| Context: worst | Time: mean error | Worst | In the range | Outside it, with no warning |",
+        "|---|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for name, some in rows.items():
-        allocated, reserved, times = (
-            [getattr(it, key) for it in some] for key in ("allocated", "reserved", "seconds")
+        allocated, reserved, outside, times = (
+            [getattr(it, key) for it in some] for key in ("allocated", "reserved", "outside", "seconds")
         )
-        peaks = [f"{errors.count(0)} | {max(errors, key=abs):+.2%}" for errors in (allocated, reserved)]
-        time = (
-            f"{mean(map(abs, times)):.1%} | {max(times, key=abs):+.0%} | {sum(it.is_in_range for it in some)}"
-        )
-        lines.append(f"| {name} | {len(some)} | {' | '.join(peaks)} | {time} |")
+        cells = [
+            name,
+            len(some),
+            *(f"{errors.count(0)} | {max(errors, key=abs):+.2%}" for errors in (allocated, reserved)),
+            f"{max(outside, key=abs):+.0%}",
+            f"{mean(map(abs, times)):.1%} | {max(times, key=abs):+.0%}",
+            sum(it.is_in_range for it in some),
+            sum(not (it.is_in_range or it.is_flagged) for it in some),
+        ]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 
 

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from . import UsageError, stacks
 from .cases import Case, Peaks
@@ -45,6 +46,14 @@ class Runner:
         if done.returncode:
             raise UsageError(f"{shlex.join(command)} failed:\n{done.stderr}")
         return done.stdout
+
+    def timed(self, stack: str, gpu: str, program: Sequence[str]) -> tuple[str, dict[str, Any]]:
+        """What a program prints, and the `estimated_timing` of its report."""
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, "report.json")
+            printed = self.output(stack, ["--gpu", gpu, "--offline", "--json", str(file)], program)
+            (run,) = json.loads(file.read_text())["runs"]
+        return printed, run["estimated_timing"]
 
     def virtual(self, case: Case, gpu: str, capacity: int | None) -> Run:
         flags = ["--gpu", gpu]

@@ -1,7 +1,6 @@
 """Compares the virtual clock with published step times."""
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,14 +55,10 @@ def load() -> list[Step]:
 
 
 def estimate(runner: Runner, step: Step) -> Result:
-    with tempfile.TemporaryDirectory() as scratch:
-        file, program = (
-            Path(scratch, "report.json"),
-            [str(FOLDER / "workloads/steps.py"), *step.command.split()],
-        )
-        runner.output(step.stack, ["--gpu", step.gpu, "--offline", "--json", str(file)], program)
-        (run,) = json.loads(file.read_text())["runs"]
-    return Result(step, **run["estimated_timing"]["timers"][-1])
+    _, timing = runner.timed(
+        step.stack, step.gpu, [str(FOLDER / "workloads/steps.py"), *step.command.split()]
+    )
+    return Result(step, **timing["timers"][-1])
 
 
 def check(runner: Runner, steps: Sequence[Step], page: Path | None) -> bool:

@@ -51,7 +51,8 @@ pub fn of(fact: &Fact) -> String {
         ConvolutionWorkspace { bytes: Bytes::ZERO } =>
             "cuDNN's workspaces for these convolutions are estimated to be empty.",
         ConvolutionWorkspace { bytes } =>
-            "cuDNN's workspaces for convolutions are estimated, at up to {bytes}, and are part of the peaks. Where \
+            "cuDNN's workspaces for convolutions are estimated, at up to {bytes}, and are part of the peaks. They \
+             change which blocks are reused, so a real reserved peak can differ by a quarter. Where \
              one does not fit, PyTorch catches the error and takes a slower engine.",
         CudnnWorkspaces => "cuDNN's workspaces are estimated for attention, and taken as empty for batch normalisation.",
         EmptySolverWorkspaces =>

@@ -98,6 +98,11 @@ fn row(report: &Report, run: &Run, device: Option<&Device>) -> Vec<(String, Stri
         let value = |name: &String| (format!("value_{name}"), cell(&|| Some(json!(plan?.values.get(name)?))));
         row.extend(search.varied.iter().map(value));
     }
+    if report.runs.iter().filter_map(estimate_of).any(|timing| !timing.doubts.is_empty()) {
+        row.extend(cells! {
+            estimated_doubts: estimate_of(run)?.doubts.iter().map(|doubt| cell(&|| Some(json!(doubt)))).join(" "),
+        });
+    }
     row
 }
 

@@ -39,6 +39,9 @@ pub struct EstimatedTiming {
     /// Whether work with only a lower bound may be a large share, so that the range has no true high end.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub at_least: bool,
+    /// Large parts of the time that often fall outside their range on a real machine.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub doubts: Vec<Doubt>,
     /// Whether products ran in bfloat16 on a card with no tensor cores for it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub emulated_bfloat16: bool,
@@ -59,6 +62,15 @@ pub struct EstimatedTiming {
     pub timers: Vec<Timer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost: Option<Cost>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Doubt {
+    /// The host is busy launching kernels for most of the time.
+    Host,
+    /// Those that are grouped, have channels that are no multiple of 8, or do not run on tensor cores.
+    Convolutions,
 }
 
 /// How a job's cards were taken to be joined.

@@ -35,8 +35,8 @@ pub use comparison::{Allowance, Change, Comparison, PEAKS, Pair, Spending};
 pub use detail::{Detail, Flame, Point, SegmentMap, Span, Timeline};
 pub use device::{Device, Managed, Neighbours, OtherParts, Split};
 pub use estimate::{
-    Bottleneck, Cost, Estimate, EstimatedTiming, KernelKind, KindTime, LineTime, Stage, Timed, TimelineEvent,
-    Timer, Unpriced, Wiring,
+    Bottleneck, Cost, Doubt, Estimate, EstimatedTiming, KernelKind, KindTime, LineTime, Stage, Timed,
+    TimelineEvent, Timer, Unpriced, Wiring,
 };
 pub use host::{Host, HostPeaks, RankOnHost};
 pub use lines::{Line, Site};

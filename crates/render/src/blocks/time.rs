@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use vramscope_report::{
-    Bottleneck, Cost, Device, EstimatedTiming, KernelKind, Report, Run, Stage, Timed, Wiring,
+    Bottleneck, Cost, Device, Doubt, EstimatedTiming, KernelKind, Report, Run, Stage, Timed, Wiring,
 };
 
 use super::Block;
@@ -98,6 +98,7 @@ pub fn limits(timings: &[&EstimatedTiming]) -> String {
     let fullest = timings.iter().map(|timing| &timing.left_out).max_by_key(|left_out| left_out.len());
     let mut sentences = vec![format!("The time leaves out {}.", list(fullest.map_or(&[], Vec::as_slice)))];
     sentences.extend(timings.iter().filter_map(|timing| timing.wiring.map(wiring)).unique());
+    sentences.extend(doubts(timings));
     if timings.iter().any(|timing| timing.emulated_bfloat16) {
         let advice = "A card older than Ampere has no tensor cores for bfloat16, and is several times faster in float16.";
         sentences.push(advice.into());
@@ -123,6 +124,22 @@ pub fn limits(timings: &[&EstimatedTiming]) -> String {
         ));
     }
     sentences.join(" ")
+}
+
+fn doubts(timings: &[&EstimatedTiming]) -> Vec<String> {
+    let all = [
+        (Doubt::Host, "launching kernels keeps the host busy, and its speed differs by machine and by model"),
+        (Doubt::Convolutions, "much of it is in convolutions for which cuDNN's speed is hard to predict"),
+    ];
+    let sentence = |(doubt, reason)| {
+        let which = match timings.iter().filter(|timing| timing.doubts.contains(&doubt)).count() {
+            0 => return None,
+            1 if timings.len() == 1 => "The real time".into(),
+            count => format!("In {count} of these {}, the real time", timings.len()),
+        };
+        Some(format!("{which} may be well outside the range: {reason}."))
+    };
+    all.into_iter().filter_map(sentence).collect()
 }
 
 fn wiring(wiring: Wiring) -> String {

@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 
 use vramscope_cost::{Kernel, Times};
-use vramscope_report::{Bottleneck, EstimatedTiming, KernelKind, KindTime, Unpriced};
+use vramscope_report::{Bottleneck, Doubt, EstimatedTiming, KernelKind, KindTime, Unpriced};
 
 const MAX_UNPRICED: usize = 8;
 /// If lower bounds are this share of a time, what they stand for may be most of it.
 const OPEN_ENDED: f64 = 0.05;
+/// From these shares of a time, an error of a factor of two in the part takes the whole out of its range. The host's
+/// share is hidden behind the kernels, and a kernel's adds to them.
+const DOUBTFUL_HOST: f64 = 0.55;
+const DOUBTFUL_KERNELS: f64 = 0.2;
 /// A shorter wait for data is noise.
 const LEAST_DATA_WAIT: f64 = 0.01;
 
@@ -27,6 +31,7 @@ pub struct Tally {
     /// By name: launches and seconds.
     unpriced: BTreeMap<&'static str, (f64, f64)>,
     is_emulated: bool,
+    irregular: f64,
     /// By the real clock.
     pub data_wait: f64,
 }
@@ -47,6 +52,9 @@ impl Tally {
             self.add_unpriced(kernel.name, launches, seconds);
         }
         self.is_emulated |= kernel.is_emulated;
+        if kernel.is_irregular {
+            self.irregular += seconds;
+        }
     }
 
     /// Counts a kernel of a CUDA graph. They are taken to run one after another.
@@ -72,6 +80,7 @@ impl Tally {
             self.add_unpriced(name, launches * times, seconds * times);
         }
         self.is_emulated |= other.is_emulated;
+        self.irregular += other.irregular * times;
         self.data_wait += other.data_wait * times;
     }
 
@@ -115,11 +124,23 @@ impl Tally {
             kinds,
             at_least: unpriced.iter().map(|it| it.seconds).sum::<f64>() >= OPEN_ENDED * time.likely,
             unpriced,
+            doubts: self.doubts(),
             emulated_bfloat16: self.is_emulated,
             exposed_communication_seconds: self.exposed(),
             data_seconds: Some(self.data_wait).filter(|seconds| *seconds >= LEAST_DATA_WAIT),
             ..EstimatedTiming::default()
         }
+    }
+
+    fn doubts(&self) -> Vec<Doubt> {
+        let all = [
+            (Doubt::Host, self.host.likely / DOUBTFUL_HOST),
+            (Doubt::Convolutions, self.irregular / DOUBTFUL_KERNELS),
+        ];
+        all.into_iter()
+            .filter(|(_, seconds)| *seconds > self.steady().likely)
+            .map(|(doubt, _)| doubt)
+            .collect()
     }
 
     fn on_links(&self) -> f64 {
