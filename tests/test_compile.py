@@ -59,7 +59,7 @@ def cache(cli, tmp_path, monkeypatch):
 
 
 WITHOUT_COMPILERS = """
-PATCHES = [it for it in PATCHES if "compilers." not in str(it.hook) or "constants" in it.hook]
+PATCHES = [it for it in PATCHES if "compilers." not in str(it.hook)]
 """
 
 

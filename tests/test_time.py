@@ -142,7 +142,8 @@ def test_cards_are_ranked_by_cost_and_a_small_batch_waits_for_the_host(cli):
     rows = outcome.stdout.partition("the cheapest first\n")[2].splitlines()[1:5]
     assert [row.split()[0] for row in rows] == ["l4", "l4", "h100", "h100"]
     assert (small["doubts"], "doubts" in on_l4) == (["host"], False)
-    assert "of these 4, the real time may be well outside the range" in " ".join(outcome.stdout.split())
+    assert [row.endswith("unsure") for row in rows[:2]] == [False, True]
+    assert "Some of the times are unsure" in " ".join(outcome.stdout.split())
 
 
 @pytest.mark.parametrize(("groups", "doubts"), [(1, None), (32, "convolutions")])
@@ -197,6 +198,13 @@ def test_a_suggestion_says_what_it_costs_in_time(cli):
     assert checkpointing["estimated_time"]["low"] < checkpointing["estimated_time"]["seconds"]
     assert "estimated_timing" not in outcome.run
     assert f"{checkpointing['slowdown'] - 1:+.0%}" in outcome.stdout
+
+
+def test_a_suggestion_that_waits_for_the_host_is_marked_unsure(cli):
+    deep = {**TINY_LLAMA, "num_hidden_layers": 8}
+    outcome = cli.fit(deep, "--mode", "train", "--batch", "8", "--capacity", "1.5GiB")
+    assert ["host"] in [each.get("doubts") for each in outcome.run["suggestions"]]
+    assert "its time is unsure" in " ".join(outcome.stdout.split())
 
 
 @pytest.mark.parametrize(

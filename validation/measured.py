@@ -47,6 +47,7 @@ class Errors:
     reading: Reading
     allocated: float
     reserved: float
+    #: Of the memory outside the allocator.
     outside: float
     seconds: float
     is_in_range: bool

@@ -84,8 +84,8 @@ pub(crate) struct Convolution {
     /// Tensor cores need channels last. This is the cost of changing the layout, over that of a plain copy.
     pub transpose: f64,
     pub transpose_latency: f64,
-    /// The most operations in a cycle of a multiprocessor for a weight's gradient in TF32. Hopper's instructions
-    /// cannot read its operands, so it has Ampere's.
+    /// The most operations in a cycle of a multiprocessor for a weight's gradient in TF32, on Hopper. Its own
+    /// instructions cannot read TF32 operands that are transposed.
     pub tf32_weight_per_cycle: f64,
     pub output: Pass,
     pub input: Pass,

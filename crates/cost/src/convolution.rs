@@ -68,7 +68,10 @@ impl Model<'_> {
         let (constants, pass) = (&self.constants.convolution, self.pass(found));
         // Between its convolutions a network mostly moves memory, so the card does not reach its power limit.
         let mut flops = Flops { sustained: 1.0, ..self.rates.flops(convolution.precision) };
-        if found == Operand::Weight && convolution.precision == Precision::Tf32 {
+        if found == Operand::Weight
+            && convolution.precision == Precision::Tf32
+            && self.rates.capability.0 == 9
+        {
             flops.reached = flops.reached.min(constants.tf32_weight_per_cycle * self.rates.cycles());
         }
         let (read, written) = match found {

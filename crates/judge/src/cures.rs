@@ -17,16 +17,18 @@ pub fn try_cures<Error>(
         let got_as_far = |device: &&Device| cure != Cure::ExpandableSegments || Some(device.peak()) >= asked;
         let fits = cured.verdict.finished() && cured.ooms.is_empty();
         if let Some(device) = cured.fullest().filter(got_as_far).filter(|_| fits) {
-            let time = cured.estimated_timing.as_ref().filter(|it| !it.at_least).map(|it| it.time);
+            let timed = Suggestion::timed_as(&cured);
             run.suggestions.push(Suggestion {
                 change: Some(cure),
                 price: trade_off(cure).into(),
                 verdict: cured.verdict,
                 peak_allocated: device.peak(),
                 peak_reserved: device.peak_reserved,
-                estimated_time: time,
-                slowdown: time.zip(run.seconds_with_no_limit).map(|(time, before)| time.seconds / before),
-                ..Suggestion::default()
+                slowdown: timed
+                    .estimated_time
+                    .zip(run.seconds_with_no_limit)
+                    .map(|(time, before)| time.seconds / before),
+                ..timed
             });
         } else if cured.verdict == Verdict::Oom {
             note_failure(run, cure, &cured);

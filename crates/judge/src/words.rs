@@ -51,9 +51,9 @@ pub fn of(fact: &Fact) -> String {
         ConvolutionWorkspace { bytes: Bytes::ZERO } =>
             "cuDNN's workspaces for these convolutions are estimated to be empty.",
         ConvolutionWorkspace { bytes } =>
-            "cuDNN's workspaces for convolutions are estimated, at up to {bytes}, and are part of the peaks. They \
-             change which blocks are reused, so a real reserved peak can differ by a quarter. Where \
-             one does not fit, PyTorch catches the error and takes a slower engine.",
+            "cuDNN's workspaces for convolutions are estimated, at up to {bytes}, and are part of the peaks. Where \
+             one does not fit, PyTorch catches the error and takes a slower engine. They change which blocks are \
+             reused, so a real reserved peak can differ by a quarter.",
         CudnnWorkspaces => "cuDNN's workspaces are estimated for attention, and taken as empty for batch normalisation.",
         EmptySolverWorkspaces =>
             "The workspaces of cuSOLVER and cuFFT are taken as empty. Each can be as large as its input.",

@@ -23,6 +23,7 @@ const MAX_SIZE: Bytes = Bytes::gib(1);
 pub struct CompileCache {
     /// It has a folder for each installation of vramscope, since a graph depends on the clock's estimates.
     root: PathBuf,
+    /// When the program's file was written.
     installed: Duration,
     max_size: Bytes,
 }
@@ -86,6 +87,10 @@ impl CompileCache {
                 log::info!("{path:?} is not deleted: {error}");
             }
         }
+        for other in listing(&self.root).map(|entry| entry.path()).filter(|path| *path != self.folder()) {
+            // It fails unless the folder is empty.
+            let _ = fs::remove_dir(other);
+        }
     }
 }
 
@@ -133,7 +138,19 @@ mod tests {
         run(&cache, &[("used", ""), ("new", "four"), ("huge", "larger than the cache")]);
         assert_eq!(names(&cache.folder()), ["new", "used"]);
         assert_eq!(fs::read_to_string(cache.folder().join("used")).unwrap(), "four");
-        assert!(names(&home.path().join("0.0.0")).is_empty());
+        assert!(!home.path().join("0.0.0").exists());
+    }
+
+    #[test]
+    fn another_installation_of_the_same_version_has_its_own_entries() {
+        let home = tempdir().unwrap();
+        let [old, new] = [1, 2].map(Duration::from_secs).map(|installed| CompileCache {
+            root: home.path().into(),
+            installed,
+            max_size: MAX_SIZE,
+        });
+        run(&old, &[("graph", "padded")]);
+        assert_eq!([old, new].map(|cache| names(&cache.folder()).len()), [1, 0]);
     }
 
     #[test]

@@ -90,6 +90,6 @@ pub fn proven_by(run: &Run, flags: Vec<String>, trade_off: String) -> Suggestion
         peak_allocated: run.fullest().map(Device::peak).unwrap_or_default(),
         peak_reserved: run.fullest().and_then(|device| device.peak_reserved),
         users: run.serving.as_ref().and_then(|serving| serving.users),
-        ..Suggestion::default()
+        ..Suggestion::timed_as(run)
     }
 }

@@ -81,6 +81,7 @@ pub struct Convolution {
     pub taps: u64,
     pub is_channels_last: bool,
     /// A forward pass finds the output. A backward pass finds the gradient of the input, of the weight, or of both.
+    /// A transposed convolution swaps the input and the output.
     pub finds_output: bool,
     pub finds_input: bool,
     pub finds_weight: bool,

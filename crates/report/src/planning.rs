@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Cure, Estimate, Gpu, Media, Verdict};
+use crate::{Bytes, Cure, Doubt, Estimate, Gpu, Media, Run, Verdict};
 
 /// The largest value of one quantity that fits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,10 +84,25 @@ pub struct Suggestion {
     /// Of a step or a call with the change.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_time: Option<Estimate>,
+    /// Of that time.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub doubts: Vec<Doubt>,
     /// Its time for the same data, over that of the work as it was given, on a card with no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slowdown: Option<f64>,
     /// For a server: how many its cache then holds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub users: Option<u64>,
+}
+
+impl Suggestion {
+    /// One that has only the time of `run`, if that is more than a lower bound.
+    pub fn timed_as(run: &Run) -> Self {
+        let timing = run.estimated_timing.as_ref().filter(|it| !it.at_least);
+        Self {
+            estimated_time: timing.map(|it| it.time),
+            doubts: timing.map(|it| it.doubts.clone()).unwrap_or_default(),
+            ..Self::default()
+        }
+    }
 }

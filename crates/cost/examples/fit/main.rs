@@ -64,16 +64,16 @@ fn main() -> Result<()> {
              attention/{flash,cudnn,efficient}/{backward,tile,changes} attention/float32",
         ),
         (
+            "float32 convolutions",
+            tables.float32_convolutions()?,
+            "convolution/{output,input,weight}/cuda_cores",
+        ),
+        (
             "Convolutions, alone and in timm's networks",
             with(Vec::new(), &["timm", "convolutions"])?,
             "chips/geforce/{half,memory} convolution/{transpose,transpose_latency,tf32_weight_per_cycle} \
              convolution/{output,input,weight}/{latency,tensor_cores,bandwidth,fewest_channels,gathered} \
              convolution/{output,input,weight}/depthwise_{bandwidth,last,first,place}",
-        ),
-        (
-            "float32 convolutions",
-            tables.float32_convolutions()?,
-            "convolution/{output,input,weight}/cuda_cores",
         ),
         ("Collectives over NVLink", tables.nvlink()?, "links/{latency,hop,nvlink}"),
     ];

@@ -72,7 +72,6 @@ impl Variant {
             trade_offs.push("float32 master weights");
         }
         Suggestion {
-            estimated_time: run.estimated_timing.as_ref().filter(|it| !it.at_least).map(|it| it.time),
             slowdown: rates::slowdown(base, (&self.cell, run)),
             ..suggestions::proven_by(run, self.flags.clone(), trade_offs.join(", "))
         }

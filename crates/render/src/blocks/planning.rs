@@ -92,5 +92,7 @@ pub fn suggestions_for_server(run: &Run) -> Table {
 }
 
 fn trade_off(suggestion: &Suggestion) -> String {
-    suggestion.price.clone() + if suggestion.verdict == Verdict::Tight { "; tight" } else { "" }
+    let tight = if suggestion.verdict == Verdict::Tight { "; tight" } else { "" };
+    let unsure = if suggestion.doubts.is_empty() { "" } else { "; its time is unsure" };
+    format!("{}{tight}{unsure}", suggestion.price)
 }

@@ -146,11 +146,14 @@ pub fn answers(report: &Report, search: &Search) -> Vec<Answer> {
         }
         (Some(limit), None) => {
             let may_be_late = plan.total.zip(within).is_some_and(|(total, limit)| total.high > limit);
-            let doubt = may_be_late
-                .then(|| (Tone::Doubtful, "The high end of its range misses the deadline.".into()));
+            let doubt = match (may_be_late, best.timing.doubts.is_empty()) {
+                (true, _) => Some("The high end of its range misses the deadline."),
+                (false, false) => Some("Its time is unsure, so it may miss the deadline."),
+                (false, true) => None,
+            };
             [(Tone::Good, format!("The cheapest within {limit} is {figures}"))]
                 .into_iter()
-                .chain(doubt)
+                .chain(doubt.map(|words| (Tone::Doubtful, words.into())))
                 .collect()
         }
         (None, _) => vec![(Tone::Good, format!("The cheapest is {figures}"))],
@@ -264,7 +267,8 @@ fn table(shown: &[Ranked], search: &Search) -> Table {
         .add("time", Ranked::total)
         .add("cost", Ranked::cost)
         .add("card-hours", Ranked::card_hours)
-        .add("", |it| (it.run.verdict == Verdict::Tight).then_some("tight"));
+        .add("", |it| (it.run.verdict == Verdict::Tight).then_some("tight"))
+        .add("", |it| (!it.timing.doubts.is_empty()).then_some(time::UNSURE));
     let title = match shown.iter().any(|it| it.plan.work.is_some()) {
         true => "Each was run. Their steps differ in size, so they are ranked by the time for the same work",
         false if search.goal.is_some() => {

@@ -17,6 +17,8 @@ const MAX_LINES: usize = 5;
 const NOTABLE_SHARE: f64 = 0.005;
 /// The wait for data is measured on another machine, so it has to be a larger one.
 const NOTABLE_WAIT: f64 = 0.1;
+/// The mark of a time that has [`Doubt`]s.
+pub const UNSURE: &str = "unsure";
 
 pub fn bottleneck(timing: &EstimatedTiming) -> &'static str {
     match timing.bound {
@@ -134,10 +136,10 @@ fn doubts(timings: &[&EstimatedTiming]) -> Vec<String> {
     let sentence = |(doubt, reason)| {
         let which = match timings.iter().filter(|timing| timing.doubts.contains(&doubt)).count() {
             0 => return None,
-            1 if timings.len() == 1 => "The real time".into(),
-            count => format!("In {count} of these {}, the real time", timings.len()),
+            count if count == timings.len() => "The time is",
+            _ => "Some of the times are",
         };
-        Some(format!("{which} may be well outside the range: {reason}."))
+        Some(format!("{which} {UNSURE}, and may miss the range by far: {reason}."))
     };
     all.into_iter().filter_map(sentence).collect()
 }
@@ -221,7 +223,8 @@ pub fn sweep(report: &Report) -> Vec<Block> {
             timing.sequences_per_s.filter(|_| timing.tokens_per_s.is_none()).map(rate)
         })
         .add("bound by", |timing| Some(bottleneck(timing)))
-        .add(unit.unwrap_or_default(), |timing| Some(money(unit_cost(timing)?.1, timing)));
+        .add(unit.unwrap_or_default(), |timing| Some(money(unit_cost(timing)?.1, timing)))
+        .add("", |timing| (!timing.doubts.is_empty()).then_some(UNSURE));
     columns.extend(figures.built);
     let title = if unit.is_some() { "Estimated time and cost, the cheapest first" } else { "Estimated time" };
     vec![Block::Table(Table::of_columns(title, &columns, "-")), Block::Paragraph(limits(&timings))]

@@ -8,9 +8,9 @@ use vramscope_report::{Bottleneck, Doubt, EstimatedTiming, KernelKind, KindTime,
 const MAX_UNPRICED: usize = 8;
 /// If lower bounds are this share of a time, what they stand for may be most of it.
 const OPEN_ENDED: f64 = 0.05;
-/// From these shares of a time, an error of a factor of two in the part takes the whole out of its range. The host's
-/// share is hidden behind the kernels, and a kernel's adds to them.
+/// From this share of a time, a host that is twice as slow takes it out of its range.
 const DOUBTFUL_HOST: f64 = 0.55;
+/// The same for irregular kernels that are twice as slow.
 const DOUBTFUL_KERNELS: f64 = 0.2;
 /// A shorter wait for data is noise.
 const LEAST_DATA_WAIT: f64 = 0.01;

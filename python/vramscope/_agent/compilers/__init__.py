@@ -5,6 +5,5 @@
 - `versions` identifies the compilers, for the keys of those entries.
 - `kernels` skips or keeps the compiling of Triton's kernels.
 - `graphs` keeps the graphs of Inductor and AOTAutograd.
-- `constants` gives values to the constants that Inductor folds.
 - `tuning` cuts autotuning down to what allocates. Its results are never kept, since a first run has none.
 """

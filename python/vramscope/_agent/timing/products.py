@@ -105,7 +105,8 @@ def convolution(call: Call) -> Convolution:
     finds_input, finds_weight = call["output_mask"][:2] if is_backward else (False, False)
     if call["transposed"] or call.name.endswith("transpose"):
         # It is the gradient of a convolution that goes the other way.
-        source, target, finds_input, finds_output = target, source, finds_output, finds_input
+        source, target = target, source
+        finds_input, finds_output = finds_output, finds_input
     return Convolution(
         precision(weight, allows_tf32()[1]),
         input_pixels=source.numel() // source.shape[1],

@@ -75,7 +75,6 @@ _WORLD_SIZE = [
     Patch(f"{_C10D}:broadcast_object_list", "world.messages.broadcast_objects", FIGURE, uses="object_list src group", when=_IS_ALONE),
 ]
 _COMPILE = [
-    Patch("torch._inductor.fx_passes.joint_graph:UniformValueConstantFolder.run", "compilers.constants.compute", FIGURE),
     Patch(f"{_FOLDERS}:cache_dir", "compilers.folders.inductor", SAFETY),
     Patch(f"{_FOLDERS}:default_cache_dir", "compilers.folders.default", SAFETY),
     Patch(f"{_FOLDERS}:triton_cache_dir", "compilers.folders.triton", SAFETY),
