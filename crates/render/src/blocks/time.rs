@@ -224,7 +224,7 @@ pub fn sweep(report: &Report) -> Vec<Block> {
         })
         .add("bound by", |timing| Some(bottleneck(timing)))
         .add(unit.unwrap_or_default(), |timing| Some(money(unit_cost(timing)?.1, timing)))
-        .add("", |timing| (!timing.doubts.is_empty()).then_some(UNSURE));
+        .add("", |timing| Some(if timing.doubts.is_empty() { "" } else { UNSURE }));
     columns.extend(figures.built);
     let title = if unit.is_some() { "Estimated time and cost, the cheapest first" } else { "Estimated time" };
     vec![Block::Table(Table::of_columns(title, &columns, "-")), Block::Paragraph(limits(&timings))]
