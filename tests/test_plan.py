@@ -12,6 +12,8 @@ from test_interrupts import interrupt
 
 #: It has 0.4B parameters, whose training state takes 6 GiB.
 MODEL = {**TINY_LLAMA, "hidden_size": 2048, "intermediate_size": 28_672, "num_attention_heads": 16}
+#: Its steps wait for the host.
+SMALL_MODEL = {**TINY_LLAMA, "num_hidden_layers": 16, "vocab_size": 1024}
 GOAL = ("--tokens", "100M", "--length", "2k", "--global-batch", 4)
 SHARDED = ("--mode", "train", "--strategy", "fsdp", "--count", 4, "--length", "2k", "--no-suggestions")
 
@@ -71,6 +73,15 @@ def test_a_deadline_that_nothing_meets_gives_the_fastest(cli):
     assert (found.status, found.report["plans"], found.report["search"]["nearest"]["count"]) == (3, [], 2)
     assert text(found).startswith("Nothing ends within 10.0 s. The nearest is 2 \N{MULTIPLICATION SIGN} h100")
     assert not (cli.folder / "trainer.yaml").exists()
+
+
+def test_an_unsure_time_puts_a_near_deadline_in_doubt(cli):
+    def within(seconds):
+        return plan(cli, "--gpu", "h100", "--count", 1, "--within", f"{seconds:.0f}s", model=SMALL_MODEL)
+
+    far = within(1e6)
+    near = within(2 * far.report["plans"][0]["total"]["seconds"])
+    assert ["may miss the deadline" in text(each) for each in (far, near)] == [False, True]
 
 
 def test_if_nothing_fits_it_says_what_the_nearest_needs(cli):

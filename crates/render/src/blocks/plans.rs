@@ -21,6 +21,8 @@ const MAX_REJECTED: usize = 8;
 const NOTABLE_SHARE: f64 = 0.005;
 /// A plan that takes more than this share of the best one's cost is no reason to choose otherwise.
 const NOTABLE_GAIN: f64 = 0.98;
+/// No reading of a real card was this many times an unsure estimate.
+const WORST_UNSURE: f64 = 2.5;
 
 /// A plan, with its place in the ranking and its run.
 #[derive(Clone, Copy)]
@@ -144,20 +146,21 @@ pub fn answers(report: &Report, search: &Search) -> Vec<Answer> {
         (Some(limit), Some(_)) => {
             vec![(Tone::Bad, format!("Nothing ends within {limit}. The nearest is {figures}"))]
         }
-        (Some(limit), None) => {
-            let may_be_late = plan.total.zip(within).is_some_and(|(total, limit)| total.high > limit);
-            let doubt = match (may_be_late, best.timing.doubts.is_empty()) {
-                (true, _) => Some("The high end of its range misses the deadline."),
-                (false, false) => Some("Its time is unsure, so it may miss the deadline."),
-                (false, true) => None,
-            };
-            [(Tone::Good, format!("The cheapest within {limit} is {figures}"))]
-                .into_iter()
-                .chain(doubt.map(|words| (Tone::Doubtful, words.into())))
-                .collect()
-        }
+        (Some(limit), None) => [(Tone::Good, format!("The cheapest within {limit} is {figures}"))]
+            .into_iter()
+            .chain(lateness(best, within).map(|words| (Tone::Doubtful, words.into())))
+            .collect(),
         (None, _) => vec![(Tone::Good, format!("The cheapest is {figures}"))],
     }
+}
+
+fn lateness(best: Ranked, deadline: Option<f64>) -> Option<&'static str> {
+    let (total, deadline) = best.plan.total.zip(deadline)?;
+    if total.high > deadline {
+        return Some("The high end of its range misses the deadline.");
+    }
+    let may_be_late = !best.timing.doubts.is_empty() && WORST_UNSURE * total.seconds > deadline;
+    may_be_late.then_some("Its time is unsure, so it may miss the deadline.")
 }
 
 fn for_no_plan(report: &Report, search: &Search) -> Answer {
